@@ -1,8 +1,8 @@
 """One run, from its composed config to its closing table."""
 
-import shutil
+import os
+import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -23,6 +23,7 @@ from runner.pipeline.plan import Plan
 from runner.progress import RunProgress
 from runner.report.html import write_report
 from runner.report.terminal import print_run
+from runner.scratch import keep_for_a_while, scratch_folder
 
 
 def launch(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> int:
@@ -65,13 +66,10 @@ def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> d
 
 def _assist(plan: Plan, overrides: Sequence[str]) -> int:
     """A later rank under torchrun. Rank 0 gets its facts and keeps the run's folder."""
-    folder = Path(tempfile.mkdtemp(prefix=f"mfu-runner-rank{torchrun_rank()}-"))
-    with stop_on_signals():
+    with scratch_folder() as folder, stop_on_signals():
         result = Supervisor(Job(plan, folder), overrides, RunProgress(1)).run()
-    if result["error"]:
-        print(f"error: {result['error']['message']} Its files are in {folder}.", file=sys.stderr)
-    else:
-        shutil.rmtree(folder)
+        if result["error"]:
+            print(f"error: {result['error']['message']} Its files are in {keep_for_a_while(folder)}.", file=sys.stderr)
     return exit_status(result)
 
 
@@ -82,11 +80,23 @@ def exit_status(result: dict[str, Any]) -> int:
 
 
 def stop_on_signals() -> AbstractContextManager[None]:
-    """Ctrl-C or SIGTERM lets the workers unwind and the result be written. A second one ends all at once."""
+    """Ctrl-C, SIGTERM or SIGHUP lets the workers unwind and the result be written. A second one ends all at once."""
 
-    def request_stop(*_: object) -> None:
-        if STOP.is_set():
+    def request_stop(number: int, _: object) -> None:
+        # A terminal that closes sends SIGHUP twice: once from the shell, and once from the kernel.
+        if number == signal.SIGHUP:
+            _drop_output_to_closed_terminal()
+        elif STOP.is_set():
             raise KeyboardInterrupt
         STOP.set()
 
     return on_signals(request_stop)
+
+
+def _drop_output_to_closed_terminal() -> None:
+    """Each write to it would raise, before the result is written."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

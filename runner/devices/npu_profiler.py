@@ -11,10 +11,10 @@ from decimal import Decimal
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from runner.devices.base import Kernel
+from runner.scratch import scratch_folder
 
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 KERNELS, TRACE = "kernel_details.csv", "trace_view.json"
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 def record(work: Callable[[], object], trace: Path | None) -> list[Kernel]:
     """With `trace`, the whole recording stays beside it, for MindStudio Insight and msprof-analyze."""
-    with TemporaryDirectory(prefix="mfu-runner-") as scratch:
-        _profile(work, scratch, in_detail=trace is not None)
-        output = next(Path(scratch).glob(f"*_ascend_pt/{OUTPUT}"), Path(scratch))
+    with scratch_folder() as scratch:
+        _profile(work, str(scratch), in_detail=trace is not None)
+        output = next(scratch.glob(f"*_ascend_pt/{OUTPUT}"), scratch)
         kernels = read_kernels(output, name_operators=trace is not None)
         if trace and (output / TRACE).exists():
             shutil.move(output / TRACE, trace)

@@ -8,5 +8,5 @@ def guard_group(lifeline: int) -> None:
 
     It is a process, not a thread: a thread would make forking unsafe, and cannot run while C code holds the GIL.
     """
-    script = "trap '' INT TERM; read _; kill -s KILL 0"
+    script = "trap '' HUP INT TERM; read _; kill -s KILL 0"
     subprocess.Popen(["/bin/sh", "-c", script], stdin=lifeline, stdout=subprocess.DEVNULL)

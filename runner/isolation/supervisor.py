@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from runner.isolation.server import Survey
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.ranks import Rendezvous
+from runner.scratch import scratch_folder
 
 SECONDS_TO_UNWIND = 10
 
@@ -44,11 +44,11 @@ class Supervisor:
         repeat = 0
         try:
             self.job.plan.settings.require_dtype_on(self.job.plan.settings.soc)
-            with tempfile.TemporaryDirectory(prefix="mfu-runner-") as scratch:
+            with scratch_folder() as scratch:
                 for repeat in range(self.job.plan.limits.repeats):
                     if STOP.is_set():
                         raise InterruptedRunError
-                    if not self._run_together(self._jobs(repeat, Path(scratch))):
+                    if not self._run_together(self._jobs(repeat, scratch)):
                         break
         except RunError as error:
             self.ledger.end(Part(repeat), error.run_status, str(error), bad_input=isinstance(error, InputError))

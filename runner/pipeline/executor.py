@@ -182,9 +182,10 @@ class Executor:
 
 @contextmanager
 def on_signals(handler: Callable[..., None]) -> Iterator[None]:
-    """Handle Ctrl-C and SIGTERM alike."""
+    """Handle Ctrl-C, SIGTERM and SIGHUP alike. Under nohup, SIGHUP stays ignored."""
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM, *hangup) if is_main}
     try:
         yield
     finally:

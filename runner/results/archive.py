@@ -8,13 +8,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
 from runner.errors import InputError
 from runner.results.fields import RESULT
 from runner.results.files import require_readable_size
 from runner.results.schema import checked, parse
 from runner.results.store import FORMAT
+from runner.scratch import scratch_folder
 
 MANIFEST = "manifest.json"
 MOST_BYTES = 16 * 2**30
@@ -35,7 +35,7 @@ def pack(folder: Path, target: Path) -> int:
     _require_within_limits(folder, [file.stat().st_size for file in files.values()])
     for name in files:
         _require_inside(folder, name)
-    with TemporaryDirectory(dir=target.parent, prefix=".packing-") as scratch:
+    with scratch_folder(target.parent) as scratch:
         partial = Path(scratch, target.name)
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
             checksums = {name: _add(packed, name, file) for name, file in files.items()}
@@ -175,7 +175,7 @@ class Archive:
     def unpack(self, target: Path) -> int:
         """Write the files into a new folder, all or none, as plain files. Return how many."""
         _require_new(target)
-        with TemporaryDirectory(dir=target.parent, prefix=".unpacking-") as scratch:
+        with scratch_folder(target.parent) as scratch:
             partial = Path(scratch, "files")
             partial.mkdir()
             for name in self._names:

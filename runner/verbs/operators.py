@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from rich.text import Text
 from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.errors import InputError, RunError
+from runner.scratch import scratch_folder
 from runner.stages.workload.operators import OperatorWorkload, Selected, as_yaml
 
 EXPORT_STAGE = "runner.stages.workload.operators.export.ShapeExport"
@@ -76,7 +76,7 @@ def export(file: Path, overrides: list[str], config_dir: Path | None) -> None:
 
     if not any(word.startswith(("workload=", "+experiment=")) for word in overrides):
         raise InputError("--export needs a model, such as workload=llama_1b.")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         stages = ["pipeline=[workload,custom_ops,shapes]", f"+shapes._target_={EXPORT_STAGE}"]
         result = api.run([*overrides, *stages], folder, config_dir)
         if error := result["error"]:

@@ -12,6 +12,7 @@ from runner.caches import users_cache_folder
 from runner.errors import InputError
 from runner.pipeline import UndoLog
 from runner.pipeline.watch import KERNEL_LOADER_VARIABLE
+from runner.scratch import scratch_folder
 from runner.stages.compile import CompileStage, internals
 
 FIRST_GENERATION = "first"
@@ -32,7 +33,7 @@ class Cache:
         self.was_empty = True
         undo.set_environment(KERNEL_LOADER_VARIABLE, os.environ.get(KERNEL_LOADER_VARIABLE))
         if settings.cache == "cold":
-            self._root = Path(undo.enter(tempfile.TemporaryDirectory(prefix="mfu-cold-", ignore_cleanup_errors=True)))
+            self._root = undo.enter(scratch_folder())
             self._use(self._root)
             return
         self._root = _private_folder(settings.cache_dir)

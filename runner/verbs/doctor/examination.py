@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -15,6 +14,7 @@ from runner.devices.base import Device
 from runner.devices.detect import find_kind
 from runner.devices.soc import Soc
 from runner.errors import describe
+from runner.scratch import scratch_folder
 from runner.verbs.doctor.ascend import QUICK_COMPILE
 from runner.verbs.doctor.findings import Finding
 
@@ -25,10 +25,10 @@ LINES_OF_OUTPUT = 15
 def examine(kind: str, presets: list[Soc], *, self_test: bool, patience: float) -> Iterator[Finding]:
     """After a crash, a new process goes on with the checks that are left."""
     done: set[str] = set()
-    with TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         while True:
             receiver, sender = multiprocessing.Pipe(duplex=False)
-            arguments = (sender, kind, presets, self_test, done, scratch)
+            arguments = (sender, kind, presets, self_test, done, str(scratch))
             child = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
             child.start()
             sender.close()

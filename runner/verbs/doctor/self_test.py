@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch.nn import functional
 
 from runner.devices.base import Device
 from runner.errors import RunError
+from runner.scratch import scratch_folder
 
 SIZE = 512
 MEBIBYTE = 2**20
@@ -98,7 +98,7 @@ def profiler(device: Device) -> str:
         device.synchronize()
 
     work()
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         trace = Path(folder, "trace.json")
         kernels = device.record_kernels(work, trace)
         _require(trace.exists(), "The profiler wrote no trace.")
@@ -140,7 +140,7 @@ def flops(device: Device) -> str:
 def collectives(device: Device) -> str:
     distributed = torch.distributed
     host, there = _matrix(device)
-    with TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         distributed.init_process_group(device.distributed_backend, f"file://{folder}/store", rank=0, world_size=1)
         try:
             distributed.all_reduce(there)
