@@ -120,9 +120,12 @@ def _global_state() -> dict[str, object]:
     import torch
     from torch.nn.modules import module
 
+    from runner.devices.precision import precision_switches
+
+    switches = precision_switches()
     return {
-        "matmul precision": torch.get_float32_matmul_precision(),
-        "convolution precision": torch.backends.cudnn.allow_tf32,
+        "matmul precision": [value for (_, op), value in switches.items() if op == "matmul"],
+        "convolution precision": [value for (_, op), value in switches.items() if op in ("conv", "rnn")],
         "default dtype": torch.get_default_dtype(),
         "grad mode": torch.is_grad_enabled(),
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from runner.devices.dtypes import short_name
+from runner.devices.precision import matmul_precision, set_matmul_precision, uses_tf32
 from runner.errors import RunError
 from runner.pipeline.instance import tensors_in
 from runner.stages.compile import CompileStage, Tolerance, internals, keys
@@ -78,7 +79,7 @@ class CheckedPiece:
             "tolerances": {name: asdict(tolerance) for name, tolerance in self._settings.tolerances.items()},
             "gradients": torch.is_grad_enabled(),
             "autocast": str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None,
-            "matmul_precision": torch.get_float32_matmul_precision(),
+            "matmul_precision": matmul_precision(device),
         }
         text = SCRIPT.format(
             index=self._index,
@@ -96,7 +97,7 @@ def reproduce(piece: torch.nn.Module, inputs: Path, **setup: Any) -> int:
     for file in setup["files"]:
         load_module(file)
     args = torch.load(inputs)
-    torch.set_float32_matmul_precision(setup["matmul_precision"])
+    set_matmul_precision(setup["matmul_precision"])
     backend = load_target(setup["backend"]) if ":" in setup["backend"] else setup["backend"]
     compiled = torch.compile(piece, backend=backend, mode=setup["mode"], dynamic=False)
     tolerances = {name: Tolerance(**fields) for name, fields in setup["tolerances"].items()}
@@ -135,7 +136,7 @@ def first_difference(
 def coarsest_precision(tensors: Sequence[torch.Tensor], autocast: torch.dtype | None) -> str:
     """The name of the tolerance that applies to work on these tensors."""
     present = {short_name(dtype) for dtype in (autocast, *(tensor.dtype for tensor in tensors))}
-    if "fp32" in present and torch.get_float32_matmul_precision() != "highest":
+    if "fp32" in present and uses_tf32(_device_of(tensors).type):
         present.add("tf32")
     return next((name for name in ("bf16", "fp16", "tf32", "fp32", "fp64") if name in present), "fp32")
 

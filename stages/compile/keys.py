@@ -15,6 +15,7 @@ from types import FunctionType, ModuleType
 import torch
 
 import runner
+from runner.devices.precision import precision_switches
 from runner.pipeline import Run
 from runner.stages.compile import internals
 from runner.stages.compile.contents import closure_of, walk
@@ -55,7 +56,7 @@ def run_key(run: Run) -> str:
         sorted(run.code_keys.items()),
         overrides,
         sorted(str(op) for op in internals.select_decomp_table()),
-        (dtype.weights, dtype.math, dtype.autocast, torch.get_float32_matmul_precision()),
+        (dtype.weights, dtype.math, dtype.autocast, sorted(precision_switches().items())),
         (run.device.kind, run.device.name),
         (runner.__version__, sys.version, _installed_versions()),
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from runner.devices.precision import uses_tf32
 from runner.errors import InputError, RunError, describe, is_out_of_memory
 from runner.pipeline import Case, Facts, Run, UndoLog
 from runner.pipeline.case import PHASES_OF_FORM
@@ -129,8 +130,7 @@ def _count_step(instance: Instance) -> Count:
             saved = counted.by_operator[RESULTS].unavoidable_bytes // 2
             counted.by_operator[RESULTS].unavoidable_bytes -= saved
             counted.unavoidable_bytes -= saved
-    in_tf32 = torch.get_float32_matmul_precision() != "highest"
-    return _fp32_as("tf32", counted) if in_tf32 else counted
+    return _fp32_as("tf32", counted) if uses_tf32(instance.device) else counted
 
 
 def _fp32_as(name: str, counted: Count) -> Count:

@@ -30,12 +30,14 @@ class Workload(Stage):
         import runner.stages.workload.sizes  # noqa: F401
 
     def run(self, run: Run, folder: Path) -> Facts | None:
+        from runner.devices.precision import precision_restored
         from runner.stages.workload.blocks import shard_cases
         from runner.stages.workload.precision import apply_precision
         from runner.stages.workload.sizes import cap_host_memory
 
         if not run.device.is_accelerator:
             cap_host_memory(run)
+        run.undo.enter(precision_restored())
         run.add_cases(self.cases(run, folder))
         apply_precision(run)
         if run.settings.distributed.strategy != "none":

@@ -1,0 +1,56 @@
+"""How fp32 products are computed, under torch's old switches and its `fp32_precision` ones.
+
+The old getters raise once a new switch disagrees with them, and torch's compiler still calls them. So the new ones are
+read here, and both kinds are written.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# An outer switch stands before those that inherit from it.
+SWITCHES = (
+    ("generic", "all"),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+)
+OLD_NAMES = {"tf32": "high", "bf16": "medium"}
+
+
+def matmul_precision(device: str) -> str:
+    """highest, high or medium, as `torch.set_float32_matmul_precision` names them. `meta` follows CUDA's switch."""
+    backend = "mkldnn" if device == "cpu" else "cuda"
+    return OLD_NAMES.get(torch._C._get_fp32_precision_getter(backend, "matmul"), "highest")
+
+
+def uses_tf32(device: str) -> bool:
+    """Whether fp32 matmuls on this device may round their operands to TF32, or to less."""
+    return matmul_precision(device) != "highest"
+
+
+def set_matmul_precision(precision: str) -> None:
+    """For every device, and for cuDNN's convolutions too, which would take TF32 and so have another peak."""
+    torch.set_float32_matmul_precision(precision)
+    for switch in SWITCHES:
+        # `highest` writes `ieee`, which would shut out an outer switch that the workload sets later.
+        if switch[1] != "matmul" or precision == "highest":
+            torch._C._set_fp32_precision_setter(*switch, "none")
+    torch.backends.cudnn.allow_tf32 = precision != "highest"
+
+
+def precision_switches() -> dict[tuple[str, str], str]:
+    """`none` and `ieee` compute alike."""
+    return {switch: torch._C._get_fp32_precision_getter(*switch).replace("ieee", "none") for switch in SWITCHES}
+
+
+@contextmanager
+def precision_restored() -> Iterator[None]:
+    before, cuda, host = precision_switches(), matmul_precision("cuda"), matmul_precision("cpu")
+    try:
+        yield
+    finally:
+        set_matmul_precision("medium" if host == "medium" else cuda)
+        torch.backends.cudnn.allow_tf32 = before["cuda", "conv"] == "tf32"
+        for switch, value in before.items():
+            if precision_switches()[switch] != value:
+                torch._C._set_fp32_precision_setter(*switch, value.replace("none", "ieee"))
