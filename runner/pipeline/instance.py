@@ -45,6 +45,8 @@ class Instance:
     around_step: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
     """Process-wide changes that hold only while this instance runs, since another form may be open beside it."""
     seed: int = 0
+    on_outputs: Callable[[Any], None] = _nothing
+    """Sees the outputs of every forward pass."""
 
     @property
     def needs_gradients(self) -> bool:
@@ -93,6 +95,7 @@ class Instance:
         else:
             with torch.autocast(torch.device(self.device).type, self.autocast):
                 outputs = self.call(*self.args, **self.kwargs)
+        self.on_outputs(outputs)
         inspect(outputs)
         return outputs
 

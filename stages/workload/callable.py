@@ -78,7 +78,7 @@ class CallableRecipe:
 
         from runner.pipeline.instance import Instance, tensors_in
         from runner.stages.workload.blocks import checkpoint_blocks
-        from runner.stages.workload.sizes import require_room
+        from runner.stages.workload.sizes import require_room, size_outputs
 
         workload = self.workload
         if device != "meta" and self.size:
@@ -109,6 +109,8 @@ class CallableRecipe:
                 tensor.requires_grad_(tensor.is_floating_point())
         if workload.checkpointing:
             checkpoint_blocks(module)
+        if device == "meta" and self.size:
+            size_outputs(instance, self.size)
         return instance
 
     def _require_on(self, device: str, tensors: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """The recipe of a transformers model."""
 
 import copy
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,13 +16,16 @@ from runner.errors import InputError, RunError, describe
 from runner.pipeline import Case, Facts, Run, UndoLog
 from runner.pipeline.case import Role
 from runner.pipeline.instance import Instance, sum_of_floating_outputs
+from runner.stages.flops import on_meta
 from runner.stages.workload.hf import HfWorkload
-from runner.stages.workload.hf.decode import prepare_decode
+from runner.stages.workload.hf.decode import cache_bytes, prepare_decode
 from runner.stages.workload.hf.inputs import InputMaker, Inputs
 from runner.stages.workload.hf.models import find_class, load_config
-from runner.stages.workload.sizes import measure, require_room
+from runner.stages.workload.sizes import measure, require_room, size_outputs
 
 FEWEST_LAYERS = 2
+
+log = logging.getLogger(__name__)
 
 
 def make_case(name: str, workload: HfWorkload, role: Role, run: Run, folder: Path) -> Case:
@@ -39,6 +43,8 @@ def make_case(name: str, workload: HfWorkload, role: Role, run: Run, folder: Pat
         except Exception as error:
             raise InputError(f"transformers cannot build {name}: {describe(error)}") from error
     recipe.size, recipe.seq = measure(instance), inputs.seq
+    if workload.step == "decode":
+        recipe.size["cache_bytes"] = _cache_bytes(recipe)
     (folder / f"{role}_config.json").write_text(config.to_json_string(), encoding="utf-8")
     tokens = workload.batch if workload.step == "decode" else inputs.tokens
     case = Case(name, recipe, role, facts={"tokens": tokens, "size": recipe.size})
@@ -46,6 +52,17 @@ def make_case(name: str, workload: HfWorkload, role: Role, run: Run, folder: Pat
         # A swap, so that the reference, and with it the model FLOPs, is the same for every back end.
         case.add_transform("swap", partial(_swap_attention, workload.attention))
     return case
+
+
+def _cache_bytes(recipe: "HfRecipe") -> int | None:
+    try:
+        with on_meta():
+            return cache_bytes(recipe.assemble("meta")[0])
+    except InputError:
+        raise
+    except Exception:
+        log.info("The model does not run on meta, so the size of its KV cache is unknown", exc_info=True)
+        return None
 
 
 def _swap_attention(attention: str, instance: Instance, undo: UndoLog) -> None:
@@ -101,6 +118,8 @@ class HfRecipe:
         instance, _ = self.assemble(device)
         if instance.kind == "decode":
             prepare_decode(instance)
+        if device == "meta" and self.size:
+            size_outputs(instance, self.size)
         return instance
 
     def assemble(self, device: str) -> tuple[Instance, Inputs]:
