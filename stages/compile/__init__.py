@@ -10,10 +10,10 @@ from runner.pipeline import Facts, Run, Stage
 from runner.stages.compile.timeline import EVENTS, Call
 
 if TYPE_CHECKING:
-    from runner.stages.compile.verdict import ROUNDING, Sketch, judge
+    from runner.stages.compile.verdict import GRADIENT, ROUNDING, Sketch, is_sound, judge
 
-__all__ = ["ROUNDING", "Call", "CompileStage", "Sketch", "Tolerance", "judge"]
-NEEDING_TORCH = ("ROUNDING", "Sketch", "judge")
+__all__ = ["GRADIENT", "ROUNDING", "Call", "CompileStage", "Sketch", "Tolerance", "is_sound", "judge"]
+NEEDING_TORCH = ("GRADIENT", "ROUNDING", "Sketch", "is_sound", "judge")
 
 STRATEGIES = ("auto", "whole", "regional", "piecewise", "aot")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

@@ -22,7 +22,7 @@ from runner.stages.compile.contents import tensors_by_path
 from runner.stages.compile.debugging import coarsest_precision
 from runner.stages.compile.regions import plan_regions
 from runner.stages.compile.sketch import Sketch
-from runner.stages.compile.verdict import ROUNDING, Results, judge
+from runner.stages.compile.verdict import GRADIENT, ROUNDING, Results, is_sound, judge
 
 # Above this peak, the eager runs recompute each block in the backward pass instead of keeping its activations.
 RECOMPUTE_ABOVE_BYTES = 2 * 2**30
@@ -90,9 +90,11 @@ class Check:
             precision = coarsest_precision(list(_state(reference).values()), reference.autocast)
             # Random numbers differ from one precision to another.
             truth, against = (None, "eager") if is_random else _in_higher_precision(reference, observe, precision)
+        if truth and not is_sound(truth, eager):
+            truth, against = None, f"eager, as {against} gives NaN or masks other elements"
         floor = ROUNDING[precision] if truth else self._settings.tolerances[precision].rtol
         verdict = judge(compiled, [eager], truth or eager, self._settings.check_factor, floor)
-        if verdict["passed"] is False and truth:
+        if verdict["passed"] is False and verdict["conclusive"] and truth:
             with self._opened(case, fix_randomness) as (reference, observe):
                 jittered = list(_jittered_runs(reference, partial(observe, eager_form), precision))
             if jittered:
@@ -136,7 +138,7 @@ def _observe(instance: Instance, undo: UndoLog) -> Results:
     if instance.needs_gradients:
         names = {id(tensor): path for path, tensor in _state(instance).items()}
         for leaf in instance.leaves:
-            name = "the gradient of " + names[id(leaf)]
+            name = GRADIENT + names[id(leaf)]
             found[name] = Sketch.zeros_like(leaf)
             undo.defer("a gradient hook", leaf.register_post_accumulate_grad_hook(partial(keep_gradient, name)).remove)
     instance.reset()

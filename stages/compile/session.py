@@ -127,7 +127,15 @@ class Session:
         case.facts["compile"] |= {"check": verdict, "peak_memory": peak}
         if verdict["passed"] is None:
             log.warning("%s is unchecked: %s.", case.name, verdict["reason"])
+        if 2 * len(verdict.get("noisy", ())) > verdict.get("tensors", 0):
+            counts = (len(verdict["noisy"]), verdict["tensors"], case.name)
+            log.warning("Eager's own error hides a wrong result in %d of the %d tensors of %s.", *counts)
         if self.run.agree(verdict["passed"] is False):
+            if not verdict.get("conclusive", True):
+                raise RunError(
+                    f"The compiled result cannot be checked: in eager mode, {verdict['reason']}. "
+                    "Mend the workload or its inputs, or use a wider dtype."
+                )
             raise RunError(
                 f"The compiled result is wrong: {verdict['reason'] or 'another rank found it so'}. "
                 "compile.debug=true names the first piece that differs."

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -110,7 +111,7 @@ def _observe(function: Function, sample: Sample) -> dict[str, Any]:
         torch.autograd.backward(roots, incoming, inputs=list(leaves.values()))
     for name, leaf in leaves.items():
         gradient = verdicts.Sketch.zeros_like(leaf) if leaf.grad is None else verdicts.Sketch.of(leaf.grad)
-        sketches[f"the gradient of {name}"] = gradient
+        sketches[verdicts.GRADIENT + name] = gradient
     return sketches
 
 
@@ -126,9 +127,10 @@ def check(what: str, function: Function, reference: Function, sample: Sample, fa
     wider = torch.float32 if coarsest.itemsize < 4 else torch.float64
     with torch.random.fork_rng(devices=[]):
         expected = _observe(reference, sample.copied())
-        try:
+        truth = None
+        with suppress(Exception):
             truth = _observe(reference, sample.copied(lambda dtype: torch.promote_types(dtype, wider)))
-        except Exception:
+        if truth is None or not verdicts.is_sound(truth, expected):
             truth, floor = expected, floor * ROUNDINGS_WITHOUT_TRUTH
         try:
             found = _observe(function, sample.copied())
@@ -141,6 +143,11 @@ def check(what: str, function: Function, reference: Function, sample: Sample, fa
         if found.keys() != expected.keys():
             raise RunError(f"{what} returns another number of tensors than {against} does.")
         verdict = verdicts.judge(found, [expected], truth, factor, floor)
+        if not verdict.get("conclusive", True):
+            raise RunError(
+                f"{what} cannot be checked at {short_name(coarsest)}: from {against}, {verdict['reason']}. "
+                "Give it inputs on which the result is finite and well conditioned."
+            )
         if verdict["passed"] is False:
             raise RunError(f"{what} disagrees with {against} at {short_name(coarsest)}: {verdict['reason']}.")
         operators = _opcheck(what, function, sample)

@@ -50,6 +50,74 @@ def test_integers_get_no_room_for_rounding():
     assert judge(wrong, [right], right, 3.0, ROUNDING["bf16"])["passed"] is False
 
 
+def verdict_on(compiled, eager, truth):
+    sketches = [{name: Sketch.of(tensor) for name, tensor in each.items()} for each in (compiled, eager, truth)]
+    return judge(sketches[0], [sketches[1]], sketches[2], 3.0, ROUNDING["fp16"])
+
+
+@pytest.mark.parametrize("count", [8, 3 * WIDTH])
+@pytest.mark.parametrize(
+    ("name", "value", "where", "reason"),
+    [
+        ("output", math.nan, slice(None), "NaN"),
+        ("output", math.nan, slice(1), "1 NaN"),
+        ("output", math.inf, slice(1), "1 +inf"),
+        ("output", -math.inf, slice(None), "-inf"),
+        ("output", -1e6, slice(2), "2 -inf"),
+        ("output", 1e6, slice(2), "the dtype overflows"),
+        ("the gradient of weight", -math.inf, slice(1), "1 -inf"),
+    ],
+)
+def test_a_result_that_is_not_finite_fails_though_eager_agrees(count, name, value, where, reason):
+    truth = noise(count, 0)
+    truth[where] = value
+    verdict = verdict_on({name: truth.half()}, {name: truth.half()}, {name: truth})
+    assert (verdict["passed"], verdict["conclusive"]) == (False, False)
+    assert reason in verdict["reason"]
+
+
+@pytest.mark.parametrize("count", [8, 3 * WIDTH])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fill", [lambda dtype: -math.inf, lambda dtype: torch.finfo(dtype).min])
+def test_masked_logits_pass_and_hide_no_error(count, dtype, fill):
+    def masked(scores, places=slice(0, None, 2)):
+        scores = scores.clone()
+        scores[places] = fill(scores.dtype)
+        return {"output": scores}
+
+    scores = noise(count, 0)
+    eager, truth = masked(scores.to(dtype)), masked(scores)
+    assert verdict_on(eager, eager, truth)["passed"] is True
+    for wrong in (masked(scores.to(dtype) * 1.2), masked(scores.to(dtype), slice(1, None, 2))):
+        verdict = verdict_on(wrong, eager, truth)
+        assert (verdict["passed"], verdict["conclusive"]) == (False, True)
+
+
+def test_gradients_that_all_underflow_prove_nothing_but_one_that_is_noise_is_only_named():
+    truth = {"output": noise(8, 0), "the gradient of a": noise(8, 1) * 1e-9, "the gradient of b": noise(8, 2) * 1e-9}
+    eager = {name: tensor.half() for name, tensor in truth.items()}
+    assert "all gradients are off by 1 of their size" in verdict_on(eager, eager, truth)["reason"]
+    truth["the gradient of b"] = noise(8, 2)
+    eager["the gradient of b"] = noise(8, 2).half()
+    verdict = verdict_on(eager, eager, truth)
+    assert (verdict["passed"], verdict["noisy"]) == (True, ["the gradient of a"])
+    assert verdict["error"] < 2.0**-10
+
+
+@pytest.mark.parametrize(("workload", "reason"), [("root_of_negatives", "64 NaN"), ("cancelling", "outputs are off")])
+def test_a_workload_that_eager_cannot_compute_fails_and_the_compiler_is_not_blamed(run_here, workload, reason):
+    case = run_here(*on(workload, backend="eager")).case
+    assert (case["status"], case["compile"]["check"]["passed"]) == ("failed", False)
+    assert "cannot be checked" in case["reason"]
+    assert reason in case["reason"]
+
+
+@pytest.mark.parametrize(("workload", "dtype"), [("masked_row", "fp32"), ("stored_mask", "fp16")])
+def test_a_higher_precision_that_a_mask_spoils_is_set_aside(run_here, workload, dtype):
+    facts = succeeded(run_here(*on(workload, backend="eager"), f"dtype={dtype}"))
+    assert facts["check"]["against"].startswith("eager")
+
+
 @pytest.mark.parametrize(
     ("dtype", "against"), [("bf16", "fp32"), ("fp16", "fp32"), ("amp_bf16", "fp32"), ("fp32", "fp64")]
 )

@@ -64,6 +64,25 @@ def in_place(device, dtype):
     return (lambda x, y: x.add_(y)), matrices(2, device, dtype)
 
 
+def root_of_negatives(device, dtype):
+    return (lambda x: (-1 - x * x).sqrt()), matrices(1, device, dtype)
+
+
+def cancelling(device, dtype):
+    """bf16 holds multiples of 32 near 4,096, so nothing is left of x."""
+    return (lambda x: (x + 4096) - 4096), matrices(1, device, dtype)
+
+
+def masked_row(device, dtype):
+    """fp64's lowest number is -inf in fp32, and the softmax of a row of those is NaN."""
+    return (lambda x: (x + torch.finfo(x.dtype).min).float().softmax(-1)), matrices(1, device, dtype)
+
+
+def stored_mask(device, dtype):
+    mask = torch.full((8, 8), torch.finfo(dtype).min, device=device, dtype=dtype).triu(1)
+    return (lambda x: x + mask), matrices(1, device, dtype)
+
+
 def with_break(device, dtype):
     def step(x):
         y = x.sin()

@@ -71,6 +71,12 @@ def test_a_wrong_op_fails_the_run(run_ops, write, source, words):
     assert words in outcome.result["error"]["message"]
 
 
+def test_an_op_whose_reference_gives_nan_too_is_not_passed(run_ops, write):
+    outcome = run_ops(modules=[write(square())], calls="ops.square(x.sqrt())")
+    assert outcome.exit_status == 1
+    assert "Op square cannot be checked at fp32: from its reference, output 0 is not finite" in outcome.case["reason"]
+
+
 def test_an_example_checks_an_op_that_the_step_does_not_call(run_ops, write):
     example = "example=lambda device, dtype: [torch.randn(5, device=device, dtype=dtype)]"
     assert run_ops(modules=[write(square(kernel="x + 1", more=example))]).exit_status == 1
