@@ -105,6 +105,7 @@ def call_as_whole(
     if work is None:
         if tally:
             tally.add_uncounted(name, shapes_of(tensors))
+            tally.flow.note_whole_call(None, plain_tensors(tensors), [])
         return function(*args, **kwargs)
     first_node, place = torch.autograd._get_sequence_nr(), place_of(tensors)
     STATE.in_whole_call = True
@@ -123,9 +124,10 @@ def call_as_whole(
         moved = sum(size(tensor) for tensor in plain_tensors([*tensors, *outputs]))
         tally.ran(name, moved)
         dtype = work.dtype or _format(tensors)
-        module = tally.add(name, work, dtype)
+        entry = tally.add(name, work, dtype)
+        tally.flow.note_whole_call(entry, plain_tensors(tensors), plain_tensors(outputs))
         nodes = _nodes_between(tensors, outputs, first_node)
-        tally.locator.put_down_to(module, [node._sequence_nr() for node in nodes])
+        tally.locator.put_down_to(entry, [node._sequence_nr() for node in nodes])
         if nodes and work.backward:
             _count_backward(nodes, f"{name}_backward", _backward_work(work, tensors), dtype, 2 * moved, place)
         elif work.flops:

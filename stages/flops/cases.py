@@ -1,8 +1,10 @@
 """The stage's work: count each case, on meta where that gives the whole answer."""
 
 import logging
+import time
 from collections import Counter
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from runner.pipeline.case import PHASES_OF_FORM
 from runner.pipeline.instance import Instance, tensors_in
 from runner.stages.flops import FlopsStage
 from runner.stages.flops.catalog import BUILT_IN_HOOKS
+from runner.stages.flops.composites import chunked_losses
 from runner.stages.flops.counter import count, counting, on_meta
 from runner.stages.flops.hooks import hooks_installed, why_absent
 from runner.stages.flops.registry import names_an_operator, register_formula, with_backward
@@ -24,6 +27,7 @@ from runner.targets import load_module, load_target
 log = logging.getLogger(__name__)
 
 MOST_FLOPS_TO_RECOUNT_ON_A_HOST = 10**11
+MOST_CALLS, SECONDS_FOR_MORE_CALLS, STEADY_WITHIN = 12, 0.2, 0.01
 OPTIMIZER = "(optimizer)"
 # Fused AdamW reads a weight, its gradient and two moments, and writes all but the gradient. The step has read the
 # weight already, and a gradient could be used as it is made.
@@ -31,6 +35,7 @@ OPTIMIZER_PASSES, UNAVOIDABLE_OPTIMIZER_PASSES = 7, 5
 
 
 def warm_up() -> None:
+    chunked_losses()
     for target in BUILT_IN_HOOKS:
         why_absent(target)
 
@@ -93,18 +98,42 @@ def _is_worth_a_real_step(counted: Facts, run: Run) -> bool:
 
 
 def _count_on(device: str, case: Case, needs_both_forms: bool) -> Facts:
+    # We build a transformers model or an operator so that each call does the same work. A user's code may keep state.
+    may_keep_state = case.recipe.describe().get("kind") not in ("hf", "operator")
     with case.open(device, "reference") as reference:
-        model = candidate = _count_step(reference)
+        counts = _count_calls(reference) if may_keep_state else [_count_step(reference)]
+        model = candidate = counts[-1]
+        changing = {"by_call": [each.model for each in counts] if _keeps_changing(counts) else None}
         notes = list(model.notes)
         if any(phase in PHASES_OF_FORM["uncompiled"] for phase, _ in case.transforms):
             try:
                 with case.transformed(reference, "uncompiled") as uncompiled:
-                    candidate = _count_step(uncompiled)
+                    candidate = _count_calls(uncompiled)[-1] if may_keep_state else _count_step(uncompiled)
             except Exception as error:
                 if needs_both_forms or isinstance(error, InputError) or device != "meta":
                     raise
-                return _facts(model, None, device, [*notes, f"Only the reference runs on meta. {describe(error)}"])
-    return _facts(model, candidate, device, notes)
+                notes.append(f"Only the reference runs on meta. {describe(error)}")
+                return _facts(model, None, device, notes) | changing
+    return _facts(model, candidate, device, notes) | changing
+
+
+def _count_calls(instance: Instance) -> list[Count]:
+    """The first call may fill a cache or merge weights, so the last of these is the steady step."""
+    counts: list[Count] = []
+    until = time.monotonic() + SECONDS_FOR_MORE_CALLS
+    while len(counts) < MOST_CALLS:
+        counts.append(_count_step(instance))
+        is_settled = len(counts) > 2 or (len(counts) == 2 and counts[0].model == counts[1].model)
+        if is_settled and time.monotonic() > until:
+            break
+    return counts
+
+
+def _keeps_changing(counts: list[Count]) -> bool:
+    """Random routing may move the work a little. A cache that grows moves it one way, however slowly."""
+    later = [each.model for each in counts[len(counts) // 2 :]]
+    is_growing = len(later) > 1 and all(first < second for first, second in pairwise(later))
+    return is_growing or max(later) > (1 + STEADY_WITHIN) * min(later)
 
 
 def _count_step(instance: Instance) -> Count:
@@ -146,17 +175,26 @@ def _fp32_as(name: str, counted: Count) -> Count:
 def _facts(reference: Count, candidate: Count | None, device: str, notes: list[str]) -> Facts:
     """The work is the reference's. How much is done twice, and in which formats, is the candidate's."""
     facts = asdict(reference) | {"counted_on": torch.device(device).type, "notes": notes}
+    without_hardware = {"hardware": None, "unused": None, "hardware_by_dtype": None, "by_phase": None}
     if candidate is None:
-        return facts | {"hardware": None, "hardware_by_dtype": None, "by_phase": None}
+        return facts | without_hardware
     if candidate is reference:
         return facts
     known = {entry["op"] for entry in reference.uncounted}
     hidden = [entry for entry in candidate.uncounted if entry["op"] not in known]
+    if (hidden or candidate.saw_raw_memory) and candidate.hardware < reference.model:
+        names = ", ".join(entry["op"] for entry in hidden) or "code that works on raw memory"
+        notes.append(f"Hardware FLOPs are unknown: the form that is timed calls {names}, with no FLOP formula.")
+        return facts | without_hardware | {"hardware_uncounted": hidden}
+    if candidate.model < reference.model and not (hidden or candidate.saw_raw_memory):
+        # A stage has frozen weights or dropped layers. Work that is no longer done earns no credit.
+        return _facts(candidate, candidate, device, list(candidate.notes))
     if hidden:
         names = ", ".join(entry["op"] for entry in hidden)
         notes.append(f"Hardware FLOPs are a lower bound: the form that is timed calls {names}, with no FLOP formula.")
     return facts | {
         "hardware": candidate.hardware,
+        "unused": candidate.unused,
         "hardware_uncounted": hidden,
         "hardware_by_dtype": candidate.hardware_by_dtype,
         "by_phase": candidate.by_phase,

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,28 +12,39 @@ import torch.nn.attention.flex_attention as flex
 
 from runner.pipeline import UndoLog
 from runner.stages.flops.calls import STATE, call_as_whole
-from runner.stages.flops.catalog import formula_of
+from runner.stages.flops.catalog import POSITIONAL, formula_of
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
 RECURRENT = [
     overload for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu) for overload in (layer.input, layer.data)
 ]
+CHUNKED_LOSSES = "torch.nn.modules.linear_cross_entropy"
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "AutogradMeta")
 
 
 def intercept_composites(undo: UndoLog) -> None:
     """A kernel above autograd sees every caller, where a patched Python function would miss aliases and C++."""
-    library = torch.library.Library("aten", "IMPL")
-    undo.defer("the counter's kernels", library._destroy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a vendor's kernel is overridden, which is called all the same
-        for op in (ATTENTION, *RECURRENT):
+        for op in (ATTENTION, *RECURRENT, *chunked_losses()):
+            library = torch.library.Library(op.namespace, "IMPL")
+            undo.defer("the counter's kernels", library._destroy)
             for key in AUTOGRAD_KEYS:
                 kernel = partial(_counted, op, torch.library.get_kernel(op, key).call_boxed)
                 library.impl(op, kernel, key, with_keyset=True)
     validate = flex._validate_device
     undo.set_attribute(flex, "_validate_device", lambda *qkv: None if qkv[0].is_meta else validate(*qkv))
+
+
+@cache
+def chunked_losses() -> list[Any]:
+    """The operators of `F.linear_cross_entropy`, which a torch that has them registers on first use."""
+    if not find_spec(CHUNKED_LOSSES):
+        return []
+    import_module(CHUNKED_LOSSES)
+    names = [name.removeprefix("torch_nn::") for name in POSITIONAL if name.startswith("torch_nn::")]
+    return [getattr(torch.ops.torch_nn, name).default for name in names if hasattr(torch.ops.torch_nn, name)]
 
 
 def _counted(op: Any, original: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:

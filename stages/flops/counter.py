@@ -76,6 +76,7 @@ class Observer(TorchDispatchMode):
         if STATE.is_covered:
             result = self._run(operator, args, kwargs, inputs)
             tally.traffic.note(operator, args, kwargs, inputs, result)
+            tally.flow.note(operator, args, kwargs, inputs, result, None)
             return result
         work = evaluate(operator.name, formula, args, kwargs) if formula else None
         if work:
@@ -86,10 +87,10 @@ class Observer(TorchDispatchMode):
             if not formula and not operator.is_matrix_free and op.namespace != "aten":
                 theirs = flop_counter.flop_registry.get(op.overloadpacket)
                 work = theirs and evaluate(operator.name, theirs, args, {**kwargs, "out_val": result})
-        if work:
-            tally.add(operator.name, work, format_of(inputs or tensors_in(args)))
-        elif formula or not operator.is_matrix_free:
+        entry = tally.add(operator.name, work, format_of(inputs or tensors_in(args))) if work else None
+        if not work and (formula or not operator.is_matrix_free):
             tally.add_uncounted(operator.name, shapes_of((args, kwargs)))
+        tally.flow.note(operator, args, kwargs, inputs, result, entry)
         tally.ran(operator.name, tally.traffic.note(operator, args, kwargs, inputs, result))
         return result
 
@@ -105,10 +106,14 @@ class Observer(TorchDispatchMode):
         name, tally = f"higher_order::{op.name()}", STATE.tally
         formula = formula_of(op)
         if not formula and op.name() in RUN_THEIR_BRANCHES:
+            if tally:
+                tally.flow.keep_what_is_alive()
             # Their own kernels refuse to run under a mode, so it goes back on inside each branch.
             return op(*[self._observed(arg) if callable(arg) else arg for arg in args], **kwargs)
         if not tally or STATE.is_covered:
             return op(*args, **kwargs)
+        # Its functions may read tensors that are no arguments of it.
+        tally.flow.keep_what_is_alive()
         with self._again():
             work = evaluate(name, formula, args, kwargs) if formula else None
         inputs = plain_tensors(args)

@@ -12,6 +12,8 @@ from types import FrameType
 import torch
 import torch.utils.checkpoint
 
+from runner.stages.flops.work import Entry, Work
+
 NO_MODULE = "(no module)"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
@@ -51,27 +53,31 @@ class Locator:
     def __init__(self) -> None:
         self._paths: dict[int, tuple[str, torch.nn.Module]] = {}
         self._roots: dict[str, int] = {}
-        self._node_owners: dict[int, dict[int, str]] = {}
+        self._node_owners: dict[int, dict[int, Entry]] = {}
 
-    def locate(self) -> tuple[str, str]:
-        """The phase, and the path of the innermost module. Backward work belongs to the module that caused it."""
+    def locate(self, name: str, work: Work, dtype: str) -> Entry:
+        """The call with its phase and its innermost module. Backward work belongs to the module that caused it."""
         node = torch._C._current_autograd_node()
         if node is not None and not is_recomputing():
             # Each thread numbers its own nodes.
             owners = self._node_owners.get(node._sequence_nr(), {})
-            return "backward", owners.get(threading.get_ident()) or next(iter(owners.values()), NO_MODULE)
+            owner = owners.get(threading.get_ident()) or next(iter(owners.values()), None)
+            return Entry(name, work, dtype, "backward", owner.module if owner else NO_MODULE, owner)
         module = next(_modules(), None)
-        path = NO_MODULE if module is None else self._path(module)
-        # The call's node, or that of the autograd.Function around it, was the last one made.
-        self.put_down_to(path, [torch.autograd._get_sequence_nr() - 1])
         if node is not None:
-            return "recompute", path
-        in_optimizer = module is None and any(frame.f_code.co_filename == OPTIMIZER_FILE for frame in _frames())
-        return "optimizer" if in_optimizer else "forward", path
+            phase = "recompute"
+        elif module is None and any(frame.f_code.co_filename == OPTIMIZER_FILE for frame in _frames()):
+            phase = "optimizer"
+        else:
+            phase = "forward"
+        entry = Entry(name, work, dtype, phase, NO_MODULE if module is None else self._path(module))
+        # The call's node, or that of the autograd.Function around it, was the last one made.
+        self.put_down_to(entry, [torch.autograd._get_sequence_nr() - 1])
+        return entry
 
-    def put_down_to(self, path: str, node_numbers: list[int]) -> None:
+    def put_down_to(self, entry: Entry, node_numbers: list[int]) -> None:
         for number in node_numbers:
-            self._node_owners.setdefault(number, {}).setdefault(threading.get_ident(), path)
+            self._node_owners.setdefault(number, {}).setdefault(threading.get_ident(), entry)
 
     def _path(self, innermost: torch.nn.Module) -> str:
         if id(innermost) not in self._paths:

@@ -24,6 +24,8 @@ from runner.stages.flops.values import (
 META = torch.device("meta")
 JOIN_A_BIAS = {"aten::add", "aten::add_", "aten::where", "aten::masked_fill", "aten::masked_fill_"}
 KEEP_A_MASK = JOIN_A_BIAS | {"aten::clone", "aten::_to_copy", "aten::repeat", "aten::cat", "aten::constant_pad_nd"}
+WEIGH_A_CHOICE = JOIN_A_BIAS | {"aten::mul", "aten::mul_", "aten::div", "aten::scatter", "aten::scatter_"}
+WEIGH_A_CHOICE |= {"aten::scatter_add", "aten::scatter_add_", "aten::index_put", "aten::index_put_"}
 OVERWRITE = {"aten::fill_", "aten::zero_", "aten::copy_"}
 NEEDS_VALUES = (
     "The step needs the values of a tensor on meta. They are known for tensors that the step makes from constants, "
@@ -54,7 +56,7 @@ class MetaRunner:
         elif replay:
             replay.gives(plain_tensors((result,)))
         elif operator.name == "aten::topk":
-            _spread_evenly(result[1], args[0].shape, args[2] if len(args) > 2 else -1)
+            _spread_evenly(args[0], *result, args[2] if len(args) > 2 else -1)
         return result
 
     def _memoised(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,6 +125,8 @@ def _replay(
     if unknown and operator.name in OVERWRITE and _fills_storage(args[0]) and all(map(is_known, inputs[1:])):
         target = args[0]
         remember(target, lambda shape=target.shape: torch.zeros(shape, device="cpu"), Certainty.EXACT)  # type: ignore[misc]
+    elif unknown and operator.name in WEIGH_A_CHOICE and _could_be_routing_weights(inputs, unknown):
+        return Replay(operator.op, args, kwargs, Certainty.ASSUMED)
     elif unknown and not (operator.name in JOIN_A_BIAS and _could_be_mask(inputs, unknown)):
         return None
     if not operator.is_replayable or any(not tensor.is_meta and not _is_worth_keeping(tensor) for tensor in inputs):
@@ -133,11 +137,17 @@ def _replay(
         stays_float = (kwargs.get("dtype") or torch.float32).is_floating_point
         if operator.name not in KEEP_A_MASK or not stays_float or Certainty.ASSUMED in certainties:
             return None
-    return Replay(operator.op, args, kwargs)
+    return Replay(operator.op, args, kwargs, Certainty.BIAS_LEFT_OUT)
 
 
 def _could_be_mask(inputs: list[torch.Tensor], unknown: list[torch.Tensor]) -> bool:
     return len(unknown) < len(inputs) and all(tensor.is_floating_point() and tensor.dim() == 4 for tensor in unknown)
+
+
+def _could_be_routing_weights(inputs: list[torch.Tensor], unknown: list[torch.Tensor]) -> bool:
+    """Activations are larger than the choice that routes them."""
+    choices = [tensor.numel() for tensor in inputs if certainty_of(tensor) == Certainty.ASSUMED]
+    return bool(choices) and all(tensor.is_floating_point() and tensor.numel() <= max(choices) for tensor in unknown)
 
 
 def _is_worth_keeping(real: torch.Tensor) -> bool:
@@ -149,15 +159,20 @@ def _fills_storage(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _spread_evenly(indices: torch.Tensor, scores_shape: torch.Size, dim: int) -> None:
+def _spread_evenly(scores: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, dim: int) -> None:
     """A dropless mixture of experts does the same work however it routes, so any valid choice gives its count."""
-    if scores_shape:
-        choices, shape = scores_shape[dim], indices.movedim(dim, -1).shape
-        remember(
-            indices,
-            lambda: (torch.arange(shape.numel(), device="cpu") % choices).view(shape).movedim(-1, dim),
-            Certainty.ASSUMED,
-        )
+    if not scores.dim():
+        return
+    whole, shape = scores.shape, indices.movedim(dim, -1).shape
+
+    def chosen() -> torch.Tensor:
+        return (torch.arange(shape.numel(), device="cpu") % whole[dim]).view(shape).movedim(-1, dim)
+
+    remember(indices, chosen, Certainty.ASSUMED)
+    remember(values, lambda: torch.full(chosen().shape, 2.0, device="cpu"), Certainty.ASSUMED)
+    # Some routers keep the scores that reach the last chosen one.
+    if _fills_storage(scores):
+        remember(scores, lambda: torch.ones(whole, device="cpu").scatter(dim, chosen(), 2.0), Certainty.ASSUMED)
 
 
 def _key(values: Any) -> tuple[Any, ...]:

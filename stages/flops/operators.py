@@ -14,6 +14,25 @@ Tag = torch.Tag
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 SCALAR_TYPES = {int, float, bool, type(None)}
 UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::lift_fresh"}
+UNMARKED_POINTWISE = {
+    f"aten::{name}{in_place}"
+    for name in (
+        "_to_copy",
+        "clone",
+        "where",
+        "masked_fill",
+        "rsub",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "gelu",
+        "silu",
+    )
+    for in_place in ("", "_")
+}
 READ_NO_VALUES = ("_like", "::new_zeros", "::new_ones", "::new_full", "::new_empty", "::new_empty_strided")
 
 
@@ -27,6 +46,7 @@ class Operator:
     is_composite: bool
     """Made of other operators, which the dispatcher shows everywhere but under `inference_mode`."""
     is_matrix_free: bool
+    is_pointwise: bool
     writes: list[tuple[int, str]]
     is_in_place: bool
     """It changes the values of its first argument, and nothing else."""
@@ -85,6 +105,7 @@ def describe(op: OpOverload) -> Operator:
         is_view,
         is_composite,
         is_view or op.is_view or is_elementwise or holds_no_matrix_work(name),
+        Tag.pointwise in tags or name in UNMARKED_POINTWISE,
         writes,
         is_in_place,
         is_pure,

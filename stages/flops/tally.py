@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypedDict
 
@@ -12,9 +12,10 @@ import torch
 
 from runner.devices.dtypes import short_name
 from runner.pipeline.instance import tensors_in
+from runner.stages.flops.dataflow import Dataflow
 from runner.stages.flops.location import Locator
 from runner.stages.flops.traffic import Traffic
-from runner.stages.flops.work import Work
+from runner.stages.flops.work import Entry, Work
 
 Shapes = list[list[int | None]]
 
@@ -46,7 +47,9 @@ class Count:
     model: int = 0
     """The matrix work that the step needs. While `uncounted` is not empty, it is a lower bound."""
     hardware: int = 0
-    """`model`, and what is worked out a second time."""
+    """All that ran: `model`, recomputation, and work that the model does not need."""
+    unused: int = 0
+    """The part of `hardware` that reaches no result. A compiler leaves it out."""
     full_square: int = 0
     """`model` as papers give it, with no attention pair hidden."""
     uncounted: list[Uncounted] = field(default_factory=list)
@@ -62,6 +65,8 @@ class Count:
     unavoidable_bytes: int = 0
     """Weights and inputs read once, and results written once."""
     notes: list[str] = field(default_factory=list)
+    saw_raw_memory: bool = False
+    """Whether the step read values that no operator wrote, as from a C extension or NumPy. Work may be missing."""
 
 
 def format_of(tensors: list[torch.Tensor]) -> str:
@@ -83,13 +88,14 @@ class Tally:
         self.outer = outer
         """The count that this one is nested in, which gets everything too."""
         self.traffic = Traffic()
+        self.flow: Dataflow = outer.flow if outer else Dataflow()
         self.notes: dict[str, None] = {}
         self.entries = 0
         """Counted and uncounted calls so far."""
         self.locator = Locator()
         self._lock = threading.Lock()
         self._operators: defaultdict[str, OperatorCount] = defaultdict(OperatorCount)
-        self._work: list[tuple[Work, str, str, str]] = []
+        self._entries: list[Entry] = []
         self._uncounted: dict[str, Uncounted] = {}
 
     def ran(self, name: str, moved: int) -> None:
@@ -100,19 +106,17 @@ class Tally:
         if self.outer:
             self.outer.ran(name, moved)
 
-    def add(self, name: str, work: Work, dtype: str) -> str:
-        """Gives the path of the module that the work was put down to."""
-        if work.note:
-            self.notes[work.note] = None
-        phase, module = self.locator.locate()
+    def add(self, name: str, work: Work, dtype: str) -> Entry:
+        entry = self.locator.locate(name, work, work.dtype or dtype)
+        self._keep(entry)
+        return entry
+
+    def _keep(self, entry: Entry) -> None:
         with self._lock:
-            self.entries += phase != "recompute"
-            self._work.append((work, work.dtype or dtype, phase, module))
-            self._operators[name].flops += 0 if phase == "recompute" else work.flops
-            self._operators[name].hardware += work.flops + work.recomputed
+            self.entries += entry.phase != "recompute"
+            self._entries.append(entry)
         if self.outer:
-            self.outer.add(name, work, dtype)
-        return module
+            self.outer._keep(entry)
 
     def add_uncounted(self, name: str, shapes: Shapes) -> None:
         with self._lock:
@@ -125,36 +129,41 @@ class Tally:
             self.outer.add_uncounted(name, shapes)
 
     def close(self, results: list[torch.Tensor]) -> Count:
-        needed: Counter[str] = Counter()
-        done: Counter[str] = Counter()
-        phases: Counter[str] = Counter()
-        modules: Counter[str] = Counter()
-        full_square = 0
-        for work, dtype, phase, module in self._work:
-            done[dtype] += work.flops + work.recomputed
-            phases[phase] += work.flops
+        shares, unread = self.flow.needs(results)
+        counted = Count(uncounted=[entry.copy() for entry in self._uncounted.values()])
+        operators = defaultdict(OperatorCount, {name: replace(each) for name, each in self._operators.items()})
+        needed, done, phases, modules = (Counter[str]() for _ in range(4))
+        for entry in self._entries:
+            work, source = entry.work, entry.forward or entry
+            share = shares.get(entry, 1) and shares.get(source, 1)
+            done[entry.dtype] += work.flops + work.recomputed
+            operators[entry.name].hardware += work.flops + work.recomputed
+            phases[entry.phase] += work.flops
             phases["recompute"] += work.recomputed
-            if phase != "recompute":
-                needed[dtype] += work.flops
-                modules[module] += work.flops
-                full_square += work.square
-        operators = {name: OperatorCount(**vars(each)) for name, each in self._operators.items()}
-        unavoidable = self.traffic.unavoidable() + Counter({RESULTS: self.traffic.new_bytes(results)})
+            counted.unused += 0 if share else work.flops + work.recomputed
+            if entry.phase != "recompute":
+                flops = round(work.flops * share * source.visible)
+                needed[entry.dtype] += flops
+                modules[entry.module] += flops
+                operators[entry.name].flops += flops
+                counted.full_square += round(work.square * share)
+        unavoidable = self.traffic.unavoidable(unread) + Counter({RESULTS: self.traffic.new_bytes(results)})
         for name, moved in unavoidable.items():
-            operators.setdefault(name, OperatorCount()).unavoidable_bytes = moved
-        return Count(
+            operators[name].unavoidable_bytes = moved
+        notes = [*self.notes, *self.flow.notes, *(entry.work.note for entry in self._entries if entry.work.note)]
+        return replace(
+            counted,
             model=needed.total(),
             hardware=done.total(),
-            full_square=full_square,
-            uncounted=[entry.copy() for entry in self._uncounted.values()],
             by_dtype=dict(+needed),
             hardware_by_dtype=dict(+done),
             by_phase=dict(+phases),
             by_module=dict(+modules),
-            by_operator=operators,
+            by_operator=dict(operators),
             bytes=sum(operator.bytes for operator in operators.values()),
             unavoidable_bytes=unavoidable.total(),
-            notes=list(self.notes),
+            notes=list(dict.fromkeys(notes)),
+            saw_raw_memory=not self.flow.sees_everything,
         )
 
 

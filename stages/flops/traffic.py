@@ -82,10 +82,11 @@ class Traffic:
                 touched[storage] = moved, name
         return total
 
-    def unavoidable(self) -> Counter[str]:
+    def unavoidable(self, unread: set[int]) -> Counter[str]:
         """By operator: one read of what was there before the step, and one write of what the step changed of it."""
         by_operator: Counter[str] = Counter()
-        for moved, name in (*self._read.values(), *self._written.values()):
+        read = [touch for storage, touch in self._read.items() if storage not in unread]
+        for moved, name in (*read, *self._written.values()):
             by_operator[name] += moved
         return by_operator
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ Answer = TypeVar("Answer")
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 MOST_BYTES = 2**30
-"""Of one value. A boolean mask of 32,768 by 32,768 just fits."""
+"""Of one value that is computed whole. A larger one can still be read in parts, if pointwise operators made it."""
 
 
 class Certainty(IntEnum):
@@ -29,7 +30,7 @@ class Certainty(IntEnum):
     BIAS_LEFT_OUT = 1
     """An unknown term was taken as zero. It serves only to tell which pairs an additive mask hides."""
     ASSUMED = 2
-    """It stands in for a top-k choice. It serves only to let the step go on."""
+    """It stands in for a top-k choice. It serves to let the step go on, and to tell how many experts are chosen."""
 
 
 @dataclass(slots=True)
@@ -53,11 +54,20 @@ class Snapshot:
 class Contents:
     source: Callable[[], torch.UntypedStorage] | torch.UntypedStorage
     certainty: Certainty = Certainty.EXACT
+    nbytes: int = 0
+    made_by: Replay | None = None
+    """The call that filled the whole storage, with the result's `shape` and `stride`."""
+    shape: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    constant: float | None = None
+    """What each element of an unknown tensor is taken to be."""
     answers: dict[Any, Any] = field(default_factory=dict)
 
     def storage(self) -> torch.UntypedStorage:
         if not isinstance(self.source, torch.UntypedStorage):
-            self.source = self.source()  # which also lets go of all that it was computed from
+            if self.nbytes > MOST_BYTES:
+                raise RuntimeError("The value is too large to compute whole.")
+            self.source, self.made_by = self.source(), None  # which lets go of all that it was computed from
         return self.source
 
 
@@ -67,8 +77,12 @@ KNOWN: dict[int, tuple[Contents, weakref.ref[torch.UntypedStorage]]] = {}
 
 def _assign(tensor: torch.Tensor, contents: Contents) -> None:
     storage, identity = tensor.untyped_storage(), storage_id(tensor)
-    if storage.nbytes() <= MOST_BYTES:
-        KNOWN[identity] = contents, weakref.ref(storage, lambda _: KNOWN.pop(identity, None))
+    contents.nbytes = storage.nbytes()
+    if contents.made_by and tensor.nbytes == contents.nbytes:
+        contents.shape, contents.stride = tuple(tensor.shape), tensor.stride()
+    else:
+        contents.made_by = None
+    KNOWN[identity] = contents, weakref.ref(storage, lambda _: KNOWN.pop(identity, None))
 
 
 def forget(tensor: torch.Tensor) -> None:
@@ -84,7 +98,11 @@ def certainty_of(tensor: torch.Tensor) -> Certainty:
     return known[0].certainty if known else Certainty.EXACT
 
 
-def values_of(tensor: torch.Tensor, at_worst: Certainty = Certainty.EXACT) -> torch.Tensor | None:
+def values_of(
+    tensor: torch.Tensor,
+    at_worst: Certainty = Certainty.EXACT,
+    read: Callable[[Snapshot], torch.Tensor] = Snapshot.real,
+) -> torch.Tensor | None:
     """A real tensor with the same values, or None where they cannot be known. Do not write to it."""
     if isinstance(tensor, torch._subclasses.FakeTensor):
         return None
@@ -93,7 +111,7 @@ def values_of(tensor: torch.Tensor, at_worst: Certainty = Certainty.EXACT) -> to
     if is_known(tensor) and certainty_of(tensor) <= at_worst:
         # The CPU may lack a kernel or the memory, and a long chain of operators may not unwind.
         with suppress(RuntimeError), _disable_current_modes(), torch._C._DisableFuncTorch():
-            return _snapshot(tensor).real()
+            return read(_snapshot(tensor))
     return None
 
 
@@ -117,22 +135,25 @@ def _snapshot(tensor: torch.Tensor, contents: Contents | None = None) -> Snapsho
     return Snapshot(contents, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
 
-def _snapshot_of_any(tensor: torch.Tensor) -> Snapshot:
+def _snapshot_of_any(tensor: torch.Tensor, unknown_as: Certainty) -> Snapshot:
     if tensor.is_meta and is_known(tensor):
         return _snapshot(tensor)
     if tensor.is_meta:
-        size = tensor.untyped_storage().nbytes()
-        return _snapshot(tensor, Contents(lambda: _zeros(size), Certainty.BIAS_LEFT_OUT))
+        size, constant = tensor.untyped_storage().nbytes(), float(unknown_as == Certainty.ASSUMED)
+        filled = partial(_filled, size, tensor.dtype, constant)
+        return _snapshot(tensor, Contents(filled, unknown_as, size, constant=constant))
     # Copy on write would change the caller's tensor, and the caller may write to it before the value is asked for.
     kept = tensor.detach().to("cpu", copy=True)
     return _snapshot(kept, Contents(kept.untyped_storage()))
 
 
-def _zeros(size: int) -> torch.UntypedStorage:
-    return torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
+def _filled(size: int, dtype: torch.dtype, constant: float) -> torch.UntypedStorage:
+    return torch.full((size // dtype.itemsize,), constant, dtype=dtype, device="cpu").untyped_storage()
 
 
-def remember(tensor: torch.Tensor, compute: Callable[[], torch.Tensor], certainty: Certainty) -> None:
+def remember(
+    tensor: torch.Tensor, compute: Callable[[], torch.Tensor], certainty: Certainty, made_by: Replay | None = None
+) -> None:
     """Give a new meta tensor the values that `compute` returns."""
     shape, stride, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
 
@@ -142,14 +163,17 @@ def remember(tensor: torch.Tensor, compute: Callable[[], torch.Tensor], certaint
             value = torch.empty_strided(shape, stride, dtype=dtype, device="cpu").copy_(value)
         return value.untyped_storage()
 
-    _assign(tensor, Contents(storage, certainty))
+    _assign(tensor, Contents(storage, certainty, made_by=made_by))
 
 
 class Replay:
-    """A call on meta, kept so that it can be made on the CPU. An unknown argument is taken as zeros."""
+    """A call on meta, kept so that it can be made on the CPU.
 
-    def __init__(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.op = op
+    An unknown argument is taken as zeros for `BIAS_LEFT_OUT`, and as ones for `ASSUMED`.
+    """
+
+    def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], unknown_as: Certainty) -> None:
+        self.op, self._unknown_as = op, unknown_as
         on_cpu = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
         self.certainty = Certainty.EXACT
         self.args, self.kwargs = map_aggregate((args, on_cpu), self._hold)
@@ -157,7 +181,7 @@ class Replay:
     def _hold(self, argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return argument
-        snapshot = _snapshot_of_any(argument)
+        snapshot = _snapshot_of_any(argument, self._unknown_as)
         self.certainty = max(self.certainty, snapshot.contents.certainty)
         return snapshot
 
@@ -168,7 +192,7 @@ class Replay:
 
     def gives(self, outputs: list[torch.Tensor]) -> None:
         for position, output in enumerate(outputs):
-            remember(output, lambda at=position: tree_leaves(self())[at], self.certainty)  # type: ignore[misc]
+            remember(output, lambda at=position: tree_leaves(self())[at], self.certainty, self)  # type: ignore[misc]
 
     def writes(self, first: torch.Tensor) -> None:
         """The call changed its first argument in place."""
@@ -179,4 +203,4 @@ class Replay:
             self(before.over(changed))
             return changed
 
-        _assign(first, Contents(storage, self.certainty))
+        _assign(first, Contents(storage, self.certainty, made_by=self))

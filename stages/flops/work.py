@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,21 @@ class Work:
         )
 
 
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One counted call. How much of it the model needs shows only later in the step."""
+
+    name: str
+    work: Work
+    dtype: str
+    phase: str
+    module: str
+    forward: Entry | None = None
+    """For a gradient, the call that it is the gradient of."""
+    visible: Fraction | int = 1
+    """For attention written as plain matmuls, the share of its pairs that the mask leaves."""
+
+
 Formula = Callable[..., int | Work | None]
 """Takes a call's own arguments. None means that it cannot tell."""
 
@@ -51,6 +67,7 @@ UNKNOWN_LENGTHS = "The lengths of packed sequences could not be known, so each i
 ASSUMED_ROUTING = "A top-k choice could not be known on meta, so tokens were taken to spread evenly over the choices."
 UNKNOWN_BIAS = "An attention bias could not be known on meta, so only the mask joined to it was taken to hide pairs."
 DENSE_MASK = "Attention is given a dense mask. Only its visible pairs count, though most kernels work through them all."
+UNKNOWN_ROUTING = "Which experts a token is routed to could not be known on meta, so all that ran are counted."
 IGNORED_AUTOCAST = "The step turns autocast on, which does nothing on meta, so the formats are those without it."
-GUESSES = (UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, IGNORED_AUTOCAST)
+GUESSES = (UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, UNKNOWN_ROUTING, IGNORED_AUTOCAST)
 """The notes that a count on a real device would settle."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask, noop_mask
 
 from runner.stages.flops.formulas.pairs import Attention, mask_pairs
-from runner.stages.flops.values import values_of
+from runner.stages.flops.values import asked_once, values_of
 from runner.stages.flops.work import UNKNOWN_MASK, Formula, Work
 
 MOST_PAIRS_AT_ONCE = 2**24
@@ -23,6 +23,18 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, block_mask: tuple[Any, ...]
     whole = Attention(square, square, query.shape[-1], value.shape[-1])
     if mask_mod is noop_mask:
         return _listed_blocks(whole, block_mask, (batch, heads, q_len, k_len))
+    if q_len * k_len <= MOST_PAIRS_AT_ONCE or buffers:
+        return _by_mask_function(whole, query, k_len, block_mask, buffers)
+    # Every layer gets the same block mask, and a long one takes seconds.
+    return asked_once(
+        blocks, (mask_mod, whole, query.shape), lambda: _by_mask_function(whole, query, k_len, block_mask)
+    )
+
+
+def _by_mask_function(
+    whole: Attention, query: Tensor, k_len: int, block_mask: tuple[Any, ...], buffers: Any = ()
+) -> Attention:
+    (batch, heads, q_len, _), mask_mod, blocks = query.shape, block_mask[-1], block_mask[2]
     # A block mask that was made for one batch entry or head holds for all.
     distinct = batch if blocks.shape[0] > 1 else 1, heads if blocks.shape[1] > 1 else 1
     rows = max(1, MOST_PAIRS_AT_ONCE // (prod(distinct) * k_len))

@@ -2,16 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import reduce
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 import torch
 
+from runner.stages.flops.mask_rows import rows_of
 from runner.stages.flops.values import Certainty, asked_once, certainty_of, values_of
 from runner.stages.flops.work import UNKNOWN_BIAS, UNKNOWN_MASK, Work
 
 HIDES = -9984.0
 """An additive mask hides a pair from here down. It is BERT's -10,000 as bf16 rounds it."""
+MOST_PAIRS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -66,28 +71,67 @@ def visible_pairs(
     return max(upper - (0 if left is None else up_to(shift - left - 1)), 0)
 
 
+class Hides(Enum):
+    """Which values of a mask hide a pair."""
+
+    LOW = auto()
+    """Of a mask that is added to the scores. A boolean one hides where it is false."""
+    HIGH = auto()
+    """Of a mask that is subtracted."""
+    TRUE = auto()
+    ZERO = auto()
+
+
+class Mask(NamedTuple):
+    tensor: torch.Tensor
+    hides: Hides
+
+    def visible(self, shape: tuple[int, ...], rows: slice) -> torch.Tensor | None:
+        """Of those rows, with each broadcast dimension left at length 1. None where the values cannot be known."""
+        values = rows_of(self.tensor, shape, rows)
+        if values is None:
+            return None
+        if self.hides is Hides.TRUE:
+            return ~values.bool()
+        if self.hides is Hides.ZERO or not values.is_floating_point():
+            return values.bool()
+        return values < -HIDES if self.hides is Hides.HIGH else values > HIDES
+
+
 def mask_pairs(
     mask: torch.Tensor, shape: Sequence[int], true_hides: bool = False, causal: bool = False
 ) -> tuple[int, str | None]:
     """The pairs that a boolean or additive mask leaves visible when broadcast to `shape`, and what was assumed."""
-    question = tuple(shape), true_hides, causal
-    return asked_once(mask, question, lambda: _mask_pairs(mask, *question))
+    hides = Hides.TRUE if true_hides and not mask.is_floating_point() else Hides.LOW
+    return pairs_under([Mask(mask, hides)], tuple(shape), causal)
 
 
-def _mask_pairs(mask: torch.Tensor, shape: tuple[int, ...], true_hides: bool, causal: bool) -> tuple[int, str | None]:
+def pairs_under(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool = False) -> tuple[int, str | None]:
+    """The pairs that all these masks leave visible, and what was assumed."""
+    if len(masks) > 1:
+        return _pairs_under(masks, shape, causal)
+    return asked_once(masks[0].tensor, (shape, masks[0].hides, causal), lambda: _pairs_under(masks, shape, causal))
+
+
+def _pairs_under(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool) -> tuple[int, str | None]:
     *outer, q_len, k_len = shape
-    values = values_of(mask, Certainty.BIAS_LEFT_OUT)
-    if values is None:
-        return prod(outer) * visible_pairs(q_len, k_len, right=0 if causal else None), UNKNOWN_MASK
+    unknown = prod(outer) * visible_pairs(q_len, k_len, right=0 if causal else None), UNKNOWN_MASK
     if not prod(shape):
         return 0, None
-    values = values.detach().expand(*shape)
-    distinct = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
-    visible = distinct > HIDES if distinct.is_floating_point() else ~distinct.bool() if true_hides else distinct
-    if causal:
-        visible = visible.expand(*visible.shape[:-2], q_len, k_len).tril()
-    pairs = int(visible.count_nonzero()) * (prod(shape) // visible.numel())
-    return pairs, UNKNOWN_BIAS if certainty_of(mask) == Certainty.BIAS_LEFT_OUT else None
+    pairs, first, at_once = 0, 0, max(1, MOST_PAIRS_AT_ONCE // (prod(outer) * k_len))
+    while first < q_len:
+        rows = slice(first, min(first + at_once, q_len))
+        parts = [part for mask in masks if (part := mask.visible(shape, rows)) is not None]
+        if len(parts) < len(masks):
+            return unknown
+        visible, height = reduce(torch.logical_and, parts), rows.stop - first
+        if causal:
+            visible = visible.expand(*visible.shape[:-2], height, k_len).tril(first)
+        pairs += int(visible.count_nonzero()) * (prod(outer) * height * k_len // visible.numel())
+        # The first rows show how much of the mask is only broadcast.
+        first, at_once = rows.stop, max(1, MOST_PAIRS_AT_ONCE // (prod(visible.shape[:-2]) * k_len))
+    left_out = any(certainty_of(mask.tensor) == Certainty.BIAS_LEFT_OUT for mask in masks)
+    return pairs, UNKNOWN_BIAS if left_out else None
 
 
 def lengths(cumulative: torch.Tensor | Sequence[int]) -> list[int] | None:

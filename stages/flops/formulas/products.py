@@ -115,6 +115,19 @@ def _by_scales(x: Tensor, weight: Tensor, group: int, scales: Tensor, *_: Any) -
     return _projection(x, scales.shape[1])
 
 
+def _linear_cross_entropy(x: Tensor, weight: Tensor, *rest: Any) -> Work:
+    """With a reduction, the gradients are found beside the logits. With none, the backward pass makes those again."""
+    logits, is_reduced = linear(x, weight), isinstance(rest[3], str)
+    gradients = logits * (x.requires_grad + weight.requires_grad)
+    return Work(logits, backward=Work(gradients, recomputed=0 if is_reduced else logits))
+
+
+def _out_dtype(op: Any, dtype: torch.dtype, *args: Tensor) -> int | Work | None:
+    """It runs one operator with a wider accumulator."""
+    formula = FORMULAS.get(op._schema.name)
+    return formula(*args) if formula else 0 if torch.Tag.pointwise in op.tags else None
+
+
 def _each(formula: Formula, namespace: str, names: str) -> dict[str, Formula]:
     return {f"{namespace}::{name}": formula for name in names.split()}
 
@@ -152,6 +165,9 @@ FORMULAS: dict[str, Formula] = {
     "aten::mkldnn_linear_backward": lambda x, grad, weight, needed: linear(x, weight) * sum(needed[:2]),
     "aten::mkldnn_linear_backward_input": lambda size, grad, weight: _projection(grad, size[-1]),
     "aten::mkldnn_linear_backward_weights": lambda grad, x, weight, _: linear(x, weight),
+    "higher_order::out_dtype": _out_dtype,
+    "torch_nn::_linear_cross_entropy_batch_chunked": _linear_cross_entropy,
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": _linear_cross_entropy,
     "inductor::_mm_plus_mm": lambda a, b, c, d, _: matmul(a, b) + matmul(c, d),
     "mkl::_mkl_linear": lambda x, _, weight, *rest: linear(x, weight),
     "mkldnn::_linear_pointwise": lambda x, *rest: linear(x, rest[0] if len(rest) == 5 else rest[1]),
