@@ -12,6 +12,10 @@ ANSWERS = (
     *("mfu", "hfu", "mfu_full_square", "mfu_is_lower_bound", "peak_flops", "of_ceiling", "bound"),
     *("flops_per_second", "bytes_per_second", "bandwidth_use", "tokens_per_second", "speedup"),
 )
+LIKELY_CAUSES = (
+    "The timed code did less work than was counted. It may keep a result from an earlier call, skip work when it is "
+    "compiled, use a narrower dtype or a fast convolution algorithm, or return before another stream has finished."
+)
 
 
 def derive(result: Record) -> None:
@@ -24,10 +28,16 @@ def derive(result: Record) -> None:
             _bound(case, asked, chips)
         seconds = field(case, "seconds", "median")
         if seconds and case.get("status", "ok") == "ok" and case.get("role") != "bound_only":
-            _rates(case, seconds, chips)
-            if case.get("flops"):
-                _utilisation(case, seconds, detected, chips)
-                _withdraw_if_beaten(case, seconds, detected)
+            case["speedup"] = (field(case, "baseline_seconds", "median") or 0) / seconds or None
+            if why := _why_no_rates(case):
+                case["notes"].append(why)
+            elif why := _why_above_peak(case, seconds, detected, chips):
+                _fail(result, case, why)
+            else:
+                _rates(case, seconds, chips)
+                if case.get("flops"):
+                    _utilisation(case, seconds, detected, chips)
+                    _withdraw_if_beaten(case, seconds, detected)
     result["peak"] = _peak(result, detected)
 
 
@@ -47,12 +57,48 @@ def _withdraw_if_beaten(case: Record, seconds: float, chip: Record | None) -> No
         )
 
 
+def _why_no_rates(case: Record) -> str | None:
+    if by_call := field(case, "flops", "by_call"):
+        return (
+            f"No MFU and no rates: the work changes between calls, from {min(by_call):,} to {max(by_call):,} FLOPs in "
+            f"{len(by_call)} calls. Make each call do the same work, for example by resetting its cache."
+        )
+    if field(case, "seconds", "mode") == "wrapper" and not field(case, "seconds", "equivalent"):
+        return "No MFU and no rates: wrapper mode times the launch, and does not wait for the work."
+    return None
+
+
+def _executed(case: Record) -> dict[str, int] | None:
+    """Hardware FLOPs by format. A compiler leaves out the work that reaches no result."""
+    shares: dict[str, int] | None = field(case, "flops", "hardware_by_dtype")
+    if shares and (unused := case["flops"].get("unused")) and field(case, "compile", "graphs"):
+        total = sum(shares.values())
+        return {name: flops * (total - unused) // total for name, flops in shares.items()}
+    return shares
+
+
+def _why_above_peak(case: Record, seconds: float, chip: Record | None, chips: int) -> str | None:
+    for what, shares in (("model", field(case, "flops", "by_dtype")), ("hardware", _executed(case))):
+        if chip and (ideal := at_peak(shares, chip)) and ideal.seconds > seconds * chips:
+            return (
+                f"{ideal.flops:,} {what} FLOPs in {seconds:.3g} s is {ideal.flops / seconds / chips / 1e12:,.4g} "
+                f"TFLOP/s a chip, above the peak of {ideal.peak / 1e12:,.4g} TFLOP/s of {chip['name']} "
+                f"({_source(ideal)}). {LIKELY_CAUSES} Or the preset's peak is too low."
+            )
+    return None
+
+
+def _fail(result: Record, case: Record, reason: str) -> None:
+    case.update(status="failed", reason=reason, speedup=None)
+    if result.get("status") == "ok":
+        result.update(status="failed", error={"stage": "benchmark", "message": f"{case['name']}: {reason}"})
+
+
 def _rates(case: Record, seconds: float, chips: int) -> None:
     def per_second(amount: float | None) -> float | None:
         return amount / seconds if amount else None
 
     case["tokens_per_second"] = per_second(case.get("tokens"))
-    case["speedup"] = per_second(field(case, "baseline_seconds", "median"))
     case["flops_per_second"] = per_second(field(case, "flops", "model"))
     case["bytes_per_second"] = per_second(field(case, "flops", "unavoidable_bytes")) if chips == 1 else None
     if case["flops_per_second"] and (ceiling := field(case, "ceiling", "flops")):
@@ -74,18 +120,12 @@ def _utilisation(case: Record, seconds: float, chip: Record | None, chips: int) 
         return
     case["peak_flops"] = ideal.peak
     mfu = ideal.seconds / (seconds * chips)
-    if mfu > 1:
-        notes.append(_disagreement("MFU", ideal, seconds, chip, chips))
-        return
     case["mfu"] = mfu
     # Work that was never done can take this one past 1.
     as_in_papers = mfu * (flops.get("full_square") or flops["model"]) / flops["model"]
     case["mfu_full_square"] = as_in_papers if as_in_papers <= 1 else None
-    if hardware := at_peak(flops.get("hardware_by_dtype"), chip):
-        if hardware.seconds > seconds * chips:
-            notes.append(_disagreement("HFU", hardware, seconds, chip, chips))
-        else:
-            case["hfu"] = hardware.seconds / (seconds * chips)
+    if hardware := at_peak(_executed(case), chip):
+        case["hfu"] = hardware.seconds / (seconds * chips)
 
 
 def _bandwidth_use(case: Record, chip: Record) -> None:
@@ -97,14 +137,6 @@ def _bandwidth_use(case: Record, chip: Record) -> None:
             f"No bandwidth use: {rate / 1e9:,.0f} GB/s is above the {bandwidth / 1e9:,.0f} GB/s of {chip['name']}'s "
             "memory, so the data came from a cache."
         )
-
-
-def _disagreement(what: str, ideal: Ideal, seconds: float, chip: Record, chips: int) -> str:
-    return (
-        f"No {what}: {ideal.flops:,} FLOPs in {seconds:.3g} s is {ideal.flops / seconds / chips / 1e12:,.4g} TFLOP/s "
-        f"a chip, above the peak of {ideal.peak / 1e12:,.4g} TFLOP/s of {chip['name']} ({_source(ideal)}). "
-        "The timing stands; the count or the peak is wrong."
-    )
 
 
 def _source(ideal: Ideal) -> str:

@@ -1,5 +1,6 @@
 """Attention and recurrent layers are counted as wholes, before each device breaks them up in its own way."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,6 +12,7 @@ import torch
 import torch.nn.attention.flex_attention as flex
 
 from runner.pipeline import UndoLog
+from runner.pipeline.instance import tensors_in
 from runner.stages.flops.calls import STATE, call_as_whole
 from runner.stages.flops.catalog import POSITIONAL, formula_of
 
@@ -35,6 +37,17 @@ def intercept_composites(undo: UndoLog) -> None:
                 library.impl(op, kernel, key, with_keyset=True)
     validate = flex._validate_device
     undo.set_attribute(flex, "_validate_device", lambda *qkv: None if qkv[0].is_meta else validate(*qkv))
+    undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))
+
+
+def _flex_with_its_bias(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Only Dynamo gives a gradient to what a score function captures, and the matmuls behind it need one."""
+    output, *rest = attend(*args, **kwargs)
+    captured = inspect.getclosurevars(args[3]).nonlocals if STATE.tally and inspect.isfunction(args[3]) else {}
+    for bias in tensors_in(captured):
+        if bias.requires_grad:
+            output = output + bias.flatten()[:0].sum().to(output.dtype)
+    return output, *rest
 
 
 @cache

@@ -114,6 +114,7 @@ class Observer(TorchDispatchMode):
             return op(*args, **kwargs)
         # Its functions may read tensors that are no arguments of it.
         tally.flow.keep_what_is_alive()
+        own_node = torch.autograd._get_sequence_nr() - 1  # The formula may make others.
         with self._again():
             work = evaluate(name, formula, args, kwargs) if formula else None
         inputs = plain_tensors(args)
@@ -122,7 +123,7 @@ class Observer(TorchDispatchMode):
             return op(*args, **kwargs)
         with profiler_range(name, work, place_of(inputs)):
             result = op(*args, **kwargs)
-        tally.add(name, work, format_of(inputs))
+        tally.locator.put_down_to(tally.add(name, work, format_of(inputs)), [own_node])
         tally.ran(name, sum(tensor.nbytes for tensor in (*inputs, *tensors_in(result))))
         return result
 

@@ -24,13 +24,16 @@ class Node:
     parents: list["Node"]
     reads: list[int]
     entry: Entry | None
-    is_gradient: bool
+    is_read_unseen: bool = False
+    """By a call that has no node: a gradient's, or one that may read any tensor."""
     has_effect: bool = False
     """It sends a value where we cannot follow: to Python, to another rank, or into code that we do not see."""
     gives: int = 0
     """The elements of its output."""
-    matmul: torch.Size | None = None
-    """For a matmul, the shape of its left operand."""
+    operands: dict["Node", int] | None = None
+    """For a matmul, the elements that it takes from each parent."""
+    rows: tuple[int, ...] = ()
+    """For a matmul, how many rows and how many columns its result has over the whole batch."""
     gated: "Node | None" = None
     """The parent that a router's weights multiply."""
     gate: Gate | None = None
@@ -68,19 +71,22 @@ class Dataflow:
     ) -> None:
         reads = list(map(storage_id, inputs))
         sources = list(map(self._made.get, reads))
+        # Recomputation, unlike the rest of a backward pass, runs with gradients on.
+        if not torch.is_grad_enabled() and torch._C._current_autograd_node() is not None:
+            for source in filter(None, sources):
+                source.node.is_read_unseen = True
+            return
         outputs = [result] if type(result) is torch.Tensor and result.is_meta else plain_tensors((result,))
         if operator.writes and not (outputs and operator.is_in_place):
             outputs = [*outputs, *operator.written(args, kwargs)]
-        # Recomputation, unlike the rest of a backward pass, runs with gradients on.
-        is_gradient = torch._C._current_autograd_node() is not None and not torch.is_grad_enabled()
-        node = Node([source.node for source in sources if source], reads, entry, is_gradient)
+        node = Node([source.node for source in sources if source], reads, entry)
         self._nodes.append(node)
         if not outputs or "c10d" in operator.name or (operator.is_copy and outputs[0].device != inputs[-1].device):
             node.has_effect = True
         if operator.reads_values:
             self._look_for_unseen_writes(inputs[operator.is_in_place :], sources[operator.is_in_place :], kwargs)
         made = [self._write(output, node, not operator.writes_values) for output in outputs]
-        if made and not is_gradient:
+        if made:
             self._follow_patterns(operator, args, kwargs, inputs, sources, outputs, made)
 
     def _follow_patterns(
@@ -95,10 +101,11 @@ class Dataflow:
     ) -> None:
         node = made[0].node
         node.gives = outputs[0].numel()
-        if node.entry and operator.name in plain_attention.MATMULS:
-            node.matmul = inputs[-2].shape
-        scores = [source and source.scores for source in sources]
-        routed = [source and source.routed for source in sources]
+        if node.entry and node.gives and outputs[0].dim() > 1:
+            node.operands = {source.node: each.numel() for source, each in zip(sources, inputs, strict=True) if source}
+            node.rows = tuple(node.gives // length for length in outputs[0].shape[-2:])
+        scores = [source.scores if source else None for source in sources]
+        routed = [source.routed if source else None for source in sources]
         if node.entry and any(scores) and plain_attention.weighs_values(node.entry, inputs, scores, routed, self.notes):
             routed = [None] * len(inputs)
         if node.entry or any(scores):
@@ -116,7 +123,7 @@ class Dataflow:
         """Of a function that a formula counts. One that is not torch's own may write to any of its arguments."""
         reads = list(map(storage_id, [*inputs, *outputs]))
         sources = [source for source in map(self._made.get, reads) if source]
-        node = Node([source.node for source in sources], reads, entry, is_gradient=False)
+        node = Node([source.node for source in sources], reads, entry)
         node.has_effect = not (entry and outputs and "::" in entry.name)
         self._nodes.append(node)
         for source in sources:
@@ -126,8 +133,8 @@ class Dataflow:
 
     def keep_what_is_alive(self) -> None:
         """Before a call that may read any tensor."""
-        parents = [made.node for made in list(self._made.values())]
-        self._nodes.append(Node(parents, [], None, is_gradient=True, has_effect=True))
+        for made in list(self._made.values()):
+            made.node.is_read_unseen = True
 
     def _write(self, tensor: torch.Tensor, node: Node, is_blank: bool) -> Made:
         identity = storage_id(tensor)
@@ -157,14 +164,14 @@ class Dataflow:
         unread: set[int] = set()
         has_gates = any(node.gate or node.share != 1 for node in self._nodes)
         for node in reversed(self._nodes):
-            if not (is_all_used or node.has_effect or node in used):
+            if not (is_all_used or node.has_effect or node.is_read_unseen or node in used):
                 if node.entry:
                     shares[node.entry] = 0
                     unread.update(node.reads)
                 continue
             used.add(node)
             used.update(node.parents)
-            if has_gates and not node.is_gradient:
+            if has_gates:
                 _pass_back(node, wanted, shares)
         for node in used if unread else ():
             unread.difference_update(node.reads)
@@ -177,9 +184,9 @@ def _pass_back(node: Node, wanted: dict[Node, frozenset[Gate]], shares: dict[Ent
     if node.entry:
         shares[node.entry] = min(1, sum(gate.share for gate in gates) if gates else 1, node.share)
     # What is broadcast or repeated to several experts is needed by one or another.
-    takes = node.matmul.numel() if node.matmul else node.gives
-    keeps_rows = not node.matmul or all(gate.rows == node.matmul[:-1].numel() for gate in gates)
+    keeps_rows = not node.entry or all(gate.rows in node.rows for gate in gates)
     for parent in node.parents:
+        takes = node.operands[parent] if node.operands else node.gives
         asked = gates if keeps_rows and parent.gives >= takes else WHOLE
         if node.gate:
             asked = frozenset([node.gate]) if parent is node.gated else WHOLE

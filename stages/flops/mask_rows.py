@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from runner.stages.flops.values import Certainty, Replay, Snapshot, values_of
+from runner.stages.flops.values import UNMARKED_POINTWISE, Certainty, Replay, Snapshot, values_of
 
 COMPUTED_WHOLE_BYTES = 2**22
 FILLS = {"aten::full", "aten::ones", "aten::zeros"}
 TRIANGLES = {"aten::tril", "aten::triu", "aten::tril_", "aten::triu_"}
-SAME_POSITIONS = {"_to_copy", "clone", "where", "masked_fill", "rsub", "eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def rows_of(mask: torch.Tensor, shape: tuple[int, ...], rows: slice) -> torch.Tensor | None:
     """Those rows of the mask as broadcast to `shape`, with each broadcast dimension at length 1."""
     starts, lengths = [0] * len(shape), list(shape)
     starts[-2], lengths[-2] = rows.start, rows.stop - rows.start
-    values = values_of(mask, Certainty.BIAS_LEFT_OUT, lambda whole: _compute(_box(whole, shape, starts, lengths)))
+    values = values_of(mask, Certainty.ASSUMED, lambda whole: _compute(_box(whole, shape, starts, lengths)))
     if values is None:
         return None
     return _distinct(values if mask.is_meta else values.detach().expand(shape)[..., rows, :])
@@ -77,7 +76,7 @@ def _call_on_box(call: Replay, shape: tuple[int, ...], starts: list[int], length
         return (torch.tril if "tril" in name else torch.triu)(
             source.expand(*source.shape[:-2], *lengths[-2:]), diagonal
         )
-    if torch.Tag.pointwise not in call.op.tags and name.removeprefix("aten::").removesuffix("_") not in SAME_POSITIONS:
+    if torch.Tag.pointwise not in call.op.tags and name not in UNMARKED_POINTWISE:
         return None
     args, kwargs = map_aggregate((call.args, call.kwargs), part_of)
     if name.endswith("_"):

@@ -24,6 +24,7 @@ from runner.stages.flops.values import (
 META = torch.device("meta")
 JOIN_A_BIAS = {"aten::add", "aten::add_", "aten::where", "aten::masked_fill", "aten::masked_fill_"}
 KEEP_A_MASK = JOIN_A_BIAS | {"aten::clone", "aten::_to_copy", "aten::repeat", "aten::cat", "aten::constant_pad_nd"}
+KEEP_A_MASK |= {"aten::index"}
 WEIGH_A_CHOICE = JOIN_A_BIAS | {"aten::mul", "aten::mul_", "aten::div", "aten::scatter", "aten::scatter_"}
 WEIGH_A_CHOICE |= {"aten::scatter_add", "aten::scatter_add_", "aten::index_put", "aten::index_put_"}
 OVERWRITE = {"aten::fill_", "aten::zero_", "aten::copy_"}
@@ -56,7 +57,9 @@ class MetaRunner:
         elif replay:
             replay.gives(plain_tensors((result,)))
         elif operator.name == "aten::topk":
-            _spread_evenly(args[0], *result, args[2] if len(args) > 2 else -1)
+            _assume_top_k(args[0], result[0], result[1], args[2] if len(args) > 2 else -1)
+        elif operator.name in ("aten::argmax", "aten::max") and len(args) > 1 and isinstance(args[1], int):
+            _spread_evenly(plain_tensors((result,))[-1], args[0].shape, args[1])
         return result
 
     def _memoised(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -141,7 +144,7 @@ def _replay(
 
 
 def _could_be_mask(inputs: list[torch.Tensor], unknown: list[torch.Tensor]) -> bool:
-    return len(unknown) < len(inputs) and all(tensor.is_floating_point() and tensor.dim() == 4 for tensor in unknown)
+    return len(unknown) < len(inputs) and all(tensor.is_floating_point() and tensor.dim() >= 3 for tensor in unknown)
 
 
 def _could_be_routing_weights(inputs: list[torch.Tensor], unknown: list[torch.Tensor]) -> bool:
@@ -159,16 +162,29 @@ def _fills_storage(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _spread_evenly(scores: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, dim: int) -> None:
+def _spread_evenly(indices: torch.Tensor, scores: torch.Size, dim: int) -> Callable[[], torch.Tensor]:
     """A dropless mixture of experts does the same work however it routes, so any valid choice gives its count."""
-    if not scores.dim():
-        return
-    whole, shape = scores.shape, indices.movedim(dim, -1).shape
+    last = dim if indices.dim() == len(scores) > 0 else None
+    shape = (indices if last is None else indices.movedim(last, -1)).shape
 
     def chosen() -> torch.Tensor:
-        return (torch.arange(shape.numel(), device="cpu") % whole[dim]).view(shape).movedim(-1, dim)
+        in_turn = (torch.arange(shape.numel(), device="cpu") % (scores[dim] if scores else 1)).view(shape)
+        return in_turn if last is None else in_turn.movedim(-1, last)
 
     remember(indices, chosen, Certainty.ASSUMED)
+    return chosen
+
+
+def _assume_top_k(scores: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, dim: int) -> None:
+    if not scores.dim():
+        return
+    if certainty_of(scores) == Certainty.BIAS_LEFT_OUT:
+        # Sparse attention chooses among the keys that its mask leaves, and as many whichever they are.
+        top_k = Replay(torch.ops.aten.topk.default, (scores, indices.shape[dim], dim), {}, Certainty.BIAS_LEFT_OUT)
+        top_k.certainty = Certainty.ASSUMED
+        top_k.gives([values, indices])
+        return
+    whole, chosen = scores.shape, _spread_evenly(indices, scores.shape, dim)
     remember(values, lambda: torch.full(chosen().shape, 2.0, device="cpu"), Certainty.ASSUMED)
     # Some routers keep the scores that reach the last chosen one.
     if _fills_storage(scores):

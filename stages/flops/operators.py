@@ -8,31 +8,13 @@ import torch
 from torch._ops import OpOverload
 
 from runner.stages.flops.catalog import holds_no_matrix_work, our_formula
+from runner.stages.flops.values import UNMARKED_POINTWISE
 from runner.stages.flops.work import Formula
 
 Tag = torch.Tag
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 SCALAR_TYPES = {int, float, bool, type(None)}
 UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::lift_fresh"}
-UNMARKED_POINTWISE = {
-    f"aten::{name}{in_place}"
-    for name in (
-        "_to_copy",
-        "clone",
-        "where",
-        "masked_fill",
-        "rsub",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "gelu",
-        "silu",
-    )
-    for in_place in ("", "_")
-}
 READ_NO_VALUES = ("_like", "::new_zeros", "::new_ones", "::new_full", "::new_empty", "::new_empty_strided")
 
 

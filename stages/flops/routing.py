@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from runner.stages.flops.operators import Operator
-from runner.stages.flops.values import Certainty, values_of
-from runner.stages.flops.work import UNKNOWN_ROUTING
+from runner.stages.flops.values import Certainty, certainty_of, values_of
+from runner.stages.flops.work import ASSUMED_ROUTING, UNKNOWN_ROUTING
 
 CHOOSERS = {"aten::topk", "aten::argmax", "aten::max"}
 # These turn a list of chosen experts into a value for each expert.
@@ -94,7 +94,11 @@ def _nonzero(gate: Tensor, notes: dict[str, None]) -> Tensor | None:
     values = values_of(gate, Certainty.ASSUMED)
     if values is None:
         notes[UNKNOWN_ROUTING] = None
-    return None if values is None or not values.numel() else values != 0
+    if values is None or not values.numel():
+        return None
+    if certainty_of(gate) == Certainty.ASSUMED and not values.all():
+        notes[ASSUMED_ROUTING] = None
+    return values != 0
 
 
 def _share(kept: Tensor) -> Fraction:

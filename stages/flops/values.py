@@ -23,6 +23,25 @@ storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore
 
 MOST_BYTES = 2**30
 """Of one value that is computed whole. A larger one can still be read in parts, if pointwise operators made it."""
+UNMARKED_POINTWISE = {
+    f"aten::{name}{in_place}"
+    for name in (
+        "_to_copy",
+        "clone",
+        "where",
+        "masked_fill",
+        "rsub",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "gelu",
+        "silu",
+    )
+    for in_place in ("", "_")
+}
 
 
 class Certainty(IntEnum):

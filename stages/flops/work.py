@@ -67,7 +67,10 @@ UNKNOWN_LENGTHS = "The lengths of packed sequences could not be known, so each i
 ASSUMED_ROUTING = "A top-k choice could not be known on meta, so tokens were taken to spread evenly over the choices."
 UNKNOWN_BIAS = "An attention bias could not be known on meta, so only the mask joined to it was taken to hide pairs."
 DENSE_MASK = "Attention is given a dense mask. Only its visible pairs count, though most kernels work through them all."
+ASSUMED_KEYS = (
+    "Which keys a sparse attention chooses could not be known on meta, so any of the visible ones were taken."
+)
 UNKNOWN_ROUTING = "Which experts a token is routed to could not be known on meta, so all that ran are counted."
 IGNORED_AUTOCAST = "The step turns autocast on, which does nothing on meta, so the formats are those without it."
-GUESSES = (UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, UNKNOWN_ROUTING, IGNORED_AUTOCAST)
+GUESSES = (UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, ASSUMED_KEYS, UNKNOWN_ROUTING, IGNORED_AUTOCAST)
 """The notes that a count on a real device would settle."""

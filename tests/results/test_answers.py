@@ -27,6 +27,7 @@ def result_of(by_dtype, seconds=1.0, asked=HERE, detected=HERE, chips=1, flops=N
     counted = {"model": model, "hardware": model, "by_dtype": by_dtype, "hardware_by_dtype": by_dtype, "uncounted": []}
     case = {"role": "measured", "status": "ok", "flops": counted | (flops or {}), "seconds": {"median": seconds}} | case
     result = {
+        "status": "ok",
         "device": {"count": chips},
         "dtype": {"math": "bf16"},
         "presets": {"asked": asked, "detected": detected},
@@ -77,10 +78,27 @@ def test_a_preset_that_is_not_here_gives_a_bound_and_never_an_mfu():
     assert beside["cases"][0]["bound"]["soc"] == "elsewhere"
 
 
-def test_an_mfu_above_one_is_withheld_and_explained():
-    case = case_of({"bf16": 150 * 10**12})
-    assert (case["mfu"], case["hfu"], case["seconds"]["median"]) == (None, None, 1.0)
-    assert all(part in case["notes"][0] for part in ["150,000,000,000,000", "100 TFLOP/s", "the data sheet"])
+@pytest.mark.parametrize(("model", "hardware"), [(150 * 10**12, 150 * 10**12), (90 * 10**12, 150 * 10**12)])
+def test_a_rate_above_the_peak_fails_the_case_and_the_run(model, hardware):
+    result = result_of({"bf16": model}, flops={"hardware_by_dtype": {"bf16": hardware}}, name="fast", tokens=8)
+    (case,) = result["cases"]
+    assert (case["status"], result["status"], case["seconds"]["median"]) == ("failed", "failed", 1.0)
+    assert [case[name] for name in ("mfu", "hfu", "flops_per_second", "tokens_per_second")] == [None] * 4
+    causes = ["150,000,000,000,000", "100 TFLOP/s", "the data sheet", "less work than was counted"]
+    assert all(part in result["error"]["message"] for part in causes)
+
+
+def test_compiled_code_gets_no_credit_for_work_that_reaches_no_result():
+    flops = {"hardware_by_dtype": {"bf16": 80e12}, "unused": 50e12}
+    assert case_of({"bf16": 20e12}, flops=flops)["hfu"] == pytest.approx(0.8)
+    assert case_of({"bf16": 20e12}, flops=flops, compile={"graphs": 1})["hfu"] == pytest.approx(0.3)
+
+
+def test_the_time_of_a_launch_gives_a_speed_up_and_no_rate():
+    result = result_of({"bf16": 10e12}, baseline_seconds={"median": 2.0})
+    result["cases"][0]["seconds"]["mode"] = "wrapper"
+    derive(result)
+    assert [result["cases"][0][name] for name in ("speedup", "mfu", "flops_per_second")] == [2.0, None, None]
 
 
 def test_uncounted_work_makes_the_mfu_a_lower_bound():

@@ -12,11 +12,12 @@ import torch
 
 from runner.stages.flops.mask_rows import rows_of
 from runner.stages.flops.values import Certainty, asked_once, certainty_of, values_of
-from runner.stages.flops.work import UNKNOWN_BIAS, UNKNOWN_MASK, Work
+from runner.stages.flops.work import ASSUMED_KEYS, UNKNOWN_BIAS, UNKNOWN_MASK, Work
 
 HIDES = -9984.0
 """An additive mask hides a pair from here down. It is BERT's -10,000 as bf16 rounds it."""
 MOST_PAIRS_AT_ONCE = 2**22
+ASSUMPTIONS = {Certainty.BIAS_LEFT_OUT: UNKNOWN_BIAS, Certainty.ASSUMED: ASSUMED_KEYS}
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,7 @@ def _pairs_under(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool) ->
         pairs += int(visible.count_nonzero()) * (prod(outer) * height * k_len // visible.numel())
         # The first rows show how much of the mask is only broadcast.
         first, at_once = rows.stop, max(1, MOST_PAIRS_AT_ONCE // (prod(visible.shape[:-2]) * k_len))
-    left_out = any(certainty_of(mask.tensor) == Certainty.BIAS_LEFT_OUT for mask in masks)
-    return pairs, UNKNOWN_BIAS if left_out else None
+    return pairs, ASSUMPTIONS.get(max(certainty_of(mask.tensor) for mask in masks))
 
 
 def lengths(cumulative: torch.Tensor | Sequence[int]) -> list[int] | None:

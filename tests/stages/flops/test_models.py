@@ -150,9 +150,7 @@ def test_t5():
     inputs = text(96) | {"labels": torch.ones(1, 32, dtype=torch.long)}
     layers = block(96, 512, 2048, 96**2) + block(32, 512, 2048, causal(32)) + cross(32, 96, 512)
     counted = counted_step(hf.T5ForConditionalGeneration, hf.T5Config(decoder_start_token_id=0), inputs, train=True)
-    # Where transformers writes T5's attention as plain products, the decoder's hidden pairs run too.
-    hidden = 0 if hf.T5ForConditionalGeneration._supports_sdpa else 2 * (32**2 - causal(32)) * 512
-    assert counted.model == 6 * (6 * (layers + hidden) + 32 * 512 * 32_128)
+    assert counted.model == 6 * (6 * layers + 32 * 512 * 32_128)
 
 
 def test_whisper():

@@ -90,6 +90,9 @@ def test_a_bound_only_case_is_never_built_on_the_device(make_run, tmp_path):
     import torch
 
     class Recipe:
+        def describe(self):
+            return {"kind": "hf"}
+
         def build(self, device, undo):
             function, args = workloads.positive_rows(torch.device(device), torch.float32)
             return Instance(function, function, device, args=args)
@@ -152,3 +155,43 @@ def test_ranges_reach_the_trace(run_here):
 def test_the_package_imports_without_torch():
     check = "import sys, runner.stages.flops as flops; flops.FlopsStage(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_the_count_is_of_a_steady_step(run_here):
+    flops = run_here(*callable_named("folds_its_weights_once")).case["flops"]
+    assert (flops["model"], flops["hardware"], flops["by_call"]) == (2 * 4 * 32 * 32, 2 * 4 * 32 * 32, None)
+
+
+def test_work_that_keeps_growing_is_timed_and_gets_no_rate(run_here):
+    case = run_here(
+        *callable_named("remembers_every_call"), "pipeline=[workload,flops,benchmark]", "benchmark=quick"
+    ).case
+    assert case["flops"]["by_call"][:2] == [2 * 1001 * 8, 2 * 1002 * 8]
+    assert (case["seconds"]["median"] > 0, case["flops_per_second"], case["of_ceiling"]) == (True, None, None)
+    assert "the work changes between calls" in case["notes"][-1]
+
+
+def test_a_frozen_layer_gets_no_credit_for_its_gradients(run_here):
+    freeze = "pipeline=[workload,freeze,flops]", f"+freeze._target_={workloads.__name__}.FreezeFirst"
+    flops = run_here(*callable_named("two_layers"), *freeze, "workload.step=backward").case["flops"]
+    # Both forward passes, and the second layer's two gradients: the first layer's bias still needs one of them.
+    assert flops["model"] == flops["hardware"] == 4 * 2 * 8 * 64 * 64
+
+
+def test_windows_in_plain_attention_and_dense_experts_of_transformers(run_here):
+    sizes = "hidden_size:64,num_attention_heads:4,num_key_value_heads:2,head_dim:32,vocab_size:160,num_hidden_layers:2"
+    small = ONLY_COUNT, "workload=hf", "workload.batch=2", "workload.seq=96", "workload.step=forward"
+
+    def model_flops(model_type, fields):
+        config = f"workload.config={{{sizes},intermediate_size:96,{fields}}}"
+        return without_angles(run_here(*small, f"workload.model_type={model_type}", config).case["flops"])
+
+    def expected(pairs, experts, router):
+        layer = 64 * 32 * (4 + 4 + 2 + 2) + experts * 3 * 64 * 96 + 64 * router
+        return 2 * 192 * (2 * layer + 64 * 160) + 2 * 4 * 4 * 32 * pairs
+
+    window, causal, chunked = 16 * 17 // 2 + 80 * 16, 96 * 97 // 2, 3 * 32 * 33 // 2
+    routed = "num_local_experts:8,num_experts_per_tok"
+    assert model_flops("gemma2", "sliding_window:16") == expected(window + causal, 1, 0)
+    assert model_flops("gpt_oss", f"sliding_window:16,{routed}:2") == expected(window + causal, 2, 8)
+    assert model_flops("llama4_text", f"attention_chunk_size:32,{routed}:1") == expected(2 * chunked, 1 + 1, 8)

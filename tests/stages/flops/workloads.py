@@ -1,6 +1,11 @@
 """Builders for `workload=callable`."""
 
+import functools
+from dataclasses import dataclass
+
 import torch
+
+from runner.pipeline import Stage
 
 BUILT_ON = []
 
@@ -41,3 +46,33 @@ def speech(device, dtype):
 
 def own_autocast(device, dtype):
     return torch.autocast("cpu", torch.bfloat16)(lambda x: x @ x), (torch.ones(8, 8, device=device, dtype=dtype),)
+
+
+def folds_its_weights_once(device, dtype):
+    first, second, x = (torch.ones(size, 32, device=device, dtype=dtype) for size in (32, 32, 4))
+    folded = functools.cache(lambda: first @ second)
+    return (lambda x: x @ folded()), (x,)
+
+
+def remembers_every_call(device, dtype):
+    history = [torch.ones(1000, 8, device=device, dtype=dtype)]
+
+    def step(x):
+        history.append(x)
+        return torch.cat(history) @ x.T
+
+    return step, (torch.ones(1, 8, device=device, dtype=dtype),)
+
+
+def two_layers(device, dtype):
+    layers = [torch.nn.Linear(64, 64, device=device, dtype=dtype) for _ in range(2)]
+    return torch.nn.Sequential(*layers), (torch.ones(8, 64, device=device, dtype=dtype),)
+
+
+@dataclass
+class FreezeFirst(Stage):
+    def run(self, run, folder):
+        for case in run.cases:
+            case.add_transform(
+                "swap", lambda each, undo: undo.set_attribute(each.module[0].weight, "requires_grad", False)
+            )
