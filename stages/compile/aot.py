@@ -4,11 +4,12 @@ import builtins
 import copy
 import hashlib
 import importlib
+import inspect
 import io
 import json
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -20,8 +21,9 @@ from torch.fx import GraphModule
 from runner.errors import RunError, describe
 from runner.pipeline import Facts
 from runner.results.store import write_json
-from runner.stages.compile import internals, keys
+from runner.stages.compile import internals, keys, reads
 from runner.stages.compile.graphs import GraphCompiler, Runnable
+from runner.stages.compile.untraced import changes_to_torch
 
 KEYED_SETTINGS = ("backend", "mode", "dynamic")
 
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class _SavedGraph(internals.SerializableGraph):
-    """torch can save only Inductor's code. For another back end the traced graph is saved, and compiled on use."""
+    """The traced graph, compiled on use: for another back end than Inductor, and for a graph that hides code."""
 
     backend: Callable[[GraphModule, tuple[Any, ...]], Runnable]
 
@@ -49,6 +51,7 @@ class Artifact:
         self._entry = FunctionType(entry.__code__, vars(builtins) | entry.__globals__)
         self._compiler, self._timeline = compiler, compiler.timeline
         self._compiled: Runnable | None = None
+        self._reads = reads.Reads(self._entry.__globals__)
 
     def __call__(self, *inputs: Any) -> Any:
         if self._compiled is None:
@@ -64,15 +67,14 @@ class Artifact:
             return self._compiler.whole_graph(copy.deepcopy(graph), fakes)
 
     def _key(self, inputs: tuple[Any, ...]) -> str:
-        """The artifact keeps only its guards on tensors, so the key stands in for the others."""
+        """Workloads that differ in these have artifacts side by side. `_read` checks the rest."""
         settings = asdict(self._compiler.settings)
         state = list(keys.state_of(inputs))
         if settings["dynamic"]:
             # The guards on the sizes decide whether it fits other ones.
             state = [*keys.state_of(inputs[0]), *keys.state_of(inputs[1:], sizes=False)]
-        return keys.digest(
-            self._compiler.run_key(), [settings[name] for name in KEYED_SETTINGS], internals.compiler_state(), state
-        )
+        process = (internals.compiler_state(), keys.process_state(), changes_to_torch())
+        return keys.digest(self._compiler.run_key(), [settings[name] for name in KEYED_SETTINGS], process, state)
 
     def _load(self, path: Path, inputs: tuple[Any, ...]) -> Runnable | None:
         with self._timeline.phase("cache"), self._timeline.span("aot_cache_load", path=path) as call:
@@ -94,6 +96,9 @@ class Artifact:
         for name, value in _dependencies(saved["modules"], saved["operators"], data).items():
             if saved["digests"].get(name) != value:
                 raise RunError(f"{name} has changed")
+        for expression, value in self._digests_of(saved["reads"], inputs).items():
+            if saved["reads"][expression] != value:
+                raise RunError(f"{expression} has changed")
         names = self._entry.__globals__ | {alias: importlib.import_module(n) for alias, n in saved["aliases"].items()}
         loaded: Any = torch.compiler.load_compiled_function(io.BytesIO(data), f_globals=names)
         if not loaded.guard_check(*inputs):
@@ -101,36 +106,42 @@ class Artifact:
         artifact: Runnable = loaded
         return artifact
 
+    def _digests_of(self, expressions: Iterable[str], inputs: tuple[Any, ...]) -> dict[str, str]:
+        arguments = inspect.signature(self._entry).bind(*inputs).arguments
+        return reads.digests_of(expressions, arguments, self._entry.__globals__)
+
     def _compile(self, inputs: tuple[Any, ...], path: Path) -> Runnable:
         settings = self._compiler.settings
         with (
             self._timeline.phase("trace"),
             self._timeline.span("aot_compile", max_retries=settings.aot_retries) as call,
             internals.dynamo_config.patch(enable_aot_compile=True),
+            self._reads.watching_the_environment(),
         ):
             compiled = torch.compile(
                 self._entry,
                 backend=self._serializable,
                 fullgraph=True,
                 dynamic=settings.dynamic,
-                options={"guard_filter_fn": _guards_on_tensors},
+                options={"guard_filter_fn": self._reads.filter_guards},
             )
             call.result = _with_retries(lambda: compiled.aot_compile((inputs, {})), settings.aot_retries, call.notes)  # type: ignore[attr-defined]
         try:
             with self._timeline.phase("cache"), self._timeline.span("aot_artifact_save", path=path):
-                self._save(call.result, path)
+                self._save(call.result, inputs, path)
         except Exception as error:
             log.warning("The aot artifact runs, but could not be saved: %s", describe(error))
         artifact: Runnable = call.result
         return artifact
 
     def _serializable(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
-        if self._compiler.settings.backend == "inductor":
+        if self._compiler.settings.backend == "inductor" and not self._compiler.hides_code(graph, inputs):
             return internals.SerializableCode(self._compiler.whole_graph(graph, inputs))
         self._compiler.operators.update(keys.custom_operators(graph))
         return _SavedGraph(graph)
 
-    def _save(self, artifact: Any, path: Path) -> None:
+    def _save(self, artifact: Any, inputs: tuple[Any, ...], path: Path) -> None:
+        read = self._digests_of(sorted(self._reads.expressions), inputs)
         path.parent.mkdir(exist_ok=True)
         data = artifact.save_compiled_function(str(path)).serialized_data
         modules = sorted({source.module for source in artifact.source_info().inlined_sources})
@@ -141,7 +152,7 @@ class Artifact:
         names = self._entry.__globals__.items()
         used = ((alias, value) for alias, value in names if isinstance(value, ModuleType) and alias.encode() in data)
         aliases = {alias: module.__name__ for alias, module in used}
-        meta = {"modules": modules, "operators": operators, "aliases": aliases, "digests": digests}
+        meta = {"modules": modules, "operators": operators, "aliases": aliases, "digests": digests, "reads": read}
         write_json(path.with_suffix(".json"), meta)
 
 
@@ -151,8 +162,7 @@ def _dependencies(modules: list[str], operators: list[str], data: bytes) -> dict
     for name in modules:
         module = sys.modules.get(name) or importlib.import_module(name)
         files = keys.source_files([module]) | {module.__file__ or ""}
-        constants = keys.constants_of(module) if keys.is_users(module.__file__) else []
-        found[f"the source of {name}"] = keys.digest(keys.files_key(files), constants)
+        found[f"the source of {name}"] = keys.digest(keys.files_key(files))
     for name in operators:
         found[f"the operator {name}"] = keys.digest(keys.files_key(keys.operator_files([name])))
     return found
@@ -174,7 +184,3 @@ def _with_retries(attempt: Callable[[], object], most: int, notes: Facts) -> obj
                 f"compile.strategy=aot needs a single graph, but Dynamo stopped: {str(error).partition(chr(10))[0]}. "
                 "compile.strategy=whole shows where."
             ) from error
-
-
-def _guards_on_tensors(guards: Sequence[Any]) -> list[bool]:
-    return [guard.guard_type in ("TENSOR_MATCH", "SHAPE_ENV") and not guard.is_global for guard in guards]

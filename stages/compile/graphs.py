@@ -1,8 +1,9 @@
 """Turns one captured graph or piece into code: through the back end, with the cache keyed and the timeline kept."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.fx import GraphModule
 from runner.stages.compile import CompileStage, internals, keys
 from runner.stages.compile.debugging import CheckedPiece
 from runner.stages.compile.timeline import Timeline
+from runner.stages.compile.untraced import graph_hides_code
 
 Runnable = Callable[..., Any]
 
@@ -25,9 +27,19 @@ class GraphCompiler:
     timeline: Timeline
     run_key: Callable[[], str]
     cache_folder: Path
+    keyed_operators: Container[str] = ()
+    """The custom operators that read nothing but what `run_key` holds."""
     operators: set[str] = field(default_factory=set)
     """The custom operators in the graphs so far."""
     _indexes: dict[object, int] = field(default_factory=dict)
+
+    @cached_property
+    def runs_users_passes(self) -> bool:
+        """Inductor then runs code of the user's, and what that reads is in no key."""
+        return bool(keys.override_files())
+
+    def hides_code(self, graph: GraphModule, inputs: list[Any]) -> bool:
+        return self.runs_users_passes or graph_hides_code(graph, inputs, self.keyed_operators)
 
     def index_of(self, identity: str, piece: str = "") -> int:
         """The same when a graph is traced again, as it is at each build of a class defined inside a function."""
@@ -52,8 +64,13 @@ class GraphCompiler:
         operators = keys.custom_operators(graph)
         self.operators.update(operators)
         tag = keys.digest(
-            torch.compiler.config.cache_key_tag, self.run_key(), keys.files_key(keys.operator_files(operators))
+            torch.compiler.config.cache_key_tag,
+            self.run_key(),
+            keys.process_state(),
+            keys.files_key(keys.operator_files(operators)),
+            keys.custom_results(graph),
         )
+        hides_code = self.hides_code(graph, inputs)
         about = {"graph_index": index, "runtime_shape": runtime_shape, "backend_name": self.settings.backend}
         with (
             self.timeline.phase("autograd"),
@@ -61,6 +78,8 @@ class GraphCompiler:
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             # The backward is compiled now, so that it gets this key and the entry is whole when it is stored.
             internals.functorch_config.patch(force_non_lazy_backward_lowering=True),
+            internals.functorch_config.patch({"enable_autograd_cache": False} if hides_code else {}),
+            internals.inductor_config.patch({"fx_graph_cache": False} if self.runs_users_passes else {}),
             # Random numbers can be compared only if they are drawn as eager draws them.
             internals.inductor_config.patch({"fallback_random": True} if self.settings.debug else {}),
         ):

@@ -1,8 +1,12 @@
 """Every private name of torch that this stage uses. tests/stages/compile/test_internals.py fails when one moves."""
 
+import builtins
 import importlib
+import inspect
+import os
+import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -14,9 +18,10 @@ from torch._dynamo.aot_compile_types import GraphModuleSerializableCallable as S
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.debug_utils import NNModuleToString
 from torch._dynamo.exc import RestartAnalysis, Unsupported
+from torch._dynamo.source import NNModuleSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache, check_node_safe
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import async_compile, codecache, compile_fx, cpu_vec_isa, lowering
 from torch._inductor import config as inductor_config
@@ -37,6 +42,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from runner.devices.detect import find_kind
 from runner.errors import RunError
 from runner.pipeline import UndoLog
+from runner.stages.compile.contents import closure_of
 
 __all__ = [
     "AsyncCompile",
@@ -188,12 +194,90 @@ def caches_are_off() -> bool:
 
 def compiler_state() -> list[object]:
     """The process's settings that Dynamo would guard on or Inductor would key on."""
-    configs = [sorted(config.save_config_portable().items()) for config in (inductor_config, functorch_config)]
+    configs = (inductor_config, functorch_config, dynamo_config)
     plain = [
-        (name, value) for config in configs for name, value in config if isinstance(value, bool | int | float | str)
+        (name, value)
+        for config in configs
+        for name, value in sorted(config.save_config_portable().items())
+        # Dynamo raises its limits with the number of cases so far.
+        if _is_plain(value) and not name.endswith("_limit")
     ]
     modes = [torch.is_grad_enabled(), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
     return [plain, modes, torch.get_default_dtype(), torch._C._is_any_autocast_enabled(), codecache.torch_key()]
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, bool | int | float | str | None)
+
+
+def dispatch_switches() -> list[object]:
+    """They choose the kernel of attention, a convolution or an einsum while AOTAutograd traces."""
+    backends, cuda = torch.backends, torch.backends.cuda
+    attention = (
+        cuda.flash_sdp_enabled,
+        cuda.mem_efficient_sdp_enabled,
+        cuda.cudnn_sdp_enabled,
+        cuda.math_sdp_enabled,
+        cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch._C._get_overrideable_sdp_enabled,
+        torch._C._get_sdp_priority_order,
+        backends.mha.get_fastpath_enabled,
+    )
+    libraries = (backends.cudnn.enabled, backends.cudnn.deterministic, backends.mkldnn.enabled)
+    einsum = (backends.opt_einsum.enabled, backends.opt_einsum.strategy)
+    return [[read() for read in attention], libraries, einsum, backends.cpu.get_cpu_capability()]
+
+
+def is_torchs_own_call(node: torch.fx.Node) -> bool:
+    """torch asks this before it caches a graph, but not of the nodes in subgraphs, nor for an aot artifact."""
+    # Dynamo has traced both halves of such an autograd.Function into subgraphs.
+    if getattr(node.target, "__name__", None) in ("autograd_function_apply", "FunctionCtx"):
+        return True
+    try:
+        check_node_safe(node)
+    except BypassAOTAutogradCache:
+        return False
+    return True
+
+
+def aten_kernels_that_tracing_runs() -> list[str]:
+    """Of those registered from Python. torch has none of its own."""
+    return [name for name in torch.library._impls if re.fullmatch(r"aten/.*/(Autograd|Autocast|CompositeI).*", name)]
+
+
+def is_run_while_tracing(function: object) -> bool:
+    """Marked with `assume_constant_result`."""
+    return bool(getattr(function, "_dynamo_marked_constant", False))
+
+
+def source_of(guard: Any, names: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The expression that a guard watches, and the guard's own arguments. `names` are the traced function's globals."""
+
+    def in_any_process(found: re.Match[str]) -> str:
+        # Dynamo adds globals as it traces, some named by an address.
+        value = names.get(found[1])
+        if value is vars(builtins):
+            return "vars(__load_module('builtins'))"
+        return f"__load_module({value.__name__!r})" if inspect.ismodule(value) else found[0]
+
+    source: Any = guard.orig_guard.originating_source
+    arguments = getattr(guard.orig_guard.create_fn, "keywords", {})
+    if guard.guard_type == "HASATTR" and not arguments:
+        # torch 2.11 has the attribute in the source.
+        source = source.base if isinstance(source, NNModuleSource) else source
+        source, arguments = source.base, {"attr": getattr(source, "member", "__code__")}
+    return re.sub(r"\bG\['(\w+)'\]", in_any_process, source.name), arguments
+
+
+def guard_scope(arguments: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    return {**guards._get_closure_vars(), "L": arguments, "G": names}
+
+
+def is_environment(value: object) -> bool:
+    """The dict behind `os.environ`, which is what Dynamo reads."""
+    return value is vars(os.environ)["_data"]
 
 
 def code_in(artifact: Any) -> object:
@@ -264,7 +348,13 @@ def code_generation_tables() -> Iterator[tuple[str, object]]:
     yield from ((f"lowering {op}", function) for op, function in lowering.lowerings.items())
     for patterns in (*post_grad.pass_patterns, *joint_graph.pass_patterns, joint_graph.patterns):
         for entries in patterns.patterns.values():
-            yield from (("pattern", getattr(entry, "handler", None)) for entry in entries)
+            for entry in entries:
+                yield "pattern", getattr(entry, "handler", None) or _replacement_in(entry.extra_check)
     for name, value in inductor_config.get_config_copy().items():
         if callable(value):
             yield name, value
+
+
+def _replacement_in(check: object) -> object:
+    """`register_replacement` keeps the user's function only in the closure of its check."""
+    return closure_of(check).get("replace_fn") if inspect.isfunction(check) else None

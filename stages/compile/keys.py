@@ -2,13 +2,13 @@
 
 import hashlib
 import inspect
+import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import cache, lru_cache
-from logging import Logger
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -17,12 +17,15 @@ import torch
 import runner
 from runner.devices.precision import precision_switches
 from runner.pipeline import Run
+from runner.pipeline.instance import tensors_in
 from runner.stages.compile import internals
-from runner.stages.compile.contents import closure_of, walk
+from runner.stages.compile.contents import walk
 
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 TORCH_NAMESPACES = ("aten", "prims", "inductor", "profiler", "c10d", "_c10d_functional")
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, Enum, range, slice)
+# Those that name a folder or the number of workers change no code.
+COMPILER_VARIABLE = re.compile(r"(TRITON|TORCHINDUCTOR)_\w+(?<!_DIR)(?<!_HOME)(?<!_THREADS)")
 # transformers keeps a `hash()` of a generation config, which differs in each process. The fields are keyed already.
 HASH_OF_THIS_PROCESS = "._original_object_hash"
 
@@ -47,9 +50,7 @@ def _file_digest(path: str, modified: int, size: int) -> str:
 def run_key(run: Run) -> str:
     """torch keys on the graph, on Inductor's settings and on its own source. This adds the rest of the run."""
     overrides = sorted(
-        (name, _function_key(function))
-        for name, function in internals.code_generation_tables()
-        if _is_foreign(function)
+        (name, _function_key(function)) for name, function in internals.code_generation_tables() if is_foreign(function)
     )
     dtype = run.settings.dtype
     return digest(
@@ -84,9 +85,30 @@ def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{folder}/" for folder in folders)
 
 
+def process_state() -> list[object]:
+    """Switches and variables that decide which kernels a graph gets, and that torch's keys leave out."""
+    variables = [(name, value) for name, value in os.environ.items() if COMPILER_VARIABLE.fullmatch(name)]
+    return [internals.dispatch_switches(), sorted(variables)]
+
+
+def nodes_of(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """With those of its subgraphs, such as a checkpoint's."""
+    return [node for each in graph.modules() if isinstance(each, torch.fx.GraphModule) for node in each.graph.nodes]
+
+
 def custom_operators(graph: torch.fx.GraphModule) -> list[str]:
-    graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
-    return sorted({name for inner in graphs for node in inner.nodes if (name := custom_operator(node.target))})
+    return sorted({name for node in nodes_of(graph) if (name := custom_operator(node.target))})
+
+
+def custom_results(graph: torch.fx.GraphModule) -> list[object]:
+    """What the fake kernels say. Inductor builds on it, but leaves it out of its key."""
+    values = [node.meta.get("example_value") for node in nodes_of(graph) if custom_operator(node.target)]
+    return [layout_of(tensor) for tensor in tensors_in(values)]
+
+
+def layout_of(tensor: torch.Tensor, sizes: bool = True) -> tuple[object, ...]:
+    shape = (tensor.shape, tensor.stride() if tensor.layout == torch.strided else None) if sizes else tensor.ndim
+    return type(tensor), shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
 def custom_operator(target: object) -> str | None:
@@ -95,7 +117,7 @@ def custom_operator(target: object) -> str | None:
 
 
 def operator_files(names: Iterable[str]) -> list[str]:
-    """A graph holds only an operator's name, but the compiled backward is traced from the operator's source."""
+    """The source of these operators: their kernels, fake kernels and backwards."""
     files: set[str] = set()
     for name in names:
         record, functions = internals.operator_registration(name)
@@ -108,7 +130,7 @@ def operator_files(names: Iterable[str]) -> list[str]:
 
 def override_files() -> list[str]:
     """The user's files that hold decompositions, lowerings or passes."""
-    functions = [function for _, function in internals.code_generation_tables() if _is_foreign(function)]
+    functions = [function for _, function in internals.code_generation_tables() if is_foreign(function)]
     return sorted(file for file in source_files(functions) if is_users(file))
 
 
@@ -133,29 +155,8 @@ def source_files(objects: Iterable[object]) -> set[str]:
 
 
 def is_users(file: str | None) -> bool:
-    """As against an installed library's, whose imports and constants change only with its version."""
+    """As against an installed library's, whose imports change only with its version."""
     return file is not None and not f"{file}/".startswith((*_library_folders(tuple(sys.path)), "<"))
-
-
-def plain_data(value: object, depth: int = 5) -> object:
-    """The numbers and strings in a value. A module's constants may come from outside its source, as variables do."""
-    if isinstance(value, PLAIN):
-        return value
-    if depth == 0 or callable(value) or isinstance(value, ModuleType | Logger):
-        return None
-    items = enumerate(value) if isinstance(value, list | tuple) else None
-    named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return [
-        (name, plain_data(item, depth - 1))
-        for name, item in list(items or named.items())
-        if isinstance(name, PLAIN) and not str(name).startswith("__")
-    ]
-
-
-def constants_of(module: ModuleType) -> list[object]:
-    """The constants of a user's module, and of the user's modules that it names."""
-    named = [value for value in vars(module).values() if isinstance(value, ModuleType) and is_users(_file_of(value))]
-    return [plain_data(vars(each)) for each in (module, *named)]
 
 
 def state_of(value: object, sizes: bool = True) -> Iterator[tuple[str, object]]:
@@ -164,8 +165,7 @@ def state_of(value: object, sizes: bool = True) -> Iterator[tuple[str, object]]:
         if path.endswith(HASH_OF_THIS_PROCESS):
             continue
         if isinstance(item, torch.Tensor):
-            layout = (item.shape, item.stride()) if sizes else item.ndim
-            yield path, (type(item), layout, item.dtype, item.device, item.requires_grad)
+            yield path, layout_of(item, sizes)
         elif isinstance(item, (*PLAIN, type)):
             yield path, item
         elif isinstance(item, set | frozenset):
@@ -190,18 +190,12 @@ def _file_of(item: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _is_foreign(function: object) -> bool:
+def is_foreign(function: object) -> bool:
     file = _file_of(_unwrapped(function))
     return file is not None and not file.startswith(TORCH_FOLDER)
 
 
 def _function_key(function: object) -> str:
     function = _unwrapped(function)
-    if isinstance(function, FunctionType):
-        name, held = (
-            (function.__qualname__, function.__code__.co_firstlineno),
-            [closure_of(function), function.__globals__],
-        )
-    else:
-        name, held = (type(function).__qualname__, 0), [getattr(function, "__dict__", {})]
-    return digest(name, is_users(_file_of(function)) and plain_data(held), files_key(source_files([function])))
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return digest(name, files_key(source_files([function])))

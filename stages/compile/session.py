@@ -45,8 +45,6 @@ class Session:
         self.watcher = Watcher(self.timeline, run.undo)
         if settings.trace:
             StructuredTrace(self.timeline, run.undo)
-        # Asked at the first graph: building a workload may register decompositions.
-        self.run_key = cache(partial(keys.run_key, run))
 
     def compile_cases(self) -> Facts:
         with self.run.undo.scope() as undo:
@@ -142,7 +140,11 @@ class Session:
             )
 
     def _new_compile(self, **labels: object) -> CompiledCase:
-        compiler = GraphCompiler(self.settings, self.backend, self.timeline, self.run_key, self.cache.folder)
+        # Asked at the first graph: building a workload may register decompositions.
+        run_key = cache(partial(keys.run_key, self.run))
+        compiler = GraphCompiler(
+            self.settings, self.backend, self.timeline, run_key, self.cache.folder, self.run.code_keys
+        )
         return CompiledCase(compiler, self.watcher.traces, labels)
 
     def _keep_facts_current(self, case: Case, compiled: CompiledCase, instance: Instance, undo: UndoLog) -> None:

@@ -19,7 +19,7 @@ from runner.results.provenance import digest_of_all
 from runner.results.store import write_json
 from runner.stages.custom_ops import CustomOpsStage, internals, loading, targets
 from runner.stages.custom_ops.checking import Sample, check
-from runner.stages.custom_ops.declaration import Declaration, Example, register
+from runner.stages.custom_ops.declaration import NAMESPACE, Declaration, Example, register
 from runner.stages.custom_ops.loading import LoadedOp
 from runner.stages.custom_ops.namespace import ops
 from runner.stages.custom_ops.probe import first_calls
@@ -80,7 +80,10 @@ class Session:
                 )
             self._ops[op.name] = op
             self.run.undo.set_attribute(ops, op.name, op.call)
-        self.run.code_keys[f"custom_ops {request.name}"] = _source_key(module, declarations)
+        source_key = self.run.code_keys[f"custom_ops {request.name}"] = _source_key(module, declarations)
+        if request.name.startswith(f"{__package__}."):
+            # Our own ops read only their arguments. Keyed by name, an op may have its traced backward cached.
+            self.run.code_keys |= {f"{NAMESPACE}::{declared.name}": source_key for declared in declarations}
 
     def check_on(self, name: str, example: Example, remember: bool = False) -> None:
         """`remember` is for our own ops, all of whose source is known: one pass serves every later run like this."""

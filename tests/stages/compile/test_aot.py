@@ -91,16 +91,19 @@ def test_a_graph_break_is_a_clear_failure(run_here):
 
 
 @pytest.mark.parametrize(("retries", "status"), [(2, "ok"), (1, "failed")])
-def test_a_restart_is_retried_a_bounded_number_of_times(run_here, tmp_path, retries, status):
+def test_a_restart_is_retried_a_bounded_number_of_times(run_here, tmp_path, monkeypatch, retries, status):
     restarts = [RestartAnalysis(restart_reason="asked to")] * 2
 
-    def restart_twice(graph):
+    passes = compile_fx._recursive_joint_graph_passes
+
+    def restart_twice(*args, **kwargs):
         if restarts:
             raise restarts.pop()
+        return passes(*args, **kwargs)
 
-    with compile_fx.config.patch(joint_custom_pre_pass=restart_twice):
-        settings = ["compile.strategy=aot", f"compile.aot_retries={retries}", f"compile.cache_dir={tmp_path}"]
-        outcome = run_here(*on("product", backend="inductor"), *settings)
+    monkeypatch.setattr(compile_fx, "_recursive_joint_graph_passes", restart_twice)
+    settings = ["compile.strategy=aot", f"compile.aot_retries={retries}", f"compile.cache_dir={tmp_path}"]
+    outcome = run_here(*on("product", backend="inductor"), *settings)
     assert outcome.result["status"] == status
     (line,) = events(outcome, "aot_compile", "after" if status == "ok" else "failed")
     assert (line["max_retries"], line["retry_count"], line["retried"]) == (retries, retries, True)
