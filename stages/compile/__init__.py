@@ -51,6 +51,8 @@ class CompileStage(Stage):
     cache: str = "shared"
     cache_dir: str | None = None
     """Where the shared cache lives, if not under the user's cache folder."""
+    cache_gib: float = 10.0
+    """The most that the shared cache keeps once a run has ended."""
     forked_workers: int = 8
     """The most kernel-compile workers to fork, on a device that allows it. 0 leaves the pool to Inductor."""
     check: bool = True
@@ -80,6 +82,7 @@ class CompileStage(Stage):
         require_choice("compile.cache", self.cache, ("shared", "cold"))
         require_choice("compile.on_mismatch", self.on_mismatch, ("fail", "eager"))
         require_range("compile.check_factor", self.check_factor, 1, 100)
+        require_range("compile.cache_gib", self.cache_gib, 0, 2**20)
         require_range("compile.forked_workers", self.forked_workers, 0, 256)
         require_range("compile.aot_retries", self.aot_retries, 0, 20)
         require_range("The length of compile.shapes", len(self.shapes), 0, MOST_SHAPES)

@@ -1,21 +1,19 @@
 """Where compiled code is kept."""
 
 import os
-import shutil
 import struct
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from runner.caches import users_cache_folder
+from runner import caches
 from runner.errors import InputError
 from runner.pipeline import UndoLog
 from runner.pipeline.watch import KERNEL_LOADER_VARIABLE
 from runner.scratch import scratch_folder
 from runner.stages.compile import CompileStage, internals
 
-FIRST_GENERATION = "first"
 ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 # Of the header's fields, those that locate the table of sections, which ends the file.
 ELF_HEADER = struct.Struct("<40xQ10xHH")
@@ -24,24 +22,23 @@ ELF_HEADER = struct.Struct("<40xQ10xHH")
 class Cache:
     """Points Inductor and Triton at one folder until the run ends.
 
-    The shared cache has generations, and the link `current` names the one in use. A damaged one is never repaired or
-    removed, since other runs may be reading it: the link moves to a new one.
+    The shared cache has a folder for each key. A damaged one is never repaired, since other runs may be reading it: a
+    new generation takes over.
     """
 
-    def __init__(self, settings: CompileStage, undo: UndoLog) -> None:
+    def __init__(self, settings: CompileStage, key: str, undo: UndoLog) -> None:
         self._undo = undo
         self.was_empty = True
         undo.set_environment(KERNEL_LOADER_VARIABLE, os.environ.get(KERNEL_LOADER_VARIABLE))
         if settings.cache == "cold":
-            self._root = undo.enter(scratch_folder())
-            self._use(self._root)
+            self._use(undo.enter(scratch_folder()))
             return
-        self._root = _private_folder(settings.cache_dir)
-        link = self._root / "current"
-        generation = link.resolve() if link.is_dir() else self._root / FIRST_GENERATION
-        self.was_empty = not generation.exists()
-        generation.mkdir(mode=0o700, exist_ok=True)
-        self._use(generation)
+        root = _private_folder(settings.cache_dir)
+        undo.defer("the compile cache's excess", partial(caches.trim, root, settings.cache_gib * 2**30))
+        folder = caches.newest_generation(root, key)
+        self.was_empty = not folder.exists()
+        undo.enter(caches.in_use(folder))
+        self._use(folder)
 
     def _use(self, folder: Path) -> None:
         self.folder = folder
@@ -53,17 +50,16 @@ class Cache:
     @contextmanager
     def new_generation(self) -> Iterator[None]:
         """Try the work in an empty folder. If it succeeds there the old one was damaged, and this one takes over."""
-        old = self.folder
-        self._use(Path(tempfile.mkdtemp(prefix="after-damage-", dir=self._root)))
+        old, new, trial = self.folder, caches.next_generation(self.folder), self._undo.scope()
+        trial.enter(caches.in_use(new))
+        self._use(new)
         try:
             yield
         except BaseException:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            trial.unwind()
+            caches.evict(new)
             self._use(old)
             raise
-        link = self.folder / "link"
-        link.symlink_to(self.folder.name)
-        link.replace(self._root / "current")
 
 
 def entries_of(cache: object, key: str) -> list[Path]:
@@ -91,7 +87,7 @@ def require_whole_library(library: Path) -> None:
 
 def _private_folder(asked: str | None) -> Path:
     """Entries are code that will be run, so nobody else may be able to write them."""
-    base = Path(asked) if asked else users_cache_folder()
+    base = Path(asked) if asked else caches.users_cache_folder()
     folder = base.expanduser().absolute() / "compile"
     way_out = "Set compile.cache_dir to a folder of your own, or use compile.cache=cold."
     try:

@@ -47,6 +47,12 @@ def _file_digest(path: str, modified: int, size: int) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
 
 
+def folder_key(run: Run) -> str:
+    """Runs of one model share a folder of the cache, and it is evicted as one. Other models share little code."""
+    models = {str(case.recipe.describe().get("model")) for case in run.cases}
+    return digest(sorted(models), torch.__version__)[:16]
+
+
 def run_key(run: Run) -> str:
     """torch keys on the graph, on Inductor's settings and on its own source. This adds the rest of the run."""
     overrides = sorted(

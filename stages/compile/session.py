@@ -38,7 +38,7 @@ class Session:
             resolvers = {event: [*BUILT_IN[event], *_users_resolvers(settings, event)] for event in EVENTS}
         if settings.backend == "inductor" and not run.device.is_accelerator:
             internals.require_cpp_compiler()
-        self.cache = Cache(settings, run.undo)
+        self.cache = Cache(settings, keys.folder_key(run), run.undo)
         run.undo.defer("compiled code", internals.forget_compiled_code)
         # The watch lasts to the end of the run, as a case may compile again while a later stage times it.
         self.timeline = Timeline(folder, resolvers, run.undo)

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from runner.caches import users_cache_folder
+import runner
+from runner.caches import keep_newest_files, users_cache_folder
 from runner.errors import InputError, describe, unknown
 from runner.pipeline import Case, Facts, Run
 from runner.results.provenance import digest_of_all
@@ -27,6 +28,8 @@ from runner.stages.custom_ops.providers import Provider
 from runner.stages.custom_ops.requests import ModuleRequest
 from runner.stages.custom_ops.swaps import AtenSwap, Swap, modules_of
 from runner.stages.custom_ops.witness import USER, Witness
+
+MOST_REMEMBERED_CHECKS = 1_000
 
 
 class Session:
@@ -93,6 +96,7 @@ class Session:
         if record:
             with suppress(OSError, ValueError, TypeError):
                 self._checks[name] = json.loads(record.read_text()) | {"remembered": True}
+                record.touch()
                 return
         dtype = self.run.settings.dtype
         with torch.random.fork_rng(devices=[]):
@@ -103,9 +107,10 @@ class Session:
             with suppress(OSError):
                 record.parent.mkdir(parents=True, exist_ok=True)
                 write_json(record, self._checks[name])
+                keep_newest_files(record.parent, MOST_REMEMBERED_CHECKS)
 
     def _record_of(self, name: str) -> Path:
-        run, versions = self.run, (torch.__version__, import_module("triton").__version__)
+        run, versions = self.run, (runner.__version__, torch.__version__, import_module("triton").__version__)
         key = repr((name, _own_source_key(), run.settings.dtype, run.device.name, self.settings.check_factor, versions))
         return users_cache_folder() / "checked_ops" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 

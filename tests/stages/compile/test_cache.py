@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from runner import caches
 from runner.stages.compile import keys
 from tests.stages.compile.helpers import events, on, succeeded
 
@@ -58,6 +59,23 @@ def test_a_cold_cache_is_asked_and_written_but_holds_nothing(compile_in):
     assert outcome.facts("compile")["fresh_process"] is False
 
 
+def test_the_cache_keeps_what_fits_and_a_run_is_right_after_an_eviction(compile_in, tmp_path):
+    old, new = (Path(compile_in(name).facts("compile")["cache_folder"]) for name in ("in_place", "product"))
+    room = 1.2 * sum(512 * path.stat().st_blocks for path in new.rglob("*")) / 2**30
+    assert succeeded(compile_in("product", f"compile.cache_gib={room:.9f}"))["cache_misses"] == 0
+    assert (old.exists(), new.exists()) == (False, True)
+    assert succeeded(compile_in("in_place", "compile.cache_gib=0"))["cache_hits"] == 0
+    assert list(old.parent.iterdir()) == []
+
+
+def test_a_failure_that_is_not_the_caches_starts_no_new_one(compile_in, tmp_path, monkeypatch):
+    folder = Path(compile_in("product").facts("compile")["cache_folder"])
+    with monkeypatch.context() as patched:
+        patched.setattr("runner.devices.cpu.Cpu.peak_memory", lambda _: 1 / 0)
+        assert compile_in("product").exit_status == 1
+    assert list(folder.parent.iterdir()) == [folder]
+
+
 def test_a_corrupt_entry_is_a_miss_with_a_reason(compile_in):
     for entry in files_in(compile_in("product"), "inductor/aotautograd/**/*"):
         entry.write_bytes(entry.read_bytes().replace(b"float", b"flaot") + b".")
@@ -72,7 +90,7 @@ def test_a_corrupt_entry_is_a_miss_with_a_reason(compile_in):
     assert succeeded(third)["cache_misses"] == 0
 
 
-def test_damaged_kernel_files_start_a_new_cache(compile_in, tmp_path):
+def test_damaged_kernel_files_start_a_new_cache(compile_in):
     first = compile_in("sine")
     libraries = files_in(first, "**/*.so")
     assert libraries
@@ -82,8 +100,8 @@ def test_damaged_kernel_files_start_a_new_cache(compile_in, tmp_path):
         library.unlink()
         library.write_bytes(whole[: len(whole) // 4])
     # The loader would answer from memory under the same path.
-    Path(first.facts("compile")["cache_folder"]).rename(tmp_path / "cache" / "compile" / "moved")
-    (tmp_path / "cache" / "compile" / "current").symlink_to("moved")
+    folder = Path(first.facts("compile")["cache_folder"])
+    folder.rename(caches.next_generation(folder))
     second, third = compile_in("sine"), compile_in("sine")
     assert "is cut short" in succeeded(second)["cache_damage"]
     assert succeeded(third)["cache_misses"] == 0
