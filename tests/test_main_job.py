@@ -6,6 +6,8 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
+import zipfile
 
 import pytest
 
@@ -23,24 +25,70 @@ LLAMA_1B = llama_step_flops(4, 4096, 2048, 8192, 16, 32, 8, 128_256)
 PEAK_910B2 = 24 * 1.8e9 * 2 * 16**3
 
 
+def copy_of_repository(target, links):
+    """The symlinks are `kept`, or are `text` files, as some unzip tools and core.symlinks=false leave them."""
+    for name in ("runner", "stages", "conf"):
+        shutil.copytree(ROOT / name, target / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, target)
+    for name in ("stages", "conf") if links == "text" else ():
+        (target / "runner" / name).unlink()
+        (target / "runner" / name).write_text(f"../{name}")
+    return target
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
+
+
+def bare_python(folder, *first):
+    """A Python that has this environment's packages, but not the checkout."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    return folder / "bin/python", {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([*map(str, first), *site.getsitepackages()]),
+    }
+
+
 @pytest.fixture
 def installed(tmp_path):
-    """A Python that has the wheel and this environment's packages, but not the checkout."""
-    source, target = tmp_path / "source", tmp_path / "site"
-    source.mkdir()
-    for name in ("runner", "stages", "conf"):
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
-    subprocess.run([*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl")], check=True)
+    source, target = copy_of_repository(tmp_path / "source", "text"), tmp_path / "site"
+    pip("install", "--no-deps", "--target", target, source)
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"runner"}
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    return tmp_path / "venv/bin/python", {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()]),
-    }
+    return bare_python(tmp_path / "venv", target)
+
+
+@pytest.mark.parametrize("links", ["kept", "text"])
+def test_a_wheel_built_from_the_sdist_holds_every_file_once(tmp_path, links):
+    source = copy_of_repository(tmp_path / "source", links)
+    homes = {"runner": "runner", "stages": "runner/stages", "conf": "runner/conf"}
+    expected = {
+        f"{home}/{file.relative_to(source / folder)}"
+        for folder, home in homes.items()
+        for file in (source / folder).rglob("*")
+        if file.is_file()
+    } - set(homes.values())
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    with zipfile.ZipFile(*source.glob("dist/*.whl")) as wheel:
+        assert sorted(name for name in wheel.namelist() if ".dist-info/" not in name) == sorted(expected)
+
+
+def test_a_copy_without_symlinks_runs_from_its_folder_and_as_an_editable_install(tmp_path):
+    source = copy_of_repository(tmp_path / "source", "text")
+    # Its own packages come first, since an editable install of the checkout has a finder of the same name.
+    python, environment = bare_python(
+        tmp_path / "venv", sysconfig.get_path("purelib", "venv", {"base": tmp_path / "venv"})
+    )
+    script = "import runner.stages.flops as m; from runner.__main__ import main; print(m.__file__); main(['--cfg=job'])"
+
+    def shown_from(folder):
+        return subprocess.check_output([python, "-c", script], cwd=folder, env=environment, text=True)
+
+    inside = shown_from(source)
+    assert inside.startswith(str(source / "stages/flops/__init__.py"))
+    assert "name: tiny" in inside
+    pip("--python", python, "install", "--no-deps", "--editable", source)
+    assert shown_from(tmp_path) == inside
 
 
 def test_the_main_job_from_a_wheel_with_no_accelerator_and_no_network(installed, tmp_path):
