@@ -6,15 +6,17 @@ from typing import TextIO
 from runner.report.causes import fact_differences, setup_differences, time_changes
 from runner.report.code_diff import code_difference
 from runner.report.comparison import Comparison, Pair
+from runner.report.gate import gate_failures, ratio_limit, why_it_fails
 from runner.report.spreadsheet import write_csv
 from runner.results.fields import Json
 from runner.results.store import FORMAT
 
 COLUMNS = ("a", "b", "point", "case", "a_seconds", "b_seconds", "a_processes", "b_processes")
 COLUMNS_OF_VERDICT = ("ratio", "low", "high", "verdict", "notes")
+COLUMNS_OF_MEMORY = ("a_peak_memory", "b_peak_memory", "memory_ratio", "memory_verdict")
 
 
-def _row(pair: Pair) -> Json:
+def _row(pair: Pair, limit: float) -> Json:
     sides = {"a": pair.a, "b": pair.b}
     return {
         "case": pair.b.case["name"],
@@ -23,19 +25,25 @@ def _row(pair: Pair) -> Json:
         **{name: side.side.name for name, side in sides.items()},
         **{f"{name}_seconds": side.estimate.seconds for name, side in sides.items()},
         **{f"{name}_processes": side.estimate.processes for name, side in sides.items()},
+        **{f"{name}_peak_memory": side.case.get("peak_memory") for name, side in sides.items()},
+        "memory_ratio": pair.memory and pair.memory.ratio,
+        "memory_verdict": pair.memory and pair.memory.verdict,
         "notes": pair.caveats,
+        "fails": why_it_fails(pair, limit) or None,
     }
 
 
 def write_json(comparison: Comparison, explained: int, file: TextIO) -> None:
     in_depth = {id(pair) for pair in comparison.by_change()[:explained]}
+    limit, failures = ratio_limit(comparison), gate_failures(comparison)
     document = {
         "format": FORMAT,
         "sides": [side.name for side in comparison.sides],
         "rule": vars(comparison.rule),
-        "regressions": comparison.regressions,
+        "regressions": len(failures),
+        "failures": [vars(failure) for failure in failures],
         "advice": comparison.advice,
-        "pairs": [{**_row(pair), "why": _why(pair, in_depth=id(pair) in in_depth)} for pair in comparison.pairs],
+        "pairs": [{**_row(pair, limit), "why": _why(pair, in_depth=id(pair) in in_depth)} for pair in comparison.pairs],
         "unpaired": [vars(entry) for entry in comparison.unpaired],
         "differences": [vars(entry) for entry in setup_differences(comparison)],
     }
@@ -53,10 +61,12 @@ def _why(pair: Pair, *, in_depth: bool) -> Json:
 
 
 def write_rows(comparison: Comparison, file: TextIO) -> None:
-    rows = [{**_row(pair), "notes": "; ".join(pair.caveats)} for pair in comparison.pairs]
+    limit = ratio_limit(comparison)
+    rows = [{**_row(pair, limit), "notes": "; ".join(pair.caveats)} for pair in comparison.pairs]
     first = comparison.sides[0].name
     for entry in comparison.unpaired:
         side = "a" if entry.side == first else "b"
-        rows.append({side: entry.side, "point": entry.point, "case": entry.case, "notes": entry.reason})
-    columns = (*COLUMNS, *COLUMNS_OF_VERDICT)
+        fails = entry.reason if entry.is_regression else None
+        rows.append({side: entry.side, "point": entry.point, "case": entry.case, "notes": entry.reason, "fails": fails})
+    columns = (*COLUMNS, *COLUMNS_OF_VERDICT, *COLUMNS_OF_MEMORY, "fails")
     write_csv(file, columns, ([row.get(column) for column in columns] for row in rows))

@@ -24,32 +24,47 @@ from runner.report.blocks import (
 from runner.report.causes import fact_differences, setup_differences, time_changes
 from runner.report.code_diff import code_difference
 from runner.report.comparison import Comparison, Pair
-from runner.report.significance import Verdict
+from runner.report.gate import Failure
+from runner.report.significance import CPU_MEMORY_NOISE, Verdict
+from runner.results.fields import field
 
 TONES: dict[Verdict, Tone] = {"faster": "good", "slower": "bad", "same": "plain", "inconclusive": "muted"}
+TONES_OF_MEMORY: dict[str, Tone] = {"less": "good", "more": "bad", "same": "plain"}
 MOST_ROWS_IN_BRIEF = 60
 MOST_CHANGES_IN_BRIEF = 6
 MOST_CHARTED = 24
 LONGEST_VALUE = 200
 
 
-def compare_page(comparison: Comparison, explained: int, *, in_full: bool) -> Page:
-    """`in_full` is for a browser, which has room for every row and for charts."""
+def compare_page(comparison: Comparison, explained: int, failures: list[Failure], *, in_full: bool) -> Page:
+    """`failures` are the gate's, if it was asked for. `in_full` is for a browser, with room for every row and chart."""
     first, *later = (side.name for side in comparison.sides)
     tally = [f"{comparison.tally[verdict]:,} {verdict}" for verdict in TONES if comparison.tally[verdict]]
+    if hungry := sum(pair.takes_more_memory for pair in comparison.pairs):
+        tally.append(f"{hungry:,} with more peak memory")
     summary = ", ".join(tally) or "Nothing was timed on both sides"
     page = Page(f"{', '.join(later)} against {first}", f"{summary}. A is {first}; a ratio is B's time over A's.")
     ranked = comparison.by_change()
     pairs = comparison.pairs if in_full or len(ranked) <= MOST_ROWS_IN_BRIEF else ranked
-    tables = [_verdicts(comparison, pairs), _unpaired(comparison), _setup(comparison), _facts(comparison, ranked)]
-    verdicts, unpaired, setup, facts = (table if in_full else table.cut(MOST_ROWS_IN_BRIEF) for table in tables)
+    tables = [
+        _verdicts(comparison, pairs),
+        _memory(comparison, pairs),
+        _unpaired(comparison),
+        _failures(comparison, failures),
+    ]
+    tables += [_setup(comparison), _facts(comparison, ranked)]
+    verdicts, memory, unpaired, failed, setup, facts = (
+        table if in_full else table.cut(MOST_ROWS_IN_BRIEF) for table in tables
+    )
     notes = grouped_notes(
         [(_name(comparison, pair), Cell(note, tone="warning")) for pair in ranked for note in pair.caveats]
     )
     notes.lines = notes.lines if in_full else notes.lines[:MOST_ROWS_IN_BRIEF]
     if comparison.advice and not in_full:
         notes.lines.append(text(f"Inconclusive. {comparison.advice}"))
-    page.add("", Findings(_findings(comparison, ranked)) if in_full else None, verdicts, notes, unpaired)
+    page.add(
+        "", Findings(_findings(comparison, ranked)) if in_full else None, failed, verdicts, notes, memory, unpaired
+    )
     if in_full and ranked:
         page.add("", _intervals(comparison, ranked[:MOST_CHARTED]), _distributions(ranked[0]))
     alike = Notes([text("Config, versions and device are the same.", "muted")] if comparison.runs else [])
@@ -94,6 +109,31 @@ def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
     if any(min(pair.a.estimate.processes, pair.b.estimate.processes) == 1 for pair in pairs):
         note += " With one process, the noise between processes is assumed, not measured."
     return without_blank_columns(Table("Verdicts", columns, rows, note))
+
+
+def _memory(comparison: Comparison, pairs: list[Pair]) -> Table:
+    rows = []
+    for pair in pairs:
+        peaks, change = [side.case.get("peak_memory") for side in (pair.a, pair.b)], pair.memory
+        tone = TONES_OF_MEMORY[change.verdict] if change else "plain"
+        names = [_side(comparison, pair.b.side.name), text(pair.point or None), text(pair.b.case["name"])]
+        verdict = [number(change.ratio if change else None, units.ratio, tone), text(change and change.verdict, tone)]
+        if any(peaks):
+            rows.append([*names, *(number(peak, units.size) for peak in peaks), *verdict])
+    note = f"A change of up to {comparison.rule.memory_rise * 100:g}% does not count."
+    if any(field(pair.b.run.result, "device", "kind") == "cpu" for pair in pairs):
+        note += f" On a CPU, nor does one of up to {units.size(CPU_MEMORY_NOISE)}."
+    return without_blank_columns(
+        Table("Peak memory", ["side", "point", "case", "A", "B", "ratio", "verdict"], rows, note)
+    )
+
+
+def _failures(comparison: Comparison, failures: list[Failure]) -> Table:
+    rows = [
+        [_side(comparison, each.side), text(each.point or None), text(each.case), text(each.reason, "bad")]
+        for each in failures
+    ]
+    return without_blank_columns(Table("Why --fail-on-regression fails", ["side", "point", "case", "why"], rows))
 
 
 def _unpaired(comparison: Comparison) -> Table:
@@ -165,7 +205,7 @@ def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
 
 def _findings(comparison: Comparison, ranked: list[Pair]) -> list[Finding]:
     findings = [
-        Finding(f"{entry.point} {entry.case} no longer runs".strip(), f"On {entry.side} it {entry.reason}", 1)
+        Finding(f"{entry.point} {entry.case or ''}".strip() + " is no longer timed", f"{entry.side}: {entry.reason}", 1)
         for entry in comparison.unpaired
         if entry.is_regression
     ][:1]
@@ -175,6 +215,12 @@ def _findings(comparison: Comparison, ranked: list[Pair]) -> list[Finding]:
             headline = f"{_name(comparison, pair)} is {verdict}: {units.times(pair.judgement.ratio)} the time"
             most = f"The most of {len(changed):,} that are. " if len(changed) > 1 else ""
             findings.append(Finding(headline, most + _likely_cause(pair), 1))
+    for pair in [pair for pair in ranked if pair.takes_more_memory][:1]:
+        assert pair.memory
+        headline = f"{_name(comparison, pair)} takes {units.times(pair.memory.ratio)} the peak memory"
+        findings.append(
+            Finding(headline, f"It rose from {units.size(pair.memory.a)} to {units.size(pair.memory.b)}.", 1)
+        )
     if unlike := [pair for pair in ranked if pair.caveats]:
         headline = f"{units.plural(len(unlike), 'pair')} must be read with care"
         findings.append(Finding(headline, f"{_name(comparison, unlike[0])}: {unlike[0].caveats[0]}.", 1))

@@ -7,7 +7,17 @@ from functools import cached_property
 
 from runner.report import units
 from runner.report.pairing import Side, pair_cases, pair_runs, varying_axes
-from runner.report.significance import Estimate, Judgement, Rule, estimate, judge, stray_limit
+from runner.report.significance import (
+    Estimate,
+    Judgement,
+    MemoryChange,
+    Rule,
+    estimate,
+    judge,
+    judge_memory,
+    stray_limit,
+)
+from runner.report.sweep_analysis import changed_sources
 from runner.results.fields import Json, differences, field
 from runner.results.reader import StoredRun
 
@@ -41,10 +51,16 @@ class Pair:
     judgement: Judgement
     drift: dict[str, float]
     """B over A for each gauge of the machine that moved by more than the least effect."""
+    memory: MemoryChange | None
+    """Of the peak, where both sides have one."""
 
     @property
     def name(self) -> str:
         return " ".join(filter(None, (self.point, self.b.case["name"])))
+
+    @property
+    def takes_more_memory(self) -> bool:
+        return self.memory is not None and self.memory.verdict == "more"
 
     @cached_property
     def caveats(self) -> list[str]:
@@ -61,6 +77,8 @@ class Pair:
         if self.drift:
             gauges = ", ".join(f"{name} {units.times(ratio)}" for name, ratio in self.drift.items())
             caveats.append(f"the machine itself changed: fixed work took {gauges} the time")
+        if self.a.run.files is self.b.run.files and (edited := changed_sources([self.a.run, self.b.run])):
+            caveats.append(f"changed during the sweep: {', '.join(*edited.values())}")
         if self.b.case["role"] == "stand_in":
             caveats.append("a stand-in on both sides, not the full-size model")
         for side in (self.a, self.b):
@@ -81,7 +99,7 @@ class Unpaired:
     case: str | None
     reason: str
     is_regression: bool = False
-    """It ran on the first side, and broke on this one."""
+    """It was timed on the first side, and is not on a later one."""
 
 
 @dataclass
@@ -95,10 +113,6 @@ class Comparison:
     @property
     def tally(self) -> Counter[str]:
         return Counter(pair.judgement.verdict for pair in self.pairs)
-
-    @property
-    def regressions(self) -> int:
-        return self.tally["slower"] + sum(entry.is_regression for entry in self.unpaired)
 
     @property
     def advice(self) -> str | None:
@@ -121,7 +135,8 @@ class Comparison:
 
         def rank(pair: Pair) -> tuple[bool, float]:
             ratio = pair.judgement.ratio
-            return pair.judgement.verdict in ("faster", "slower"), max(ratio, 1 / ratio)
+            has_changed = pair.judgement.verdict in ("faster", "slower") or pair.takes_more_memory
+            return has_changed, max(ratio, 1 / ratio)
 
         return sorted(self.pairs, key=rank, reverse=True)
 
@@ -144,15 +159,22 @@ def compare(sides: list[Side], rule: Rule) -> Comparison:
                         comparison.unpaired += _unpaired((first, run_a, case_a), (side, run_b, case_b), point)
             elif lone := run_a or run_b:
                 here, there = (first, side) if run_a else (side, first)
-                comparison.unpaired.append(Unpaired(here.name, lone.label, None, f"no such run on {there.name}"))
+                is_lost = run_a is not None and any(map(_has_time, lone.result["cases"]))
+                reason = f"no such run on {there.name}"
+                comparison.unpaired.append(Unpaired(here.name, lone.label, None, reason, is_lost))
     for a, b, point in timed:
         gauges = _gauge_ratios(a, b) if rule.drift else {}
         judgement = judge(a.estimate, b.estimate, rule, len(timed), list(gauges.values()))
         if a.mode != b.mode:
             judgement = Judgement(judgement.ratio, judgement.low, judgement.high, "inconclusive")
         drift = {name: ratio for name, ratio in gauges.items() if max(ratio, 1 / ratio) > 1 + rule.least_effect}
-        comparison.pairs.append(Pair(a, b, point, judgement, drift))
+        comparison.pairs.append(Pair(a, b, point, judgement, drift, _memory(a, b, rule)))
     return comparison
+
+
+def _memory(a: Timed, b: Timed, rule: Rule) -> MemoryChange | None:
+    old, new = (side.case.get("peak_memory") for side in (a, b))
+    return judge_memory(old, new, field(b.run.result, "device", "kind"), rule) if old and new else None
 
 
 def _gauge_ratios(a: Timed, b: Timed) -> dict[str, float]:
@@ -176,17 +198,14 @@ Place = tuple[Side, StoredRun, Json | None]
 
 def _unpaired(a: Place, b: Place, point: str) -> Iterator[Unpaired]:
     (_, _, case_a), (side_b, run_b, case_b) = a, b
-    if case_a and _has_time(case_a):
-        # Where a run only records that one of its cases failed, its other cases did not break.
-        run_broke = run_b.result["status"] not in ("ok", "skipped") and not any(map(_has_time, run_b.result["cases"]))
-        cut_short = case_b is not None and case_b["status"] == "ok" and run_b.result["status"] != "ok"
-        if run_broke or cut_short or field(case_b, "status") == "failed":
-            reason = f"no longer runs; {_why_untimed(run_b, case_b)}"
-            yield Unpaired(side_b.name, point, case_a["name"], reason, is_regression=True)
-            return
+    was_timed = _has_time(case_a)
+    if case_a and was_timed and (case_b or run_b.result["status"] != "ok"):
+        reason = f"no longer runs; {_why_untimed(run_b, case_b)}"
+        yield Unpaired(side_b.name, point, case_a["name"], reason, is_regression=True)
+        return
     for (side, run, case), (other, _, partner) in ((a, b), (b, a)):
         if case and not partner:
-            yield Unpaired(side.name, point, case["name"], f"no such {case['role']} case on {other.name}")
+            yield Unpaired(side.name, point, case["name"], f"no such {case['role']} case on {other.name}", was_timed)
         elif case and not _has_time(case):
             yield Unpaired(side.name, point, case["name"], _why_untimed(run, case))
 

@@ -9,6 +9,7 @@ from runner.report.facts import applied_settings, attention_flops, flops_by_modu
 from runner.report.headline import is_suite
 from runner.report.significance import processes_of, scatter
 from runner.results.fields import Json, field
+from runner.results.memory import has_no_room_to_grow
 from runner.results.reader import StoredRun
 
 SHOWN = 3
@@ -30,7 +31,7 @@ def run_findings(run: StoredRun) -> list[Finding]:
                 *_of_the_profile(run, case),
                 *_of_compiling(case),
                 *_of_the_count(result, case),
-                *_of_the_bound(case),
+                *_of_the_bound(result, case),
             )
             prefix = "Stand-in: " if case["role"] == "stand_in" else ""
             findings += (Finding(prefix + rule.headline, rule.advice, rule.weight) for rule in rules)
@@ -110,12 +111,14 @@ def _of_the_profile(run: StoredRun, case: Json) -> Iterator[Finding]:
         )
         remedy = "Fused custom ops may shorten them." if field(case, "compile", "compiled") else "Compiling fuses them."
         yield Finding(f"Kernels with no matrix work take {share:.0%} of the step", first + remedy, share)
+    may_grow = not has_no_room_to_grow(case, run.result)
     if share := shares.get("idle"):
         on_cpu = field(run.result, "device", "kind") == "cpu"
         headline = "Python between operators takes" if on_cpu else "The device waits for the host for"
-        yield Finding(f"{headline} {share:.0%} of the step", "Raise the batch size, or compile or capture more.", share)
+        advice = "Raise the batch size, or compile or capture more." if may_grow else "Compile or capture more."
+        yield Finding(f"{headline} {share:.0%} of the step", advice, share)
     if share := shares.get("communication"):
-        advice = "No compute hides it. Give each rank a larger batch."
+        advice = "No compute hides it. " + ("Give each rank a larger batch." if may_grow else "Use a faster link.")
         yield Finding(f"Communication takes {share:.0%} of the step", advice, share)
     if (share := shares.get("matmul")) and at_ceiling and model:
         executed = (field(case, "flops", "hardware") or model) / model
@@ -160,14 +163,21 @@ def _of_the_count(result: Json, case: Json) -> Iterator[Finding]:
         )
 
 
-def _of_the_bound(case: Json) -> Iterator[Finding]:
+def _of_the_bound(result: Json, case: Json) -> Iterator[Finding]:
     bound = case.get("bound") or {}
     if bound.get("fits") is False:
-        advice = "Its weights, gradients and optimizer state alone exceed the memory. Shard it, or shrink it."
+        if (bound.get("state_bytes") or 0) > (bound.get("memory_bytes") or 0):
+            advice = "Its weights, gradients and optimizer state alone exceed the memory. Shard it with "
+            advice += "distributed.strategy=fsdp2 over more chips, or shrink it."
+        else:
+            advice = "Its state, KV cache, inputs and outputs exceed the memory. Use a smaller batch or sequence."
         yield Finding(f"Bound: {case['name']} does not fit on one {bound['soc']}", advice, 0.95)
     if bound.get("limit") == "memory":
         headline = f"Bound: on {bound['soc']}, memory traffic holds the MFU to at most {bound['max_mfu']:.1%}"
-        yield Finding(headline, "A larger batch does more work for each byte read.", 0.5 * (1 - bound["max_mfu"]))
+        advice = "Narrower dtypes for the weights and the KV cache mean fewer bytes to read."
+        if not has_no_room_to_grow(case, result):
+            advice = "A larger batch, if it has room, does more work for each byte read."
+        yield Finding(headline, advice, 0.5 * (1 - bound["max_mfu"]))
 
 
 def _of_a_suite(cases: list[Json]) -> Iterator[Finding]:

@@ -129,9 +129,12 @@ def _bound(case: Json) -> Figures | None:
         *_figure("highest MFU", bound.get("max_mfu"), units.percent, limit, "≤ "),
         *_figure("model FLOPs", field(case, "flops", "model"), units.flops, "a step", _at_least(case)),
     ]
-    if bound.get("fits") is not None:
-        fits = "fits in its memory" if bound["fits"] else "DOES NOT FIT in its memory"
-        figures += _figure("model state", field(case, "size", "state_bytes"), units.size, f"{fits}, activations aside")
+    if bound.get("fits") is False:
+        room = f" in its {units.size(bound['memory_bytes'])}" if bound.get("memory_bytes") else ""
+        verdict = f"DOES NOT FIT{room}"
+    else:
+        verdict = "activations are not counted"
+    figures += _figure("memory of one chip", bound.get("least_bytes"), units.size, verdict, "≥ ")
     return Figures(f"BOUND on {bound['soc']}, not measured: {case['name']}", figures, "bound", describe_work(case))
 
 

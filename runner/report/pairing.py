@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from runner.errors import InputError, unknown
-from runner.results.fields import Json, field
+from runner.results.fields import Json, as_label, field
 from runner.results.reader import Stored, StoredRun, overridden
 
 Item = TypeVar("Item")
@@ -50,7 +50,8 @@ def varying_axes(sides: Iterable[Side]) -> list[str]:
 
 
 def _as_typed(run: StoredRun, key: str) -> str | None:
-    return run.swept[key] if key in run.swept else overridden(run.result).get(key)
+    typed = overridden(run.result).get(key)
+    return run.swept[key] if key in run.swept else typed and as_label(typed)
 
 
 def _as_resolved(run: StoredRun, key: str) -> str | None:

@@ -22,6 +22,8 @@ LEAST_STRAY = 0.05
 FEWEST_KEPT = 3
 # For the drift between two runs that no gauge shows, the interval must clear this share of the least effect.
 DRIFT_SHARE = 1 / 3
+# By how many bytes the peak resident sets of identical processes may differ.
+CPU_MEMORY_NOISE = 4 * 2**20
 QUARTILE_IN_DEVIATIONS = NormalDist().inv_cdf(0.75)
 
 
@@ -34,12 +36,15 @@ class Rule:
     """Between processes, for a side that has only one. None leaves it to the kind of device."""
     drift: float = 2.0
     """How many times as much as a gauge a case may be slowed by the machine."""
+    memory_rise: float = 0.10
+    """The share by which peak memory may rise."""
 
     def __post_init__(self) -> None:
         require_range("--confidence", self.confidence, 0.5, 0.9999)
         require_range("--least-effect", self.least_effect, 0, 1)
         require_range("--noise", self.noise, LEAST_NOISE, 1)
         require_range("--drift", self.drift, 0, 10)
+        require_range("--memory-rise", self.memory_rise, 0, 1000)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,24 @@ class Judgement:
     low: float
     high: float
     verdict: Verdict
+
+
+@dataclass(frozen=True)
+class MemoryChange:
+    a: float
+    b: float
+    verdict: Literal["more", "less", "same"]
+
+    @property
+    def ratio(self) -> float:
+        return self.b / self.a
+
+
+def judge_memory(a: float, b: float, device_kind: str | None, rule: Rule) -> MemoryChange:
+    """An accelerator's allocator counts exactly. A CPU's figure is the resident set, which wanders."""
+    noise = CPU_MEMORY_NOISE if device_kind == "cpu" else 0
+    is_change = abs(b - a) > noise and round(max(a, b) / min(a, b) - 1, 9) > rule.memory_rise
+    return MemoryChange(a, b, "same" if not is_change else "more" if b > a else "less")
 
 
 def processes_of(timing: Json) -> list[Json]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.results.bound import roofline
 from runner.results.fields import field
+from runner.results.memory import memory_needed
 from runner.results.peaks import Ideal, at_peak, unsourced
 
 Record = dict[str, Any]
@@ -25,7 +26,7 @@ def derive(result: Record) -> None:
     for case in result["cases"]:
         case.update(dict.fromkeys(ANSWERS), notes=list(field(case, "flops", "notes") or []))
         if case.get("flops") and asked and case.get("role") != "stand_in":
-            _bound(case, asked, chips)
+            _bound(case, result, asked, chips)
         seconds = field(case, "seconds", "median")
         if seconds and case.get("status", "ok") == "ok" and case.get("role") != "bound_only":
             case["speedup"] = (field(case, "baseline_seconds", "median") or 0) / seconds or None
@@ -41,8 +42,9 @@ def derive(result: Record) -> None:
     result["peak"] = _peak(result, detected)
 
 
-def _bound(case: Record, soc: Record, chips: int) -> None:
-    case["bound"] = roofline(case, soc, chips)
+def _bound(case: Record, result: Record, soc: Record, chips: int) -> None:
+    bound = roofline(case, soc, chips)
+    case["bound"] = bound and bound | memory_needed(case, result, field(soc, "memory", "value"))
     if missing := unsourced(case["flops"]["by_dtype"], soc):
         case["notes"].append(f"No bound: {soc['name']} has no sourced peak for {', '.join(missing)}.")
 

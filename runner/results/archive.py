@@ -8,10 +8,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from runner.errors import InputError
-from runner.results.fields import RESULT
+from runner.masking import Secrets
+from runner.results.fields import RESULT, SUMMARY, SWEEP
 from runner.results.files import require_readable_size
+from runner.results.outputs import require_no_measurement
 from runner.results.schema import checked, parse
 from runner.results.store import FORMAT
 from runner.scratch import scratch_folder
@@ -26,7 +29,7 @@ CHUNK_BYTES = 2**20
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
 
 
-def pack(folder: Path, target: Path) -> int:
+def pack(folder: Path, target: Path, secrets: Secrets | None = None) -> int:
     """Write the archive, whole or not at all, and return how many files it holds."""
     _require_new(target)
     files = {file.relative_to(folder).as_posix(): file for file in _files_to_pack(folder)}
@@ -35,10 +38,12 @@ def pack(folder: Path, target: Path) -> int:
     _require_within_limits(folder, [file.stat().st_size for file in files.values()])
     for name in files:
         _require_inside(folder, name)
+        if secrets and secrets.mask(name) != name:
+            raise InputError(f"{folder} has a secret in the name {secrets.mask(name)}. Rename that, then pack again.")
     with scratch_folder(target.parent) as scratch:
         partial = Path(scratch, target.name)
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
-            checksums = {name: _add(packed, name, file) for name, file in files.items()}
+            checksums = {name: _add(packed, name, file, secrets) for name, file in files.items()}
             packed.writestr(MANIFEST, json.dumps({"format": FORMAT, "sha256": checksums}, indent=1))
         partial.rename(target)
     return len(files)
@@ -59,21 +64,31 @@ def _is_cache(folder: Path) -> bool:
     return named_as_one and not (folder / RESULT).exists()
 
 
-def _add(packed: zipfile.ZipFile, name: str, file: Path) -> str:
+def _add(packed: zipfile.ZipFile, name: str, file: Path, secrets: Secrets | None) -> str:
     """Hash the very bytes that are packed: a live run's log may grow between two readings."""
     digest = hashlib.sha256()
     entry = zipfile.ZipInfo.from_file(file, name, strict_timestamps=False)
     entry.compress_type = zipfile.ZIP_DEFLATED
     with file.open("rb") as source, packed.open(entry, "w") as sink:
-        while chunk := source.read(CHUNK_BYTES):
+        for chunk in _masked(source, file.name, secrets) if secrets else iter(lambda: source.read(CHUNK_BYTES), b""):
             digest.update(chunk)
             sink.write(chunk)
     return digest.hexdigest()
 
 
+def _masked(source: BinaryIO, name: str, secrets: Secrets) -> Iterator[bytes]:
+    if name in (RESULT, SWEEP, SUMMARY):
+        # As text, a secret that is a number would lose its place in the JSON.
+        yield json.dumps(secrets.masked(parse(source.read(), Path(name))), indent=1).encode()
+    else:
+        yield from map(secrets.mask_bytes, source)
+
+
 def _require_new(target: Path) -> None:
-    if os.path.lexists(target):
-        raise InputError(f"{target} already exists. Remove it, or name another with --output.")
+    # Resolved too: `absent/../old.zip` does not exist until its folders are made.
+    if os.path.lexists(target) or os.path.lexists(os.path.realpath(target)):
+        raise InputError(f"{target} already exists, and nothing is overwritten. Name another with --output.")
+    require_no_measurement(target)
     target.parent.mkdir(parents=True, exist_ok=True)
 
 

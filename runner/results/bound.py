@@ -26,7 +26,6 @@ def roofline(case: dict[str, Any], soc: dict[str, Any], chips: int) -> dict[str,
     if not least:
         return None
     limit = "compute" if least == compute else "memory"
-    state, room = field(case, "size", "state_bytes"), field(soc, "memory", "value")
     return {
         "soc": soc["name"],
         "min_seconds": least,
@@ -35,9 +34,6 @@ def roofline(case: dict[str, Any], soc: dict[str, Any], chips: int) -> dict[str,
         "compute_seconds": compute,
         "memory_seconds": memory,
         "peak_flops": ideal.peak if ideal else None,
-        "state_bytes": state,
-        "memory_bytes": room,
-        "fits": None if state is None or room is None else state <= room * chips,
         "operators": _largest(
             flops.get("by_operator") or {}, "flops" if limit == "compute" else "unavoidable_bytes", least
         ),

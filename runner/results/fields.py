@@ -1,10 +1,13 @@
 """Reading a result in which any stage may have been left out."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 Json = dict[str, Any]
 RESULT = "result.json"
+SWEEP = "sweep.json"
+SUMMARY = "summary.json"
 
 
 def field(record: Any, *path: str) -> Any:
@@ -21,6 +24,13 @@ def flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def as_label(value: str) -> str:
+    """An override's value without the quotes and escapes of Hydra's grammar."""
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        return value[1:-1].replace(f"\\{value[0]}", value[0])
+    return re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", value)
 
 
 def differences(old: Json, new: Json, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

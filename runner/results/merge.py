@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from itertools import zip_longest
-from statistics import median
+from statistics import median, median_low
 from typing import Any
+
+from runner.results.provenance import changed_files
 
 Record = dict[str, Any]
 
@@ -44,7 +46,14 @@ def _worst(records: list[Record]) -> Record:
     leaks = list(dict.fromkeys(leak for teardown in teardowns for leak in teardown["leaks"]))
     clean = False if leaks else None if any(teardown["clean"] is None for teardown in teardowns) else True
     teardown = {**teardowns[0], "clean": clean, "leaks": leaks}
-    return {**records[0], "status": worst["status"], "error": worst["error"], "teardown": teardown}
+    sources: dict[str, str | None] = {}
+    error = worst["error"]
+    for record in records:
+        if not error and (changed := changed_files(sources, record.get("sources") or {})):
+            message = f"{', '.join(changed)} changed during the run, so its processes ran different code. Run it again."
+            error = {"stage": None, "message": message}
+        sources = {**(record.get("sources") or {}), **sources}
+    return {**records[0], "status": worst["status"], "error": error, "teardown": teardown, "sources": sources}
 
 
 def _merge_cases(records: list[Record], join: Callable[[list[Record]], Record]) -> Record:
@@ -84,6 +93,8 @@ def _across_repeats(cases: list[Record]) -> Record:
             }
             if gauges := [timing["gauge"] for timing in timings if timing.get("gauge")]:
                 merged[key]["gauge"] = {name: median(gauge[name] for gauge in gauges) for name in gauges[0]}
+    if peaks := [case["peak_memory"] for case in cases if case.get("peak_memory")]:
+        merged["peak_memory"] = median_low(peaks)
     return merged
 
 

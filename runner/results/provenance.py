@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -60,12 +60,31 @@ def is_installed(file: str) -> bool:
     return file.startswith(STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
+_digests_when_loaded: dict[str, tuple[object, str | None]] = {}
+
+
 def user_sources() -> dict[str, str | None]:
-    """A digest of each loaded module that is neither installed nor ours."""
-    # Inductor's generated code is loaded from its cache under torch's name.
-    modules = [module for name, module in list(sys.modules.items()) if not name.startswith(("torch.", "runner."))]
-    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules} - {runner.__file__}
-    return {file: digest(Path(file)) for file in sorted(files) if file.endswith(".py") and not is_installed(file)}
+    """A digest of each loaded module that is neither installed nor ours, as its file was when first seen here.
+
+    Call it soon after an import too: a later edit does not change the code that runs.
+    """
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {})
+        file, spec = str(names.get("__file__")), names.get("__spec__")
+        # Inductor's generated code is loaded from its cache under torch's name.
+        is_others = name.startswith(("torch.", "runner.")) or file == runner.__file__ or is_installed(file)
+        if file.endswith(".py") and not is_others:
+            # A module that was loaded again has a new spec.
+            if file not in _digests_when_loaded or _digests_when_loaded[file][0] is not spec:
+                _digests_when_loaded[file] = spec, digest(Path(file))
+            sources[file] = _digests_when_loaded[file][1]
+    return dict(sorted(sources.items()))
+
+
+def changed_files(first: Mapping[str, str | None], other: Mapping[str, str | None]) -> list[str]:
+    """Of two runs' `sources`. A file that only one of them loaded is no change."""
+    return [file for file, known in first.items() if other.get(file, known) != known]
 
 
 def digest(path: Path) -> str | None:

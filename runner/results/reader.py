@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 
 from runner.errors import InputError
 from runner.garbage import collections_paused
-from runner.results.fields import RESULT, Json, field
+from runner.masking import Secrets, holds_secret
+from runner.results.fields import RESULT, SUMMARY, SWEEP, Json, as_label, field
 from runner.results.files import Files, Folder
+from runner.results.memory import correct_stored_bounds
 from runner.results.schema import checked, parse
 
-SWEEP = "sweep.json"
-SUMMARY = "summary.json"
 # Most of a result's size, and needed of only a few points of a sweep.
 BREAKDOWNS = (("flops", "by_module"), ("flops", "by_operator"), ("profile", "operators"), ("profile", "kernels"))
 
@@ -27,15 +27,29 @@ class StoredRun:
     """For a point of a sweep, without its breakdowns by module, operator and kernel."""
     swept: dict[str, str]
     """This point's value on each axis of its sweep."""
+    secrets: Secrets | None = None
+    """Those that the stored files hold, and `result` no longer does."""
 
     def in_full(self) -> "StoredRun":
-        return replace(self, result=_load(self.files, self.folder + RESULT, "result")) if self.folder else self
+        if not self.folder:
+            return self
+        result = _load(self.files, self.folder + RESULT, "result")
+        return replace(self, result=self.secrets.masked(result) if self.secrets else result)
 
     def has(self, name: str) -> bool:
         return self.files.has(self.folder + name)
 
     def read(self, name: str) -> bytes:
-        return self.files.read(self.folder + name)
+        content = self.files.read(self.folder + name)
+        return self.secrets.mask_bytes(content) if self.secrets else content
+
+    def masked(self) -> "StoredRun":
+        """For whatever is shown or passed on. Version 0.1.0 stored secrets as they were."""
+        config = self.result.get("config")
+        if "masked" in self.result or not holds_secret(config):
+            return self
+        secrets = Secrets().learn(config).learn_arguments(self.result.get("overrides") or [])
+        return replace(self, result=secrets.masked(self.result), swept=secrets.masked(self.swept), secrets=secrets)
 
     @property
     def label(self) -> str:
@@ -57,6 +71,9 @@ class Stored:
     @property
     def is_sweep(self) -> bool:
         return len(self.runs) != 1 or bool(self.runs[0].folder)
+
+    def masked(self) -> "Stored":
+        return replace(self, runs=[run.masked() for run in self.runs])
 
     @property
     def axes(self) -> list[str]:
@@ -101,7 +118,9 @@ def _read(files: Files, check: bool) -> Stored:
     runs = []
     for folder, result in results.items():
         swept = point_in[folder]["swept"] if folder in point_in else _swept(result, axes)
-        runs.append(StoredRun(files, folder, result, {key.lstrip("+"): str(value) for key, value in swept.items()}))
+        runs.append(
+            StoredRun(files, folder, result, {key.lstrip("+"): as_label(str(value)) for key, value in swept.items()})
+        )
     position = {folder: index for index, folder in enumerate(point_in)}
     runs.sort(key=lambda run: position.get(run.folder, len(position)))
     found = set(folders)
@@ -113,7 +132,10 @@ def _load(files: Files, name: str, kind: str, *, check: bool = True, in_brief: b
     record = parse(files.read(name), files.path / name)
     if in_brief:
         _drop_breakdowns(record)
-    return checked(record, files.path / name, kind) if check else record
+    record = checked(record, files.path / name, kind) if check else record
+    if kind == "result":
+        correct_stored_bounds(record)
+    return record
 
 
 def _drop_breakdowns(result: Json) -> None:

@@ -2,23 +2,26 @@
 
 from argparse import ArgumentParser
 from contextlib import closing
-from pathlib import Path
 
 from runner.errors import InputError
+from runner.masking import Secrets, holds_secret
 from runner.report import units
 from runner.results.archive import Archive, pack
-from runner.results.reader import open_stored
+from runner.results.reader import Stored, open_stored
+from runner.verbs import users_path
 
 
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(prog="python -m runner archive", description="Pack a run or a sweep into one file.")
-    parser.add_argument("path", type=Path, help="a run's or a sweep's folder; with --check or --unpack, an archive")
+    parser.add_argument(
+        "path", type=users_path, help="a run's or a sweep's folder; with --check or --unpack, an archive"
+    )
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--check", action="store_true", help="read every file of an archive against its checksum")
     action.add_argument("--unpack", action="store_true", help="write an archive's files into a new folder")
-    parser.add_argument("-o", "--output", type=Path, help="what to write (default: beside PATH, under its name)")
+    parser.add_argument("-o", "--output", type=users_path, help="what to write (default: beside PATH, under its name)")
     options = parser.parse_args(argv)
-    path = options.path.expanduser()
+    path = options.path
     if options.check or options.unpack:
         if not path.is_file():
             raise InputError(f"{path} is not a file. --check and --unpack take an archive.")
@@ -35,8 +38,18 @@ def main(argv: list[str]) -> int:
         # Any other folder may hold much that its owner does not mean to pass on.
         if stored.is_sweep and not stored.sweep:
             raise InputError(f"{path} only has runs somewhere inside it. Give the folder of one run or one sweep.")
+        secrets = _secrets_in(stored)
     folder = path.resolve()
     target = options.output or folder.with_name(f"{folder.name}.zip")
-    files = pack(folder, target)
+    files = pack(folder, target, secrets)
     print(f"Packed {units.plural(files, 'file')}, {units.size(target.stat().st_size)}, into\n{target}")
     return 0
+
+
+def _secrets_in(stored: Stored) -> Secrets | None:
+    """Those that version 0.1.0 stored, or that a killed run had no time to mask in its stages' files."""
+    results = [run.result for run in stored.runs if run.result.get("masked") or holds_secret(run.result.get("config"))]
+    secrets = Secrets().learn((stored.sweep or {}).get("axes"))
+    for result in results:
+        secrets.learn(result.get("config")).learn_arguments(result.get("overrides") or [])
+    return secrets if results else None

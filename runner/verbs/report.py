@@ -5,14 +5,17 @@ from pathlib import Path
 
 from runner.report.html import REPORT, as_html, page_of
 from runner.results.fields import RESULT
+from runner.results.outputs import write_output
 from runner.results.reader import open_stored
-from runner.results.store import write_text
+from runner.verbs import users_path
 
 
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(prog="python -m runner report", description="Write one HTML file that works offline.")
-    parser.add_argument("path", type=Path, help="a run or a sweep: its folder, or an archive")
-    parser.add_argument("-o", "--output", type=Path, help=f"default: {REPORT} in the folder, or beside the archive")
+    parser.add_argument("path", type=users_path, help="a run or a sweep: its folder, or an archive")
+    parser.add_argument(
+        "-o", "--output", type=users_path, help=f"default: {REPORT} in the folder, or beside the archive"
+    )
     options = parser.parse_args(argv)
     with open_stored(options.path) as stored:
         source, path = stored.files.path, options.path
@@ -20,8 +23,7 @@ def main(argv: list[str]) -> int:
         target: Path = options.output or (source / REPORT if is_of_a_folder else path.with_suffix(".html"))
         if target.is_dir():
             target /= REPORT
-        page = page_of(stored, beside_files=target.resolve().parent == source.resolve())
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_text(target, as_html(page))
+        page = page_of(stored.masked(), beside_files=target.resolve().parent == source.resolve())
+    write_output(target, as_html(page))
     print(target)
     return 0

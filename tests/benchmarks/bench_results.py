@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 from pathlib import Path
 from statistics import fmean
 
 from runner.report.comparison import compare
+from runner.report.gate import gate_failures
 from runner.report.pairing import Side
 from runner.report.significance import Rule
 from runner.results.reader import open_stored
@@ -17,6 +18,11 @@ from tests.benchmarks.harness import Comparison, seconds_of
 
 LAYERS, PLANTED_LAYERS = 10, 11
 RUNS_A_SIDE = 10
+OPERATORS = "mm,addmm,bmm,softmax,sum,mean,add,mul,div,gelu,silu,relu,exp,log,tanh,sqrt,tril,where,clamp,lerp"
+GATED = {
+    "a model": ("workload=tiny", "workload.step=train", "benchmark.profile=false"),
+    "a suite": ("workload=operators", f"workload.ops=[{OPERATORS}]", "benchmark.metrics=[latency,peak_memory]"),
+}
 
 
 def stack(device, dtype, layers):
@@ -81,6 +87,23 @@ def verdict_rates(folders):
     )
 
 
+def gate_rates(device, scratch, runs=RUNS_A_SIDE):
+    """Every ordered pair of identical runs goes through the gate."""
+    for (name, workload), repeats in product(GATED.items(), (1, 5)):
+        folder = scratch / f"{name} {repeats}"
+        run(
+            *("-m", f"hydra.sweep.dir={folder}", f"device={device}", f"dtype={'fp32' if device == 'cpu' else 'bf16'}"),
+            *("pipeline=[workload,benchmark]", *workload, f"repeats={repeats}", f"seed=range({runs})"),
+        )
+        with open_stored(folder) as stored:
+            comparisons = [compare([Side("A", [a]), Side("B", [b])], Rule()) for a, b in permutations(stored.runs, 2)]
+        title = f"{name} ({len(comparisons[0].pairs)} cases), repeats={repeats}"
+        failed = fmean(bool(gate_failures(each)) for each in comparisons)
+        yield Comparison(f"the gate fails identical runs of {title}", 100 * failed, unit="%", target=5)
+        peaks = [pair.memory for each in comparisons for pair in each.pairs if pair.memory]
+        yield Comparison("  the most that a peak rose", max(peak.b - peak.a for peak in peaks) / 2**20, unit="MiB")
+
+
 def copied_into_sweep(real_run, folder, points):
     """A sweep whose every point holds a real run's whole result."""
     result = json.loads((real_run / "result.json").read_text())
@@ -122,3 +145,4 @@ def measure(device):
         yield from speeds(scratch / "a", scratch / "b", scratch)
         run(*repeated_runs(device, scratch / "repeated", RUNS_A_SIDE))
         yield from verdict_rates([scratch / "repeated"])
+        yield from gate_rates(device, scratch)

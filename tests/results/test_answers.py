@@ -110,7 +110,8 @@ def test_uncounted_work_makes_the_mfu_a_lower_bound():
 
 def test_chips_share_the_work_and_the_state():
     case = case_of({"bf16": 200e12}, chips=4, size={"state_bytes": 300e9})
-    assert (case["mfu"], case["bound"]["min_seconds"], case["bound"]["fits"]) == (0.5, 0.5, True)
+    bound = case["bound"]
+    assert (case["mfu"], bound["min_seconds"], bound["state_bytes"], bound["fits"]) == (0.5, 0.5, 75e9, None)
 
 
 def test_a_bound_set_by_memory_leaves_out_what_the_cache_could_hold():
