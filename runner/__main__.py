@@ -5,7 +5,9 @@ import sys
 from importlib import import_module
 
 import runner.verbs
+from runner.encoding import PLAIN
 from runner.errors import RunError, describe, unknown
+from runner.masking import Secrets
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,19 +23,24 @@ def main(argv: list[str] | None = None) -> int:
 
         return run_command(argv)
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _print_error(error, argv)
         return error.exit_status
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would flush to it again on the way out.
         sys.stdout = None
         return 1
     except OSError as error:
-        print(f"error: {describe(error)}", file=sys.stderr)
+        _print_error(error, argv)
         return 1
     except KeyboardInterrupt:
         return 130
 
 
+def _print_error(error: Exception, argv: list[str]) -> None:
+    print(f"error: {Secrets().learn_arguments(argv).mask(describe(error))}", file=sys.stderr)
+
+
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors=PLAIN)  # type: ignore[union-attr]
     sys.exit(main())

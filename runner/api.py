@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.composer import Composer
-from runner.config.plan import make_plan
+from runner.devices.lock import lock_folder
 from runner.errors import InputError
 from runner.isolation.ledger import Ledger, claim
 from runner.pipeline.executor import Executor, Job
@@ -17,11 +17,12 @@ def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | N
     composer = Composer(config_dir)
     axes = composer.axes(overrides)
     config = composer.compose([axis.override() for axis in axes])
-    plan = make_plan(composer.settings_of(config), composer.presets)
+    plan = composer.plan(config, axes)
     plan.settings.require_dtype_on(plan.settings.soc)
     needs_workers = plan.limits.repeats > 1 or plan.shards > 1 or plan.settings.distributed.strategy != "none"
     if needs_workers or plan.limits.timeout or any(len(axis.values) > 1 for axis in axes):
         raise InputError("Sweeps, repeats, timeouts and several devices need worker processes: use `python -m runner`.")
+    lock_folder()
     job = Job(plan, Path(folder).absolute())
     claim(job.folder)
     ledger = Ledger(plan, job.folder, overrides)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from hydra.types import RunMode
 
 from runner.config.composer import Composer, argument_parser
-from runner.config.plan import make_plan
+from runner.config.overrides import Axis
 from runner.errors import InputError
 
 
@@ -19,11 +19,11 @@ def run_command(argv: list[str]) -> int:
         composer.hydra.shell_completion(composer.config_name, args.overrides)
         return 0
     axes = composer.axes(args.overrides)
-    first_point = [axis.override() for axis in axes]
     if args.help or args.hydra_help or args.cfg or args.info:
-        _show(composer, args, first_point)
+        _show(composer, args, axes)
         return 0
-    config = composer.compose(first_point)
+    config = composer.compose([axis.override() for axis in axes])
+    composer.check_hydras_settings(config)
     if args.multirun or config.hydra.mode == RunMode.MULTIRUN:
         from runner.sweep.command import start_sweep
 
@@ -34,11 +34,11 @@ def run_command(argv: list[str]) -> int:
     from runner.launch import launch
 
     config.hydra.mode = RunMode.RUN
-    return launch(composer, config, args.overrides)
+    return launch(composer, config, axes, args.overrides)
 
 
-def _show(composer: Composer, args: Namespace, overrides: list[str]) -> None:
-    args.overrides = overrides
+def _show(composer: Composer, args: Namespace, axes: list[Axis]) -> None:
+    overrides = args.overrides = [axis.override() for axis in axes]
     hydra, name = composer.hydra, composer.config_name
     with composer.clear_errors():
         if args.help:
@@ -48,5 +48,7 @@ def _show(composer: Composer, args: Namespace, overrides: list[str]) -> None:
         elif args.info:
             hydra.show_info(args.info, name, overrides)
         else:
-            make_plan(composer.settings_of(composer.compose(overrides)), composer.presets)
+            # In a sweep, a stage that the first point lacks may run in another.
+            is_sweep = any(len(axis.values) > 1 for axis in axes)
+            composer.plan(composer.compose(overrides), [] if is_sweep else axes)
             hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)

@@ -13,7 +13,9 @@ from omegaconf import DictConfig
 from rich.console import Console
 
 from runner.config.composer import Composer, literal
-from runner.config.plan import make_plan
+from runner.config.hydra_files import output_folder, save_configs
+from runner.config.overrides import Axis
+from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError, describe
 from runner.isolation.ledger import UnsavedError, claim
 from runner.isolation.pool import STOP
@@ -26,19 +28,27 @@ from runner.report.terminal import print_run
 from runner.scratch import keep_for_a_while, scratch_folder
 
 
-def launch(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> int:
-    plan = make_plan(composer.settings_of(config), composer.presets)
+def launch(composer: Composer, config: DictConfig, typed: Sequence[Axis], overrides: Sequence[str]) -> int:
+    plan = composer.plan(config, typed)
+    lock_folder()
     plan.settings.require_dtype_on(plan.settings.soc)
     if torchrun_rank() is not None and plan.settings.distributed.strategy == "none":
         raise InputError("Under torchrun, set distributed.strategy=ddp or distributed.strategy=fsdp2.")
     if torchrun_rank():
         return _assist(plan, overrides)
-    folder = Path(config.hydra.run.dir).expanduser().absolute()
-    claim(folder)
-    config.hydra.run.dir = literal(str(folder))
+    with composer.clear_errors():
+        folder, subfolder = output_folder(config, "run"), config.hydra.output_subdir
     context = composer.context(config)
+    claim(folder)
+    config.hydra.run.dir, config.hydra.output_subdir = literal(str(folder)), None
+
+    def task(settings: DictConfig) -> int:
+        save_configs(settings, folder, subfolder, plan.secrets)
+        return _run_and_show(plan, folder, overrides)
+
     context.callbacks.on_run_start(config=config, config_name=composer.config_name)
-    returned = run_job(lambda _: _run_and_show(plan, folder, overrides), config, "hydra.run.dir", None, context)
+    with composer.clear_errors():
+        returned = run_job(task, config, "hydra.run.dir", None, context)
     context.callbacks.on_run_end(config=config, config_name=composer.config_name, job_return=returned)
     return int(returned.return_value)
 

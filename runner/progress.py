@@ -11,7 +11,9 @@ from runner.pipeline import Part
 class RunProgress:
     def __init__(self, repeats: int) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
-        self._spinner = self._console.status("importing torch")
+        self._spinner = self._console.status(
+            "importing torch", spinner="line" if self._console.options.ascii_only else "dots"
+        )
         self._repeats = repeats
         self._shown: set[tuple[int, str, str]] = set()
         self._stage = "set-up"

@@ -9,18 +9,23 @@ from types import ModuleType
 from typing import Any
 
 from runner.errors import InputError, describe, unknown
+from runner.results.provenance import user_sources
 
 
 def load_module(name: str) -> ModuleType:
     """By dotted name, or by the path of a .py file."""
     try:
-        return _load_file(Path(name).expanduser()) if name.endswith(".py") else importlib.import_module(name)
+        loaded = len(sys.modules)
+        module = _load_file(Path(name).expanduser()) if name.endswith(".py") else importlib.import_module(name)
     except InputError:
         raise
     except Exception as error:
         is_absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
         way_out = " Run from the folder that holds it, or add that folder to PYTHONPATH." if is_absent else ""
         raise InputError(f"Cannot import {name}: {describe(error)}.{way_out}") from error
+    if len(sys.modules) != loaded and not name.startswith("runner."):
+        user_sources()
+    return module
 
 
 def load_target(target: str) -> Any:

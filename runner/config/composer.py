@@ -2,8 +2,9 @@
 
 import argparse
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,20 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner import conf
+from runner.config.hydra_files import require_resolvable, typed_overrides
 from runner.config.overrides import Axis, parse_axis
-from runner.config.plan import build_section
+from runner.config.plan import ENGINE_KEYS, build_section, make_plan
 from runner.config.source import FolderSource, yaml_files
+from runner.config.stage_settings import idle_stages, require_stages_run
 from runner.config.yaml_files import read_yaml
 from runner.devices.soc import Figure, Soc
 from runner.errors import InputError, unknown
+from runner.masking import MASK, Secrets, leaves
+from runner.pipeline.plan import Plan
 from runner.targets import load_target
 
 
@@ -43,11 +48,35 @@ def _register() -> None:
     version.setbase("1.3")
     SourcesRegistry.instance().register(FolderSource)
     OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
-    for path, target in conf.SCHEMAS.items():
+    for path, defaults in _schemas().items():
         group, name = path.split("/")
-        defaults = OmegaConf.to_container(OmegaConf.structured(load_target(target)))
-        assert isinstance(defaults, dict)
-        ConfigStore.instance().store(name, {"_target_": target, **defaults}, group, provider="runner")
+        ConfigStore.instance().store(name, defaults, group, provider="runner")
+
+
+@cache
+def _schemas() -> dict[str, dict[str, Any]]:
+    return {
+        path: {"_target_": target, **unresolved(OmegaConf.structured(load_target(target)))}
+        for path, target in conf.SCHEMAS.items()
+    }
+
+
+@cache
+def _is_built_in(key: str) -> bool:
+    """None of our own settings takes a secret. Those under a free mapping, such as workload.arguments, may."""
+    stages = (leaves(defaults, path.partition("/")[0]) for path, defaults in _schemas().items())
+    return key.partition(".")[0] in ENGINE_KEYS or any(key == known for stage in stages for known, _ in stage)
+
+
+def checked_plan(config: DictConfig, settings: dict[str, Any], overrides: Sequence[str], presets: list[Soc]) -> Plan:
+    """`settings` is `config` resolved. Only the latter shows what came from the environment."""
+    found = Secrets().learn(settings).learn_arguments(overrides)
+    found.learn_variables({key: value for key, value in unresolved(config).items() if key != "hydra"}, _is_built_in)
+    try:
+        return replace(make_plan(settings, presets), secrets=found)
+    except InputError as error:
+        error.args = (found.mask(str(error)),)
+        raise
 
 
 class Composer:
@@ -75,8 +104,29 @@ class Composer:
         return any(source.is_group(key) for source in sources)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        try:
+            with self.clear_errors():
+                return self.hydra.compose_config(self.config_name, list(overrides), mode)
+        except RecursionError:
+            files = ", ".join(str(path) for path in self.users_files_read())
+            raise InputError(
+                f"A config lists itself under `defaults`, directly or through another. It is among: {files}. "
+                "To build on a built-in file, give yours another name."
+            ) from None
+        except (AttributeError, TypeError, AssertionError) as error:
+            # Hydra and OmegaConf raise these for a value of the wrong kind, such as a mapping merged into null.
+            raise InputError(f"Hydra cannot put these settings together: {' '.join(str(error).split())}") from error
+
+    def check_hydras_settings(self, config: DictConfig) -> None:
         with self.clear_errors():
-            return self.hydra.compose_config(self.config_name, list(overrides), mode)
+            _make_current(config)
+            require_resolvable(config)
+
+    def plan(self, config: DictConfig, typed: Sequence[Axis] = ()) -> Plan:
+        """Each of the `typed` settings must belong to a stage that runs."""
+        plan = checked_plan(config, self.settings_of(config), typed_overrides(config.hydra), self.presets)
+        require_stages_run(typed, idle_stages(plan))
+        return plan
 
     def users_files_read(self) -> list[Path]:
         """The files of --config-dir that composing has used so far."""
@@ -84,13 +134,13 @@ class Composer:
         return sorted(first.files_read) if isinstance(first, FolderSource) else []
 
     def context(self, config: DictConfig) -> HydraContext:
-        return HydraContext(self.hydra.config_loader, Callbacks(config))
+        with self.clear_errors():
+            return HydraContext(self.hydra.config_loader, Callbacks(config))
 
     def settings_of(self, config: DictConfig) -> dict[str, Any]:
         """The resolved config, without Hydra's own part."""
         with self.clear_errors():
-            HydraConfig.instance().set_config(config)
-            OmegaConf.set_readonly(config.hydra, None)
+            _make_current(config)
             return {str(key): plain(config[key]) for key in config if key != "hydra"}
 
     @cached_property
@@ -124,7 +174,14 @@ class Composer:
             raise InputError(f"{unknown(group or 'config', name, options)}{way_out}") from error
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             causes = [str(cause).partition("\n    full_key")[0] for cause in (error, error.__cause__) if cause]
-            raise InputError(": ".join(filter(None, causes))) from error
+            key = getattr(error, "full_key", None)
+            raise InputError(": ".join(filter(None, dict.fromkeys([key and str(key), *causes])))) from error
+
+
+def _make_current(config: DictConfig) -> None:
+    """So that `${hydra:...}` resolves."""
+    HydraConfig.instance().set_config(config)
+    OmegaConf.set_readonly(config.hydra, None)
 
 
 def _with_figures(value: Any) -> Any:
@@ -142,6 +199,21 @@ def literal(value: Any) -> Any:
     if isinstance(value, list):
         return [literal(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def as_config(stored: Any, masked_keys: Collection[str], key: str = "") -> Any:
+    """Like `literal`, for masked data. A secret is read from its variable again, or else must be given."""
+    if isinstance(stored, dict):
+        return {name: as_config(value, masked_keys, f"{key}.{name}" if key else name) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [as_config(value, masked_keys, key) for value in stored]
+    if key not in masked_keys or not isinstance(stored, str):
+        return literal(stored)
+    return MISSING if MASK in stored else literal(stored).replace(r"\${oc.env:", "${oc.env:")
+
+
+def unresolved(node: object) -> Any:
+    return OmegaConf.to_container(node)
 
 
 def plain(node: object) -> Any:

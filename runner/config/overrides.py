@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from runner.conf import GROUPS
-from runner.config.yaml_files import MOST_DEPTH, WHOLE_NUMBER
+from runner.config.quoting import quote, with_text_quoted
+from runner.config.yaml_files import MOST_DEPTH
 from runner.errors import InputError
+from runner.masking import MASK, Secrets
+from runner.results.fields import as_label
 
 MOST_POINTS = 100_000
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL | re.ASCII)
 PLAIN_WORD = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
-ITEM = re.compile(r"[^,\[\]]+")
-SWEEP_CALL = re.compile(r"(choice|range|glob|sort|shuffle)\(")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,22 @@ class Axis:
         return f"{self.prefix}{self.key}={value}" if value or self.prefix != "~" else f"~{self.key}"
 
     def label(self, position: int) -> str:
-        return self.values[position].strip("'")
+        """For tables and folders' names, so it holds no secret."""
+        return self._labels[position]
+
+    def masked(self) -> "Axis":
+        secrets = Secrets().learn_arguments([f"{self.key}={value}" for value in self.values])
+        return replace(self, values=tuple(_masked(value, self.key, secrets) for value in self.values))
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        labels = map(as_label, self.masked().values)
+        return [label.replace(MASK, MASK.replace(">", f" {position + 1}>")) for position, label in enumerate(labels)]
 
 
-def quote(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+def _masked(value: str, key: str, secrets: Secrets) -> str:
+    stand_in = secrets.masked(text := as_label(value), key)
+    return value if stand_in == text else secrets.mask(value) if value[0] in "[{" else quote(stand_in)
 
 
 def parse_axis(typed: str, loader: ConfigLoader, is_group: Callable[[str], bool]) -> Axis:
@@ -48,6 +61,8 @@ def parse_axis(typed: str, loader: ConfigLoader, is_group: Callable[[str], bool]
         key, _, value = typed[1:].partition("=")
         return Axis(key, (value,), "~", is_group(key))
     match = OVERRIDE.fullmatch(typed)
+    if not match and re.fullmatch(r"[+\w.]+", key := typed.partition("=")[0]) and not key.isascii():
+        raise InputError(f"The key '{key}' is not ASCII, so it can only be set in a YAML file.")
     if not match:
         raise InputError(f"Cannot read '{typed}'. Write a setting as key=value, with no space around the '='.")
     prefix, key, value = match.groups()
@@ -72,22 +87,13 @@ def parse_axis(typed: str, loader: ConfigLoader, is_group: Callable[[str], bool]
 
 
 def _parse(key: str, value: str, chooses: bool, loader: ConfigLoader) -> Override:
-    parser = OverridesParser.create(config_loader=loader)
-    as_text = ITEM.sub(lambda item: quote(item[0].strip().strip("'\"")), value)
-    # Hydra would read 910_9391 as a number.
-    has_false_number = any(
-        re.fullmatch(r"\d+(_\d+)+", item) and not WHOLE_NUMBER.match(item) for item in ITEM.findall(value)
-    )
-    is_text = (chooses or has_false_number) and value != "null" and not SWEEP_CALL.match(value)
-    # Hydra's grammar lacks non-ASCII letters, `~` and brackets in a bare value.
-    attempts = [value] if SWEEP_CALL.match(value) else [as_text] if is_text else [value, as_text]
-    problem = ""
-    for attempt in attempts:
-        try:
-            return parser.parse_overrides([f"{key}={attempt}"])[0]
-        except HydraException as error:
-            problem = problem or str(error).partition("\n")[0]
-    raise InputError(f"Cannot read {key}={value}: {problem}. If the value is text, put it in quotes: \"{key}='...'\".")
+    try:
+        quoted = with_text_quoted(value, all_is_text=chooses and value != "null")
+        return OverridesParser.create(config_loader=loader).parse_overrides([f"{key}={quoted}"])[0]
+    except (HydraException, InputError) as error:
+        problem = str(error).partition("\n")[0]
+        way_out = f"If the value is text, put it in quotes: \"{key}='...'\"."
+        raise InputError(f"Cannot read {key}={value}: {problem}. {way_out}") from error
 
 
 def _option(value: str) -> str:

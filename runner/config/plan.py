@@ -13,6 +13,7 @@ from runner.devices.detect import CLASS_NAMES
 from runner.devices.dtypes import DType
 from runner.devices.soc import Soc
 from runner.errors import InputError, require_choice, unknown
+from runner.masking import Secrets
 from runner.pipeline import Settings, Stage
 from runner.pipeline.plan import Limits, Plan, SweepSettings
 from runner.pipeline.settings import Distributed
@@ -48,6 +49,7 @@ def make_plan(config: dict[str, Any], presets: list[Soc]) -> Plan:
         ),
         limits=limits,
         sweep=build_section(SweepSettings, config["sweep"], "sweep"),
+        secrets=Secrets().learn(config),
     )
     if plan.shards > 1 and plan.settings.distributed.strategy != "none":
         raise InputError("Cases cannot be spread over devices in a distributed run. Choose one of the two.")

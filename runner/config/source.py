@@ -1,5 +1,6 @@
 """A Hydra config source that reads files as people save and type them."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +24,9 @@ def yaml_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
 
 
-class FilesRead(set[Path]):
+class FilesRead(dict[Path, tuple[Any, str]]):
+    """Each file's content and text. It is read once, so an edit during a sweep reaches none of its points."""
+
     def __deepcopy__(self, memo: object) -> Self:
         """Hydra composes from deep copies of its sources."""
         return self
@@ -60,11 +63,12 @@ class FolderSource(ConfigSource):
         path = self._find(config_path)
         if path is None:
             raise ConfigLoadError(f"Config not found: {config_path}")
-        self.files_read.add(path)
-        content = read_yaml(path)
+        if path not in self.files_read:
+            self.files_read[path] = read_yaml(path), read_text(path)
+        content, text = copy.deepcopy(self.files_read[path])
         if not isinstance(content, dict):
             raise InputError(f"{path} must hold `key: value` lines, with a space after each colon.")
-        declared = PACKAGE_LINE.search(read_text(path))
+        declared = PACKAGE_LINE.search(text)
         package = declared[1] if declared else "_global_" if config_path.startswith("experiment/") else None
         if package == "_global_" or (config_path != "config" and "/" not in config_path):
             _choose_groups(content, path)
@@ -82,6 +86,8 @@ class FolderSource(ConfigSource):
 def _choose_groups(content: dict[str, Any], path: Path) -> None:
     """Read `soc: 950` and `defaults: [/soc: 950]` as the choice that they mean."""
     kept, choices = [], {}
+    if not isinstance(content.get("defaults") or [], list):
+        raise InputError(f"{path}: `defaults` is a list, such as `defaults: [{content['defaults']}]`.")
     for entry in content.pop("defaults", None) or []:
         key, value = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
         group = str(key).removeprefix("override").strip().lstrip("/")

@@ -1,6 +1,5 @@
 """The run's one result.json, kept up to date from its parts' records."""
 
-import copy
 import time
 from collections.abc import Sequence
 from datetime import datetime
@@ -15,9 +14,9 @@ from runner.pipeline.record import new_record
 from runner.results import provenance
 from runner.results.answers import derive
 from runner.results.merge import merge_ranks, merge_repeats, merge_shards
+from runner.results.outputs import MARKS_OF_A_RUN
 from runner.results.store import FORMAT, as_json, write_json
 
-MARKS_OF_A_RUN = ("result.json", "sweep.json", "runner.log")
 WAY_OUT = "Choose another folder with hydra.run.dir or, for a sweep, hydra.sweep.dir."
 
 
@@ -56,8 +55,9 @@ class Ledger:
         self._started = time.monotonic()
         self._head = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "overrides": list(overrides),
-            "config": plan.config,
+            "overrides": plan.secrets.masked_arguments(overrides),
+            "config": plan.secrets.masked(plan.config),
+            "masked": plan.secrets.keys_masked(plan.config),
             "versions": provenance.versions(),
             "git": provenance.git_state(Path.cwd()),
         }
@@ -92,10 +92,14 @@ class Ledger:
         for entry, stage in zip(result["stages"], self.plan.stages.values(), strict=True):
             if (self.folder / entry["folder"]).is_dir():
                 stage.finish(result, self.folder / entry["folder"])
+        if result["masked"]:
+            # Guards, graphs and generated code may quote the arguments of a user's function.
+            for name in ("parts", *(entry["folder"] for entry in result["stages"])):
+                self.plan.secrets.mask_files(self.folder / name)
         return result
 
     def _assemble(self, *, final: bool) -> dict[str, Any]:
-        merged = copy.deepcopy(self._merged())
+        merged = self.plan.secrets.masked(self._merged())
         status = merged.pop("status")
         if not final:
             status = "running"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ from typing import Any
 import psutil
 
 from runner.errors import InterruptedRunError, RunError
+from runner.isolation.log import LogPipe
 from runner.isolation.server import Survey
 from runner.pipeline.executor import Job
 
@@ -56,11 +58,11 @@ class ServerProcess:
         theirs.close()
         os.close(read_end)
 
-    def ask(self, *request: object, handle: int | None = None) -> Any:
+    def ask(self, *request: object, handles: Sequence[int] = ()) -> Any:
         with self._lock:
             try:
                 self.control.send(request)
-                if handle is not None:
+                for handle in handles:
                     send_handle(self.control, handle, self.process.pid)
                 while (reply := self._receive()) is None:
                     if STOP.is_set():
@@ -107,6 +109,7 @@ class Worker:
     pid: int
     events: Connection
     server: ServerProcess
+    log: LogPipe
 
     def interrupt(self) -> None:
         with suppress(ProcessLookupError):
@@ -126,6 +129,7 @@ class Worker:
         self.server.workers -= 1
         if self.pid == self.server.process.pid:
             self.server.close()
+        self.log.drain()
         return code
 
 
@@ -169,10 +173,11 @@ class Pool:
                 if server.workers:
                     return self.start(job, log_file)
             ours, theirs = Pipe()
-            with theirs:
-                pid = server.ask("start", job, log_file, can_fork, handle=theirs.fileno())
+            log = LogPipe(log_file, job.plan.secrets)
+            with theirs, os.fdopen(log.write_end, "wb"):
+                pid = server.ask("start", job, can_fork, handles=(theirs.fileno(), log.write_end))
             server.workers += 1
-            return Worker(pid, ours, server)
+            return Worker(pid, ours, server, log)
 
     def _server_for(self, job: Job) -> tuple[str, ServerProcess]:
         wanted = {**FORK_FRIENDLY, **job.exported, **job.plan.environment()}

@@ -9,7 +9,6 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from pathlib import Path
 from typing import NoReturn
 
 from runner.devices.detect import find_kind
@@ -20,6 +19,7 @@ from runner.isolation.worker import leave, work
 from runner.pipeline.executor import Job, warm_up
 from runner.pipeline.plan import Plan
 from runner.pipeline.watch import Watch
+from runner.results import provenance
 
 SECONDS_BETWEEN_REAPS = 0.01
 SECONDS_FOR_TRIAL_FORK = 20
@@ -61,6 +61,8 @@ class Server:
         except Exception as error:
             traceback.print_exc()
             return RunError(describe(error))
+        # Workers run the user's modules that are loaded here, however their files change later.
+        provenance.user_sources()
         # Else each worker's first collection would copy, page by page, the memory that it shares with us.
         gc.freeze()
         return Survey(kind.kind, kind.count(), kind.can_fork() and self._fork_is_safe())
@@ -71,25 +73,26 @@ class Server:
             self.tried_fork_with = len(sys.modules), threading.active_count() == 1 and _trial_fork_computes()
         return self.tried_fork_with[1]
 
-    def _start(self, job: Job, log_file: Path, can_fork: bool) -> int:
-        events = Connection(recv_handle(self.control))
+    def _start(self, job: Job, can_fork: bool) -> int:
+        events, log = Connection(recv_handle(self.control)), recv_handle(self.control)
         os.set_inheritable(events.fileno(), False)
         if not can_fork:
             self.control.send(os.getpid())
-            work(job, log_file, events, self.watch.imports)
+            work(job, log, events, self.watch.imports)
             leave(0)
         sys.stdout.flush()
         if pid := os.fork():
             # Both sides set the group, so that it exists before either goes on.
             os.setpgid(pid, pid)
             events.close()
+            os.close(log)
             self.workers.add(pid)
             return pid
         try:
             os.setpgid(0, 0)
             guard_group(self.lifeline)
             self.control.close()
-            work(job, log_file, events, self.watch.imports)
+            work(job, log, events, self.watch.imports)
         except BaseException:
             traceback.print_exc()
             leave(1)

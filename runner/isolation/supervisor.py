@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol
 
+from runner.devices.lock import WAITING, lock_folder
 from runner.errors import InputError, InterruptedRunError, RunError
 from runner.isolation.ledger import Ledger
 from runner.isolation.pool import STOP, Worker, shared_pool
@@ -37,6 +38,8 @@ class Supervisor:
         self.job, self.listener = job, listener
         self.ledger = Ledger(job.plan, job.folder, overrides)
         self.workers: dict[Part, Worker] = {}
+        self._waiting: set[Part] = set()
+        self._has_waited = False
 
     def run(self) -> dict[str, Any]:
         """The finished result.json."""
@@ -44,6 +47,7 @@ class Supervisor:
         repeat = 0
         try:
             self.job.plan.settings.require_dtype_on(self.job.plan.settings.soc)
+            lock_folder()
             with scratch_folder() as scratch:
                 for repeat in range(self.job.plan.limits.repeats):
                     if STOP.is_set():
@@ -85,12 +89,15 @@ class Supervisor:
         for job in jobs:
             self.workers[job.part] = shared_pool().start(job, self.job.folder / "runner.log")
         timeout = self.job.plan.limits.timeout
-        started = time.monotonic()
+        spent, last = 0.0, time.monotonic()
         while self.workers:
+            is_waiting = bool(self._waiting & self.workers.keys())
             ended = self._listen()
+            now = time.monotonic()
+            spent, last = spent if is_waiting else spent + now - last, now
             if STOP.is_set():
                 self._stop_all("interrupted", "Interrupted.")
-            elif timeout and time.monotonic() - started > timeout:
+            elif timeout and spent > timeout:
                 self._stop_all("timeout", f"Stopped after timeout={timeout:g} seconds.")
             elif dead := [part for part in ended if part.ranks > 1 and self._status(part) != "ok"]:
                 # A crash is the cause where the others fail for having lost a peer.
@@ -130,9 +137,18 @@ class Supervisor:
                 with suppress(OSError):
                     self.ledger.write()
         elif kind == "warning":
-            self.listener.warning(content)
+            self.listener.warning(self.job.plan.secrets.mask(content))
+        elif kind == "waiting":
+            self._note_wait(part, content)
         elif not (part.shard or part.rank):
-            self.listener.progress(content)
+            self.listener.progress(self.job.plan.secrets.mask(content))
+
+    def _note_wait(self, part: Part, is_waiting: bool) -> None:
+        (self._waiting.add if is_waiting else self._waiting.discard)(part)
+        # Once a run: a suite may wait before each of its cases.
+        if not self._has_waited:
+            self._has_waited = True
+            self.listener.warning(f"{WAITING}. The wait does not count against timeout.")
 
     def _close(self, part: Part) -> None:
         has_reported = self._status(part) != "running"

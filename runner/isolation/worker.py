@@ -6,7 +6,6 @@ import os
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 from runner.pipeline.executor import Executor, Job
@@ -15,25 +14,30 @@ from runner.results.store import as_json
 LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
 
-class _WarningsToParent(logging.Handler):
+class _ToParent(logging.Handler):
+    """Warnings, and the start and end of each wait for the device."""
+
     def __init__(self, events: Connection) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self.events = events
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.events.send(("warning", record.getMessage()))
+        if record.levelno >= logging.WARNING:
+            self.events.send(("warning", record.getMessage()))
+        elif hasattr(record, "is_waiting"):
+            self.events.send(("waiting", record.is_waiting))
 
 
-def work(job: Job, log_file: Path, events: Connection, imports: list[dict[str, Any]]) -> None:
+def work(job: Job, log: int, events: Connection, imports: list[dict[str, Any]]) -> None:
     """`imports` is what the server's imports changed before this process began."""
-    with log_file.open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    os.close(log)
     faulthandler.enable()
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO, force=True)
     logging.captureWarnings(True)
     logging.getLogger("runner").setLevel(logging.DEBUG)
-    logging.getLogger("runner").addHandler(_WarningsToParent(events))
+    logging.getLogger("runner").addHandler(_ToParent(events))
 
     def publish(record: dict[str, Any]) -> None:
         record = as_json(record)

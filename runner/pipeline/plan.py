@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.errors import require_range
+from runner.masking import Secrets
 from runner.pipeline.settings import Settings
 from runner.pipeline.stage import Stage
 from runner.pipeline.undo import UndoLog
@@ -37,12 +38,13 @@ class SweepSettings:
 @dataclass
 class Plan:
     config: dict[str, Any]
-    """Resolved, as result.json records it."""
+    """Resolved. result.json records it with its secrets masked."""
     stages: dict[str, Stage]
     """In the pipeline's order."""
     settings: Settings
     limits: Limits = field(default_factory=Limits)
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    secrets: Secrets = field(default_factory=Secrets)
 
     @property
     def shards(self) -> int:

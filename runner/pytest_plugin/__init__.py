@@ -1,6 +1,5 @@
 """The `mfu_bench` fixture, for kernel authors' own tests. Switch it on with `pytest -p runner.pytest_plugin`."""
 
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from runner.pytest_plugin.session import Session
 from runner.stages.benchmark import MODES
 from runner.stages.workload.operators import LEVELS
+from runner.verbs import users_path
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,9 +23,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--mfu-record", choices=("none", "log"), help="log also writes FlagGems' record log")
     add("--mfu-parallel", type=int, metavar="N", help="spread the cases over N devices")
     add("--mfu-query", action="store_true", help="print names and shapes, and time nothing")
-    add("--mfu-collect-marks", type=Path, metavar="FILE", help="write each test's marks as YAML, and run nothing")
+    add("--mfu-collect-marks", type=users_path, metavar="FILE", help="write each test's marks as YAML, and run nothing")
     add("--mfu-device", default="auto", help="auto, cpu, cuda or npu")
-    add("--mfu-output", type=Path, metavar="DIR", help="default: a new folder under outputs/")
+    add("--mfu-output", type=users_path, metavar="DIR", help="default: a new folder under outputs/")
     add("--mfu-shard", type=int, help="(set by --mfu-parallel for its workers)")
 
 

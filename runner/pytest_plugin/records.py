@@ -23,8 +23,8 @@ def record_call(plan: Plan, output: Path, call: str, own_shard: int | None) -> F
         if not (folder / "record.json").exists():
             job = Job(plan, folder, Part(shard=shard, shards=plan.shards), shard, sweep_folder=output / "parts")
             folder.mkdir(parents=True, exist_ok=True)
-            write_json(folder / "record.json", {**Executor(job).execute(), "call": call})
-        records.append(json.loads((folder / "record.json").read_text()))
+            write_json(folder / "record.json", plan.secrets.masked({**Executor(job).execute(), "call": call}))
+        records.append(json.loads((folder / "record.json").read_bytes()))
     return merge_shards(records)
 
 
@@ -33,7 +33,7 @@ def join_records(plan: Plan, output: Path) -> Facts | None:
     files = sorted(output.glob("parts/*/*/record.json"), key=lambda file: int(file.parent.name))
     if not files:
         return None
-    records = [json.loads(file.read_text()) for file in files]
+    records = [json.loads(file.read_bytes()) for file in files]
     by_call = itertools.groupby(sorted(records, key=lambda record: record["call"]), lambda record: record["call"])
     calls = [merge_shards(list(shards)) for _, shards in by_call]
     cases: dict[str, Facts] = {}

@@ -20,6 +20,8 @@ from rich.console import Console
 from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.detect import find_kind
+from runner.devices.lock import lock_folder
+from runner.encoding import encodable
 from runner.errors import InputError, RunError
 from runner.garbage import collections_paused
 from runner.isolation.ledger import claim
@@ -31,6 +33,7 @@ from runner.pytest_plugin.marks import marks_of, recommended_shapes
 from runner.pytest_plugin.records import join_records, record_call
 from runner.report.terminal import print_run
 from runner.results.answers import derive
+from runner.results.outputs import require_no_measurement, write_output
 from runner.stages.workload.operators import Operator, OperatorWorkload, as_yaml
 
 SETTINGS = {
@@ -71,6 +74,9 @@ class Session:
                 raise InputError(f"--mfu-parallel={self.plan.shards} needs as many devices, and {count} are here.")
             if self.config.pluginmanager.has_plugin("dsession") and (self.plan.shards > 1 or self.only_lists):
                 raise InputError("--mfu-parallel, --mfu-query and --mfu-collect-marks do not go with xdist's -n.")
+            lock_folder()
+            if self.options.mfu_collect_marks:
+                require_no_measurement(self.options.mfu_collect_marks)
             if self.options.mfu_output and not self.is_worker:
                 claim(self.folder)
         except InputError as error:
@@ -96,7 +102,7 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if path := self.options.mfu_collect_marks:
-            path.write_text(yaml.safe_dump([marks_of(item) for item in session.items], sort_keys=False))
+            write_output(path, yaml.safe_dump([marks_of(item) for item in session.items], sort_keys=False))
             return True
         if self.plan.shards > 1 and not (self.is_worker or self.only_lists or self.options.collectonly):
             self._run_workers()
@@ -155,7 +161,7 @@ class Session:
             with console.capture() as captured:
                 print_run(result, self.folder, console)
             terminalreporter.section("mfu-runner")
-            terminalreporter.write(captured.get())
+            terminalreporter.write(encodable(captured.get(), console.encoding))
 
 
 def _operators(operator: Any) -> list[Operator]:

@@ -11,23 +11,26 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from runner.config.composer import Composer, literal
+from runner.config.hydra_files import output_folder
 from runner.config.overrides import Axis
-from runner.config.plan import make_plan
+from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError
-from runner.isolation.ledger import claim
+from runner.isolation.ledger import WAY_OUT, claim
 from runner.isolation.pool import STOP, shared_pool
 from runner.isolation.supervisor import torchrun_rank
 from runner.launch import stop_on_signals
 from runner.pipeline.executor import Job
 from runner.report.html import write_report
+from runner.results.files import Folder
+from runner.results.reader import open_stored
 from runner.sweep import manifest
-from runner.sweep.checks import check_values
+from runner.sweep.checks import check_values, listed_axes
 from runner.sweep.display import NOT_FAILURES, SweepDisplay, print_summary
 from runner.sweep.grid import Grid
 from runner.sweep.summary import write_summary
 from runner.sweep.sweeper import PointSweeper, is_local, resume_command
 from runner.sweep.tasks import LocalTask, Task
-from runner.sweep.tune import require_optuna, tune
+from runner.sweep.tune import Verdict, require_optuna, tune
 
 
 def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> int:
@@ -37,26 +40,29 @@ def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> in
         raise InputError("mfu-runner brings its own sweeper. To search with Optuna, set sweep.trials=N.")
     if OmegaConf.to_container(config.hydra.sweep).get("subdir") != "${hydra.job.num}":  # type: ignore[union-attr]
         raise InputError("A point's folder is named after its values. Leave hydra.sweep.subdir out.")
-    listed = [f"{key}={_as_typed(value)}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    axes = list({axis.key: axis for axis in [*composer.axes(listed), *typed]}.values())
+    axes = list({axis.key: axis for axis in [*listed_axes(composer, config), *typed]}.values())
     sweep = Sweep(composer, axes, None)
     if is_local(sweep.config):
         # The server imports while the values are checked.
         shared_pool().warm_ahead(Job(sweep.first_plan, sweep.folder))
-    check_values(composer, sweep.grid, sweep.config)
+    plain_secrets = check_values(composer, sweep.grid, sweep.config, typed)
+    plain_secrets += [axis.key for axis in axes if axis.masked() != axis]
+    if plain_secrets and not is_local(sweep.config):
+        raise InputError(
+            f"{plain_secrets[0]} holds a secret, which this launcher would save in the sweep's folder. "
+            f"Export it, and write '{plain_secrets[0]}=${{oc.env:NAME}}'."
+        )
     if is_local(sweep.config) and not any(axis.key == "device" for axis in sweep.grid.swept):
         # An absent device is one error, not one for each point.
         shared_pool().survey(Job(sweep.first_plan, sweep.folder))
     if sweep.trials:
         require_optuna()
+    if runs := sweep.folder.is_dir() and Folder(sweep.folder).run_folders():
+        raise InputError(f"{sweep.folder / runs[0]} already holds a run, and none is overwritten. {WAY_OUT}")
     claim(sweep.folder)
-    manifest.write_manifest(sweep.folder, composer, axes, sweep.grid)
+    manifest.write_manifest(sweep.folder, composer, axes, sweep.grid, sweep.config)
     with sweep.lock():
         return sweep.run()
-
-
-def _as_typed(value: object) -> str:
-    return ",".join(map(str, value)) if OmegaConf.is_list(value) else str(value)  # type: ignore[call-overload]
 
 
 class Sweep:
@@ -67,16 +73,21 @@ class Sweep:
         self.composer = composer
         self.config = composer.compose([axis.override() for axis in axes], RunMode.MULTIRUN)
         self.config.hydra.mode = RunMode.MULTIRUN
-        self.first_plan = make_plan(composer.settings_of(self.config), composer.presets)
+        self.first_plan = composer.plan(self.config)
         self.grid = Grid(axes, self.first_plan.sweep.paired)
-        self.folder = folder or Path(self.config.hydra.sweep.dir).expanduser().absolute()
+        with composer.clear_errors():
+            self.folder, subfolder = folder or output_folder(self.config, "sweep"), self.config.hydra.output_subdir
+        if is_local(self.config):
+            lock_folder()
         self.config.hydra.sweep.dir = literal(str(self.folder))
         self.trials = self.first_plan.sweep.trials
         self.display = SweepDisplay(min(self.trials or self.grid.size, self.grid.size))
         self.sweeper = PointSweeper(self.grid, self.folder, self.display)
         self.context = composer.context(self.config)
         presets = composer.presets
-        task = LocalTask(presets, self.display.listener) if is_local(self.config) else Task(presets)
+        task = (
+            LocalTask(presets, subfolder, self.display.listener) if is_local(self.config) else Task(presets, subfolder)
+        )
         with composer.clear_errors():
             self.sweeper.setup(hydra_context=self.context, task_function=task, config=self.config)
 
@@ -90,7 +101,7 @@ class Sweep:
         console, callbacks = Console(highlight=False, markup=False, emoji=False), self.context.callbacks
         callbacks.on_multirun_start(config=self.config, config_name=self.composer.config_name)
         self.display.begin_at(len(self.sweeper.rows))
-        verdict = None
+        verdict = Verdict("")
         try:
             # Another launcher waits for its jobs, and only KeyboardInterrupt gets it out of that.
             with stop_on_signals() if is_local(self.config) else nullcontext(), self.display:
@@ -101,7 +112,8 @@ class Sweep:
         except KeyboardInterrupt:
             STOP.set()
         rows = [self.sweeper.rows[index] for index in sorted(self.sweeper.rows)]
-        print_summary(rows, console)
+        with open_stored(self.folder, check=False) as stored:
+            print_summary(rows, stored, console)
         write_summary(self.folder, self.grid, rows)
         write_report(self.folder)
         callbacks.on_multirun_end(config=self.config, config_name=self.composer.config_name)
@@ -110,6 +122,9 @@ class Sweep:
             console.print(f"Interrupted. For the rest: {resume_command(self.folder)}", soft_wrap=True)
             return InterruptedRunError.exit_status
         if self.trials:
-            console.print(verdict or "No point ran well, so there is no winner.", soft_wrap=True)
-            return 0 if verdict else 1
+            console.print(verdict.text, soft_wrap=True)
+            return int(not verdict.has_winner)
+        if any(row["status"] == "timeout" for row in rows):
+            again = f"{resume_command(self.folder)} [timeout=SECONDS]"
+            console.print(f"To try the points that timed out again: {again}", soft_wrap=True)
         return int(any(row["status"] not in NOT_FAILURES for row in rows))

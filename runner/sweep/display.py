@@ -1,7 +1,7 @@
 """A sweep in the terminal: a live table while it runs, and a summary at the end."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any, Self
@@ -13,13 +13,29 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from runner.devices.lock import WAITING
 from runner.pipeline import Part
 from runner.report import units
+from runner.report.blocks import printable
+from runner.report.sweep_analysis import (
+    BOUND,
+    MFU,
+    STEP_TIME,
+    TOKEN_RATE,
+    Measure,
+    axes_of,
+    means_along,
+    points_of,
+    sweep_findings,
+)
+from runner.results.reader import Stored
 from runner.sweep.summary import Row
 
 MOST_LIVE_ROWS = 12
 MOST_SUMMARY_ROWS = 40
 NOT_FAILURES = ("ok", "skipped", "interrupted")
+FIGURES = {"seconds": STEP_TIME, "tokens_per_second": TOKEN_RATE, "mfu": MFU}
+TITLES = {STEP_TIME: "step (measured here)", TOKEN_RATE: "tokens/s", MFU: "MFU", BOUND: "bound (not measured)"}
 
 
 class SweepDisplay:
@@ -72,10 +88,13 @@ class PointListener:
     def record(self, part: Part, record: dict[str, Any]) -> None:
         for stage in record["stages"]:
             if stage["status"] == "running":
-                self.display.doing[self.folder] = stage["name"]
+                wait = self.display.doing.get(self.folder, "").partition(",")[1:]
+                self.display.doing[self.folder] = "".join([stage["name"], *wait])
 
     def progress(self, text: str) -> None:
-        """The stage's name is enough among many points."""
+        """The stage's name is enough among many points, unless the point is waiting."""
+        stage = self.display.doing.get(self.folder, "").partition(",")[0]
+        self.display.doing[self.folder] = f"{stage}, {text}" if text == WAITING else stage
 
     def warning(self, text: str) -> None:
         self.display.say(f"warning: {self.folder}: {text}")
@@ -85,11 +104,13 @@ def label(row: Row) -> str:
     return " ".join(f"{key}={value}" for key, value in row["swept"].items()) or row["folder"]
 
 
-def print_summary(rows: Sequence[Row], console: Console) -> None:
+def print_summary(rows: Sequence[Row], stored: Stored, console: Console) -> None:
+    for finding in sweep_findings(stored):
+        console.print(Text(printable(f"{finding.headline}. {finding.advice}")), soft_wrap=True)
     if 0 < len(rows) <= MOST_SUMMARY_ROWS:
         console.print(_points_table(rows))
     if rows and len(rows[0]["swept"]) > 1:
-        console.print(_keys_table(rows))
+        console.print(_keys_table(rows, stored))
     for row in rows:
         if row["error"] and row["status"] != "interrupted":
             style = "dim" if row["status"] in NOT_FAILURES else "red"
@@ -99,23 +120,43 @@ def print_summary(rows: Sequence[Row], console: Console) -> None:
 
 def _points_table(rows: Sequence[Row]) -> Table:
     keys = list(rows[0]["swept"]) if rows else []
-    table = _table(*keys, "status", *_figure_titles(rows), "bound (not measured)")
+    figures = FIGURES if any(case["seconds"] for row in rows for case in _measured(row)) else {}
+    table = _table(*keys, "status", *(TITLES[measure] for measure in figures.values()), TITLES[BOUND])
     for row in rows:
-        bounds = [case["bound"] for case in row["cases"] if case["bound"]]
-        bound = f">= {units.seconds(bounds[0]['min_seconds'])} on {bounds[0]['soc']}" if len(bounds) == 1 else "-"
-        table.add_row(*map(Text, (*row["swept"].values(), row["status"], *_figures([row]))), Text(bound, "italic"))
+        cells = [_mean([case[key] for case in _measured(row)], measure) for key, measure in figures.items()]
+        table.add_row(*map(Text, (*row["swept"].values(), row["status"], *cells)), Text(_bound(row), "italic"))
     return table
 
 
-def _keys_table(rows: Sequence[Row]) -> Table:
-    table = _table("by key (geometric means)", "points", *_figure_titles(rows))
+def _measured(row: Row) -> list[Row]:
+    return [case for case in row["cases"] if case["role"] == "measured"] if row["status"] == "ok" else []
+
+
+def _mean(figures: Iterable[float | None], measure: Measure) -> str:
+    known = [figure for figure in figures if figure]
+    return measure.unit(geometric_mean(known)) if known else units.UNKNOWN
+
+
+def _bound(row: Row) -> str:
+    bounds = [case["bound"] for case in row["cases"] if case["bound"]]
+    if len(bounds) != 1:
+        return units.UNKNOWN
+    too_large = ", does not fit" if bounds[0]["fits"] is False else ""
+    return f">= {units.seconds(bounds[0]['min_seconds'])} on {bounds[0]['soc']}{too_large}"
+
+
+def _keys_table(rows: Sequence[Row], stored: Stored) -> Table:
+    points = {measure: found for measure in TITLES if (found := points_of(stored, measure))}
+    table = _table("by key (geometric means)", "points", *(TITLES[measure] for measure in points))
     for key in rows[0]["swept"]:
         by_value: dict[str, list[Row]] = {}
         for row in rows:
             by_value.setdefault(row["swept"][key], []).append(row)
         if len(by_value) <= MOST_SUMMARY_ROWS:
+            means = {each: means_along(points[each], key, each) for each in points if key in axes_of(stored, each)}
             for value, group in by_value.items():
-                table.add_row(*map(Text, (f"{key}={value}", _counted(group), *_figures(group))))
+                cells = (_mean([means.get(measure, {}).get(value)], measure) for measure in points)
+                table.add_row(*map(Text, (f"{key}={value}", _counted(group), *cells)))
             table.add_section()
     return table
 
@@ -125,21 +166,6 @@ def _table(*titles: str) -> Table:
     for title in titles:
         table.add_column(Text(title), overflow="fold")
     return table
-
-
-def _figure_titles(rows: Sequence[Row]) -> list[str]:
-    is_stand_in = any(case["role"] == "stand_in" for row in rows for case in row["cases"])
-    return [f"stand-in {title}" if is_stand_in else title for title in ("step", "tokens/s", "MFU")]
-
-
-def _figures(rows: Iterable[Row]) -> list[str]:
-    cases = [case for row in rows if row["status"] == "ok" for case in row["cases"]]
-
-    def mean(key: str, unit: Callable[[float], str]) -> str:
-        values = [case[key] for case in cases if case[key]]
-        return unit(geometric_mean(values)) if values else units.UNKNOWN
-
-    return [mean("seconds", units.seconds), mean("tokens_per_second", units.count), mean("mfu", units.percent)]
 
 
 def _counted(rows: Iterable[Row]) -> str:

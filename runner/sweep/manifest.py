@@ -1,37 +1,54 @@
 """sweep.json: what `resume` needs to run the rest, and to know that nothing has changed."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 import runner
-from runner.config.composer import Composer
+import runner.conf
+import runner.stages
+from runner.config.composer import Composer, unresolved
 from runner.config.overrides import Axis
 from runner.errors import InputError
+from runner.masking import REFERENCE, Secrets, leaves
 from runner.results import provenance
 from runner.results.store import FORMAT, write_json
 from runner.sweep.grid import Grid
 from runner.sweep.summary import swept_values
 
-OUR_FOLDERS = ("", "stages", "conf")
 
-
-def write_manifest(folder: Path, composer: Composer, axes: Sequence[Axis], grid: Grid) -> None:
+def write_manifest(folder: Path, composer: Composer, axes: Sequence[Axis], grid: Grid, first: DictConfig) -> None:
+    stored = [axis.masked() for axis in axes]
     configs = {file: provenance.digest(file) for file in composer.users_files_read()}
     manifest = {
         "format": FORMAT,
         "axes": swept_values(grid),
-        "overrides": [axis.override() for axis in axes if len(axis.values) == 1],
+        "overrides": [axis.override() for axis in stored if len(axis.values) == 1],
         "command": {
             "cwd": Path.cwd(),
             "config_dir": composer.config_dir,
             "config_name": composer.config_name,
-            "axes": [asdict(axis) for axis in axes],
+            "axes": [asdict(axis) for axis in stored],
         },
-        "code": {"versions": provenance.versions(), "runner": _our_digest(), "configs": configs},
+        "code": {
+            "versions": provenance.versions(),
+            "runner": _our_digest(),
+            "configs": configs,
+            "variables": _variables_read(first, composer.plan(first).secrets),
+        },
     }
     write_json(folder / "sweep.json", manifest)
+
+
+def _variables_read(first: DictConfig, secrets: Secrets) -> dict[str, str | None]:
+    """Those that settings read with `${oc.env:NAME}`. A secret may be renewed between two parts of a sweep."""
+    settings = {key: value for key, value in unresolved(first).items() if key != "hydra"}
+    read = [(key, name) for key, text in leaves(settings) for name in REFERENCE.findall(str(text))]
+    return {name: value for key, name in read if secrets.masked(value := os.environ.get(name), key) == value}
 
 
 def require_same_code(manifest: dict[str, Any], sources: dict[str, str | None]) -> None:
@@ -42,6 +59,11 @@ def require_same_code(manifest: dict[str, Any], sources: dict[str, str | None]) 
     changes = [f"{name} was {versions.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed]
     if code["runner"] != _our_digest():
         changes.append("mfu-runner's own code has changed")
+    changes += [
+        f"the variable {name} was {value} and is {os.environ.get(name, 'unset')}"
+        for name, value in code.get("variables", {}).items()
+        if os.environ.get(name) != value
+    ]
     files = code["configs"] | sources
     changes += [f"{file} has changed" for file, digest in files.items() if provenance.digest(Path(file)) != digest]
     if changes:
@@ -53,7 +75,6 @@ def refusal(cause: str) -> InputError:
 
 
 def _our_digest() -> str:
-    root = Path(runner.__file__).parent
-    # In a checkout two of the folders are symlinks, which rglob does not follow.
-    files = {file for name in OUR_FOLDERS for file in (root / name).rglob("*") if file.suffix in (".py", ".yaml")}
+    folders = [Path(package.__path__[0]) for package in (runner, runner.stages, runner.conf)]
+    files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".yaml")}
     return provenance.digest_of_all(files)

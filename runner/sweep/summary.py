@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.masking import Secrets
 from runner.report.spreadsheet import write_csv
 from runner.results.fields import field
+from runner.results.provenance import changed_files
 from runner.results.store import FORMAT, write_json, write_text
 from runner.sweep.grid import Grid, Point
 
 Row = dict[str, Any]
 
 FIGURES = ("seconds", "tokens_per_second", "flops_per_second", "mfu", "of_ceiling", "peak_memory")
-BOUND = ("soc", "min_seconds", "max_mfu")
+BOUND = ("soc", "min_seconds", "max_mfu", "fits")
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:
@@ -22,12 +24,17 @@ def read_result(folder: Path) -> dict[str, Any] | None:
     return json.loads(path.read_bytes()) if path.is_file() else None
 
 
-def read_row(sweep_folder: Path, point: Point, problem: str | None = None) -> Row:
-    """`problem` is why the point may have no finished result."""
+def read_row(sweep_folder: Path, point: Point, sources: dict[str, str | None], problem: str | None = None) -> Row:
+    """`sources` are those of the earlier points, and gain this one's. `problem` is why it may be unfinished."""
     result = read_result(sweep_folder / point.folder)
     if result is None or result["status"] == "running":
         error = {"stage": "launch", "message": problem or "The launcher's job ended before the run did."}
         result = {"status": "crashed" if result else "failed", "error": error, "cases": []}
+    elif changed := changed_files(sources, result["sources"]):
+        message = f"{', '.join(changed)} changed during the sweep. Put the first version back, then resume the sweep."
+        result |= {"status": "changed", "error": {"stage": None, "message": message}}
+    else:
+        sources |= result["sources"]
     cases = [
         {
             **{key: case.get(key) for key in ("name", "role", "status", *FIGURES)},
@@ -36,7 +43,8 @@ def read_row(sweep_folder: Path, point: Point, problem: str | None = None) -> Ro
         }
         for case in result["cases"]
     ]
-    return {**vars(point), "status": result["status"], "error": result["error"], "cases": cases}
+    overrides = Secrets().masked_arguments(point.overrides)
+    return {**vars(point), "overrides": overrides, "status": result["status"], "error": result["error"], "cases": cases}
 
 
 def swept_values(grid: Grid) -> dict[str, list[str]]:

@@ -13,9 +13,10 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from runner.config.composer import literal
-from runner.config.overrides import quote
+from runner.config.quoting import quote
 from runner.errors import RunError, describe
 from runner.isolation.pool import STOP
+from runner.masking import Secrets
 from runner.sweep.display import SweepDisplay
 from runner.sweep.grid import Grid, Point
 from runner.sweep.summary import Row, read_row
@@ -37,6 +38,8 @@ class PointSweeper(Sweeper):
     def __init__(self, grid: Grid, folder: Path, display: SweepDisplay) -> None:
         self.grid, self.folder, self.display = grid, folder, display
         self.rows: dict[int, Row] = {}
+        self.sources: dict[str, str | None] = {}
+        """The digest of each of the user's files, as the first point to load it found it."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self.config, self.hydra_context, self.task = config, hydra_context, task_function
@@ -58,17 +61,21 @@ class PointSweeper(Sweeper):
         while not STOP.is_set() and (batch := list(islice(waiting, self.batch_size))):
             launched += zip(batch, self._launch_batch(batch), strict=True)
             running = self.task.running if isinstance(self.task, LocalTask) else set()
-            yield from (read_row(self.folder, *entry) for entry in launched if entry[0].folder not in running)
+            yield from (self.read_row(*entry) for entry in launched if entry[0].folder not in running)
             launched = [entry for entry in launched if entry[0].folder in running]
         if isinstance(self.task, LocalTask):
             self.task.wait_until_at_most(0)
-        yield from (read_row(self.folder, *entry) for entry in launched)
+        yield from (self.read_row(*entry) for entry in launched)
+
+    def read_row(self, point: Point, problem: str | None = None) -> Row:
+        problem = problem and Secrets().learn_arguments(point.overrides).mask(problem)
+        return read_row(self.folder, point, self.sources, problem)
 
     def _launch_batch(self, batch: list[Point]) -> list[str | None]:
         """For each point, what kept the launcher from running it."""
         assert self.launcher
-        where = f"hydra.sweep.dir={quote(literal(str(self.folder)))}"
-        jobs = [[*point.overrides, where, f"hydra.sweep.subdir={quote(point.folder)}"] for point in batch]
+        where = [f"hydra.sweep.dir={quote(literal(str(self.folder)))}", "hydra.output_subdir=null"]
+        jobs = [[*point.overrides, *where, f"hydra.sweep.subdir={quote(point.folder)}"] for point in batch]
         try:
             returned = self.launcher.launch(jobs, initial_job_idx=batch[0].index)
         except Exception as error:

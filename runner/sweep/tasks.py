@@ -11,8 +11,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.config.composer import plain
-from runner.config.plan import make_plan
+from runner.config.composer import checked_plan, plain
+from runner.config.hydra_files import save_configs, typed_overrides
 from runner.devices.soc import Soc
 from runner.errors import RunError
 from runner.isolation.ledger import claim
@@ -37,26 +37,29 @@ class Task:
     """It is pickled to other hosts."""
 
     presets: list[Soc]
+    hydra_subfolder: str | None
 
     def __call__(self, config: DictConfig) -> None:
         run_with_report(*self.prepare(config), Silence())
 
     def prepare(self, config: DictConfig) -> tuple[Job, list[str]]:
         hydra = HydraConfig.get()
-        plan = make_plan(plain(config), self.presets)
+        overrides = typed_overrides(hydra)
+        plan = checked_plan(config, plain(config), overrides, self.presets)
         folder = Path(hydra.runtime.output_dir)
         claim(folder)
+        save_configs(config, folder, self.hydra_subfolder, plan.secrets)
         if folder.name == PROBE:
             plan = replace(plan, stages={}, limits=replace(plan.limits, repeats=1))
         job = Job(plan, folder, sweep_folder=Path(hydra.sweep.dir), exported=dict(os.environ))
-        return job, list(hydra.overrides.task)
+        return job, overrides
 
 
 class LocalTask(Task):
     """On this host. With several devices it gives the point to a free one, and returns once another is free."""
 
-    def __init__(self, presets: list[Soc], listener: Callable[[str], Listener]) -> None:
-        super().__init__(presets)
+    def __init__(self, presets: list[Soc], hydra_subfolder: str | None, listener: Callable[[str], Listener]) -> None:
+        super().__init__(presets, hydra_subfolder)
         self._listener = listener
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._busy: dict[int, tuple[str, Future[Any]]] = {}

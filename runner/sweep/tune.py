@@ -1,26 +1,28 @@
 """Search a grid for the best throughput with Optuna, measure the winner again, and write it as an experiment."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any
 
 import yaml
 
 from runner.conf import GROUPS
-from runner.config.composer import Composer, literal
+from runner.config.composer import Composer, as_config
 from runner.errors import InputError
 from runner.isolation.pool import STOP
 from runner.report import units
+from runner.report.sweep_analysis import is_like_work
 from runner.results.store import write_text
 from runner.sweep.display import label
 from runner.sweep.grid import Point
-from runner.sweep.summary import Row, set_aside
+from runner.sweep.summary import Row, read_result, set_aside
 from runner.sweep.sweeper import PointSweeper
 
 WINNERS_REPEATS = 3
 RANDOM_SHARE = 1 / 3
 MOST_DUPLICATES_IN_A_ROW = 20
+DECIDE_ON_A_STAND_IN = ("device", "experiment", "workload", "workload.on_cpu")
 
 
 def require_optuna() -> Any:
@@ -31,18 +33,28 @@ def require_optuna() -> Any:
     return optuna
 
 
+@dataclass
+class Verdict:
+    text: str
+    has_winner: bool = False
+
+
 def throughput(row: Row) -> float:
-    """Tokens/s, or else FLOP/s. A point that failed, which an inaccurate one does, has none."""
+    """Tokens/s, or else FLOP/s. A stand-in has none, nor has a point that failed, which an inaccurate one does."""
     cases = row["cases"] if row["status"] == "ok" else []
-    timed = [case for case in cases if case["seconds"]]
+    timed = [case for case in cases if case["seconds"] and case["role"] == "measured"]
     rates = [case["tokens_per_second"] or case["flops_per_second"] or 1 / case["seconds"] for case in timed]
     return geometric_mean(rates) if rates else 0.0
 
 
-def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> str | None:
-    """What to tell the user about the winner, if there is one."""
+def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> Verdict:
+    may_be_measured_later = any(axis.key in DECIDE_ON_A_STAND_IN for axis in sweeper.grid.swept)
     for point in _suggestions(sweeper, min(trials, sweeper.grid.size), seed):
         sweeper.run_points([point])
+        if _has_stand_in(sweeper.rows.values()) and not may_be_measured_later:
+            break
+    if obstacle := _why_no_winner(sweeper):
+        return Verdict(f"No winner: {obstacle}")
     for row in sorted(sweeper.rows.values(), key=throughput, reverse=True):
         if STOP.is_set() or not throughput(row):
             break
@@ -61,7 +73,27 @@ def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> s
             case = next(case for case in confirmed["cases"] if case["seconds"])
             rate = f", {units.count(case['tokens_per_second'])} tokens/s" if case["tokens_per_second"] else ""
             measured = f"{case['name']}, measured again: {units.seconds(case['seconds'])} a step{rate}"
-            return f"Winner: {label(row)}\n{measured}\nIts experiment: {path}"
+            return Verdict(f"Winner: {label(row)}\n{measured}\nIts experiment: {path}", has_winner=True)
+        if confirmed["status"] == "changed":
+            return Verdict(f"No winner: {confirmed['error']['message']}")
+    return Verdict("No point ran well, so there is no winner.")
+
+
+def _has_stand_in(rows: Iterable[Row]) -> bool:
+    return any(case["role"] == "stand_in" for row in rows for case in row["cases"])
+
+
+def _why_no_winner(sweeper: PointSweeper) -> str | None:
+    rows = list(sweeper.rows.values())
+    rivals = [row for row in rows if throughput(row)]
+    if changed := next((row for row in rows if row["status"] == "changed"), None):
+        return str(changed["error"]["message"])
+    if not rivals and _has_stand_in(rows):
+        return "only a stand-in can be timed here. Tune on an accelerator, or add workload.on_cpu=full."
+    timed = [case for row in rivals for case in row["cases"] if case["seconds"]]
+    is_by_rate = all(case["tokens_per_second"] or case["flops_per_second"] for case in timed)
+    if not is_like_work([read_result(sweeper.folder / row["folder"]) or {} for row in rivals], at_any_size=is_by_rate):
+        return "the points do unlike work, so the fastest is only the smallest. Tune one model, with the flops stage."
     return None
 
 
@@ -99,7 +131,8 @@ def _as_experiment(composer: Composer, point: Point) -> str:
     plain = composer.settings_of(composer.compose([f"{group}='{option}'" for group, option in choices.items()]))
     del wanted["sweep"]
     defaults = [{f"override /{group}": option} for group, option in choices.items()]
-    content = {"defaults": defaults, **literal(_difference(wanted, plain))}
+    secrets, changes = composer.plan(config).secrets, _difference(wanted, plain)
+    content = {"defaults": defaults, **as_config(secrets.masked(changes), secrets.keys_masked(changes))}
     return "# @package _global_\n" + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 

@@ -13,8 +13,10 @@ from rich.text import Text
 from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.errors import InputError, RunError
+from runner.results.outputs import require_no_measurement, write_output
 from runner.scratch import scratch_folder
 from runner.stages.workload.operators import OperatorWorkload, Selected, as_yaml
+from runner.verbs import users_path
 
 EXPORT_STAGE = "runner.stages.workload.operators.export.ShapeExport"
 WIDTH_OF_A_PIPE = 160
@@ -26,7 +28,9 @@ def main(argv: list[str]) -> int:
         "words", nargs="*", metavar="NAME|KEY=VALUE", help="operators or families, and settings as for a run"
     )
     parser.add_argument("--format", choices=("table", "yaml"), default="table", help="the YAML is also a shape file")
-    parser.add_argument("--export", type=Path, metavar="FILE", help="write the shapes of the model in workload=...")
+    parser.add_argument(
+        "--export", type=users_path, metavar="FILE", help="write the shapes of the model in workload=..."
+    )
     parser.add_argument("--config-dir", type=Path, help="a folder of your own YAML")
     options = parser.parse_intermixed_args(argv)
     overrides = [word for word in options.words if "=" in word]
@@ -76,12 +80,12 @@ def export(file: Path, overrides: list[str], config_dir: Path | None) -> None:
 
     if not any(word.startswith(("workload=", "+experiment=")) for word in overrides):
         raise InputError("--export needs a model, such as workload=llama_1b.")
+    require_no_measurement(file)
     with scratch_folder() as folder:
         stages = ["pipeline=[workload,custom_ops,shapes]", f"+shapes._target_={EXPORT_STAGE}"]
         result = api.run([*overrides, *stages], folder, config_dir)
         if error := result["error"]:
             raise (InputError if error.get("bad_input") else RunError)(error["message"])
         stage = result["stages"][-1]
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(Path(folder, stage["folder"], stage["facts"]["file"]).read_bytes())
+        write_output(file, Path(folder, stage["folder"], stage["facts"]["file"]).read_text("utf-8"))
     print(f"{file}: {stage['facts']['shapes']:,} shapes of {stage['facts']['operators']:,} operators")

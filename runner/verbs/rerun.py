@@ -6,11 +6,12 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import OmegaConf, open_dict
+from omegaconf import MISSING, OmegaConf, open_dict
 
-from runner.config.composer import Composer, literal
+from runner.config.composer import Composer, as_config, unresolved
 from runner.errors import InputError, unknown
 from runner.launch import launch
+from runner.masking import leaves
 from runner.results.fields import flattened
 from runner.results.reader import open_stored
 
@@ -32,14 +33,19 @@ def main(argv: list[str]) -> int:
     config.hydra.mode = RunMode.RUN
     chosen = {axis.key for axis in axes if axis.is_group} | {"hydra"}
     with open_dict(config), composer.clear_errors():
-        for key, stored in literal(result["config"]).items():
+        for key, stored in as_config(result["config"], result.get("masked") or []).items():
             if key not in chosen:
                 config[key] = stored
         for axis in axes:
             if axis.key not in chosen and not axis.key.startswith("hydra"):
                 value = OverridesParser.create().parse_override(axis.override()).value()
                 OmegaConf.update(config, axis.key, value, force_add=True)
-    return launch(composer, config, [*result["overrides"], *args.overrides])
+    if missing := [
+        key for key, value in leaves(unresolved(config)) if value == MISSING and key in (result.get("masked") or [])
+    ]:
+        raise InputError(f"Secrets are not stored. Give them again: add {' '.join(f'{key}=...' for key in missing)}")
+    composer.check_hydras_settings(config)
+    return launch(composer, config, axes, [*result["overrides"], *args.overrides])
 
 
 def _stored_result(path: Path, point: str | None) -> dict[str, Any]:

@@ -9,4 +9,6 @@ from runner.sweep.resume import resume_sweep
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m runner resume", description=__doc__)
     parser.add_argument("path", type=Path, help="the sweep's folder")
-    return resume_sweep(parser.parse_args(argv).path)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a new timeout, or a secret that was typed")
+    options = parser.parse_args(argv)
+    return resume_sweep(options.path, options.overrides)

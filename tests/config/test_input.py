@@ -7,7 +7,7 @@ import pytest
 from runner import conf
 from runner.__main__ import main
 from runner.config.composer import Composer
-from runner.config.plan import build_section, make_plan
+from runner.config.plan import build_section
 from runner.config.source import yaml_files
 from runner.config.yaml_files import read_yaml
 from runner.devices.soc import Soc
@@ -16,8 +16,8 @@ from runner.errors import InputError
 
 def plan_of(*overrides, config_dir=None):
     composer = Composer(config_dir)
-    config = composer.compose([axis.override() for axis in composer.axes(overrides)])
-    return make_plan(composer.settings_of(config), composer.presets)
+    axes = composer.axes(overrides)
+    return composer.plan(composer.compose([axis.override() for axis in axes]), axes)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,35 @@ def plan_of(*overrides, config_dir=None):
         ("-m seed=range(1000) workload.seq=range(1,1001)", "more points than the limit"),
         ("-m seed=range(1000000000000)", "more points than the limit"),
         ("-m workload.batch=1,2,0", "With workload.batch=0"),
+        ("hydra.run.dir=r_${workload.bacth}", "workload.bacth"),
+        ("hydra.run.dir=${oc.env:MFU_NOT_SET}", "MFU_NOT_SET"),
+        ("hydra.run.dir=${nowhere:1}", "nowhere"),
+        ("hydra.run.dir=${hydra.run.dir}", "hydra.run.dir"),
+        ("hydra.run.dir=null", "hydra.run.dir"),
+        ("hydra.run.dir=", "must name a folder"),
+        ("hydra.run.dir=${workload}", "hydra.run.dir"),
+        ("hydra.job.name=${nowhere}", "nowhere"),
+        ("hydra.output_subdir=${nowhere}", "nowhere"),
+        ("hydra.mode=${nowhere}", "nowhere"),
+        ("+hydra.job.env_set.A=${nowhere}", "nowhere"),
+        ("-m seed=1,2 hydra.sweep.dir=s_${workload.bacth}", "workload.bacth"),
+        ("-m seed=1,2 hydra.sweeper.max_batch_size=${nowhere}", "nowhere"),
+        ("-m seed=1,2 hydra.sweeper._target_=${nowhere}", "nowhere"),
+        ("-m +hydra.sweeper.params={seed:1}", "hydra.sweeper.params"),
+        ("workload.name={名:1}", "only be set in a YAML file"),
+        ("workload.config.名=1", "only be set in a YAML file"),
+        ("workload.config.sizes=[1\uff0c2]", "full-width comma"),
+        ("workload.config.sizes=[中,2", "put it in quotes"),
+        ("compile.cache=cold pipeline=[workload,flops]", "the stage 'compile' is not in the pipeline"),
+        ("custom_ops=fused pipeline=[workload,flops] --cfg job", "the stage 'custom_ops' is not in the pipeline"),
+        ("benchmark={iters:3} pipeline=[workload]", "the stage 'benchmark' is not in the pipeline"),
+        ("+probe._target_=tests.sample_code.Probe", "the stage 'probe' is not in the pipeline"),
+        ("-m custom_ops=default,fused pipeline=[workload,flops,benchmark]", "custom_ops would have no effect"),
+        ("-m seed=1,2 flops.where=meta pipeline=[workload]", "flops.where would have no effect"),
+        ("-m pipeline=[workload,flops],[workload] flops.where=meta,device", "pipeline of every point"),
+        ("-m pipeline=[workload],[workload,flops] flops.where=meta,device", "pipeline of every point"),
+        ("+experiment=tune pipeline=[workload,benchmark]", "add '~compile.strategy'"),
+        ("-m +experiment=mfu_910b,tune", "experiment=tune has other axes"),
         ("-m soc=910b2,910b9", "With soc=910b9"),
         ("-m seed=1,2 workload.batch=1,2,4 sweep.paired=[seed,workload.batch]", "equally many"),
     ],
@@ -105,6 +134,61 @@ def test_values_mean_what_was_typed():
     workload = workload.stages["workload"]
     assert (workload.model, workload.checkpointing, workload.name) == (path, False, "910_9391")
     assert plan_of("workload.config.vocab_size=128_256").stages["workload"].config["vocab_size"] == 128256
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("[中文,3,false]", ["中文", 3, False]),
+        ("[ 中 文 , 'a,b', null, 1.5]", ["中 文", "a,b", None, 1.5]),
+        ("{label:中文}", {"label": "中文"}),
+        (
+            "{a:{b:[é,[2,~/x]]},c:http://例.cn:80/,d:${seed}}",
+            {"a": {"b": ["é", [2, "~/x"]]}, "c": "http://例.cn:80/", "d": 0},
+        ),
+        ("[910_9391,3]", ["910_9391", 3]),
+        ("{chip:910_9391,n:1_000}", {"chip": "910_9391", "n": 1000}),
+        ("${seed}号", "0号"),
+        ("你好，世界", "你好，世界"),
+        ("it's", "it's"),
+        ("a=b#c&d[0]", "a=b#c&d[0]"),
+        (r"a\,b", "a,b"),
+        ("{name}_x", "{name}_x"),
+        ("{}", {}),
+        ("", ""),
+    ],
+)
+def test_text_in_a_list_or_mapping_leaves_its_neighbours_their_types(typed, meant):
+    plan = plan_of("workload=callable", "workload.target=m:f", f"workload.arguments.v={typed}")
+    assert repr(plan.stages["workload"].arguments["v"]) == repr(meant)
+
+
+@pytest.mark.parametrize(
+    ("typed", "labels"),
+    [
+        ("m.py:kv,模型.py:a b", ["m.py:kv", "模型.py:a b"]),
+        ("choice(中,2)", ["中", "2"]),
+        ("it's,'a,b'", ["it's", "a,b"]),
+    ],
+)
+def test_swept_values_are_labelled_as_typed(typed, labels):
+    (axis,) = Composer().axes([f"workload.target={typed}"])
+    assert [axis.label(position) for position in range(2)] == labels
+
+
+def test_an_experiments_own_settings_may_belong_to_stages_that_are_left_out():
+    assert list(plan_of("+experiment=mfu_910b", "pipeline=[workload,flops]").stages) == ["workload", "flops"]
+
+
+@pytest.mark.parametrize(
+    "files", [{"mine": "mine"}, {"mine": "other", "other": "mine"}, {"mine": "mfu_910b", "mfu_910b": "mfu_910b"}]
+)
+def test_defaults_that_lead_back_to_their_own_file_are_named(tmp_path, files):
+    (tmp_path / "experiment").mkdir()
+    for name, base in files.items():
+        (tmp_path / f"experiment/{name}.yaml").write_text(f"defaults: [{base}]\nseed: 1\n")
+    with pytest.raises(InputError, match=r"lists itself under `defaults`.*mine\.yaml"):
+        plan_of("+experiment=mine", config_dir=tmp_path)
 
 
 CLEAN = "defaults:\n  - override /soc: '910_9391'\n  - override /dtype: fp16\nworkload:\n  batch: 3\n"
@@ -163,6 +247,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("benchmark:\n  iters: 9\n warmup: 1\n", "line 3"),
         ("", "must hold `key: value` lines"),
         ("seed:\u00a03\n", "line 1, has a full-width or no-break space"),
+        ("defaults: mfu_910b\n", "`defaults` is a list"),
+        ("defaults: [1]\n", "defaults"),
+        ("seed: ${seed}\n", "seed"),
         ("- a\n", "must hold `key: value` lines"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 1"),
         (BOMB, "once its aliases are expanded"),

@@ -4,7 +4,7 @@ import sys
 
 from tests.sample_code import LINEAR, PROBE
 
-TIMED = ("benchmark.warmup=1", "benchmark.iters=3", "benchmark.metrics=[latency]", "compile.backend=aot_eager")
+TIMED = ("benchmark.warmup=1", "benchmark.iters=3", "benchmark.metrics=[latency]")
 # Two 16 x 16 layers on 4 rows: forward, both weight gradients, and the second layer's input gradient.
 FLOPS_OF_A_RANK = 5 * 2 * 4 * 16 * 16
 
@@ -20,10 +20,10 @@ def check_two_ranks(result):
 
 def test_ddp_and_fsdp2_on_two_gloo_ranks_and_a_rank_that_dies(run_command):
     settings = ("device=cpu", *LINEAR, *TIMED, *PROBE, "workload.step=train", "distributed.ranks=2")
-    pipeline = "pipeline=[workload,probe,flops,compile,benchmark]"
+    compiled = ("pipeline=[workload,probe,flops,compile,benchmark]", "compile.backend=aot_eager")
     axes = ("distributed.strategy=ddp,fsdp2,ddp", "probe.then=nothing,nothing,SIGSEGV")
     paired = "sweep.paired=[distributed.strategy,probe.then]"
-    outcome = run_command("-m", *settings, pipeline, "probe.after_changes=0", "probe.only_rank=1", *axes, paired)
+    outcome = run_command("-m", *settings, *compiled, "probe.after_changes=0", "probe.only_rank=1", *axes, paired)
     ddp, fsdp2, dead = (json.loads(path.read_text()) for path in sorted(outcome.folder.glob("*/result.json")))
     assert dead["status"] == "crashed"
     assert dead["error"]["message"].startswith("Rank 1 was killed by SIGSEGV")

@@ -123,7 +123,8 @@ def test_two_whole_pipelines_in_one_process(run_here):
 @pytest.mark.parametrize("kept", ["inductor", "custom_ops", "flops", "compile", "benchmark"])
 def test_any_stage_works_with_the_workload_alone(run_here, kept):
     pipeline = "[inductor,workload]" if kept == "inductor" else f"[workload,{kept}]"
-    outcome = run_here(*LINEAR, *QUICK, "compile.backend=aot_eager", f"pipeline={pipeline}")
+    quickly = {"compile": ["compile.backend=aot_eager"], "benchmark": QUICK}.get(kept, [])
+    outcome = run_here(*LINEAR, *quickly, f"pipeline={pipeline}")
     assert outcome.result["status"] == "ok"
     assert (outcome.case["flops"] is not None, outcome.case["seconds"] is not None) == (
         kept == "flops",

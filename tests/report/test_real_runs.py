@@ -32,9 +32,10 @@ def build(device, dtype, width):
 def test_a_real_run_fits_the_schema_and_explains_itself(run_here, tmp_path, capsys):
     (tmp_path / "broken_graph.py").write_text(MODEL)
     common = ["workload=callable", f"workload.target={tmp_path}/broken_graph.py:build", "dtype=fp32", "soc=h200"]
-    common += ["benchmark.warmup=1", "benchmark.iters=3", "compile.strategy=whole", "compile.check=false"]
+    common += ["benchmark.warmup=1", "benchmark.iters=3"]
+    compiling = ["compile.backend=aot_eager", "compile.strategy=whole", "compile.check=false"]
     eager = run_here(*common, "workload.arguments.width=16", "pipeline=[workload,flops,benchmark]")
-    broken = run_here(*common, "workload.arguments.width=32", "compile.backend=aot_eager")
+    broken = run_here(*common, "workload.arguments.width=32", *compiling)
     for outcome in (eager, broken):
         assert outcome.result["status"] == "ok"
         jsonschema.validate(outcome.result, schema("result"))

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from runner.report import units
 from runner.report.terminal import print_run
-from tests.results.samples import case, compiled, count, five, operator, profiled_case, result
+from tests.results.samples import case, compiled, count, five, operator, profiled_case, result, write_run
 
 
 def printed(*cases, **fields):
@@ -82,3 +82,11 @@ def test_a_suite_shows_the_metrics_asked_for():
 )
 def test_units(unit, value, text):
     assert unit(value) == text
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "ascii"])
+def test_a_terminal_that_lacks_a_sign_gets_plain_ones(run_command, tmp_path, encoding):
+    run = write_run(tmp_path / "run", case(seconds=five(2e-5)))
+    output = run_command("compare", run, run, env={"PYTHONIOENCODING": encoding}).output
+    assert "20.0 us" in output
+    assert "\\" not in output

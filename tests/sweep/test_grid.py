@@ -4,7 +4,8 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config.overrides import Axis, quote
+from runner.config.overrides import Axis
+from runner.config.quoting import quote
 from runner.sweep.grid import Grid
 
 

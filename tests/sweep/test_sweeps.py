@@ -131,3 +131,11 @@ def test_tuning_picks_the_fastest_point_that_works_and_writes_it_as_an_experimen
     assert len(measured["cases"][0]["seconds"]["repeats"]) == 3
     shown = run_command("--config-dir", outcome.folder, "+experiment=tuned", "--cfg", "job")
     assert yaml.safe_load(shown.output)["workload"] == measured["config"]["workload"]
+
+
+def test_resume_tries_a_point_that_timed_out_again(run_command):
+    outcome = run_command(*BASE, "probe.then=hang_once,nothing", "timeout=3")
+    assert (points_of(outcome.folder)[0]["status"], "runner resume" in outcome.output) == ("timeout", True)
+    assert "start a new sweep" in run_command("resume", outcome.folder, "seed=1").output
+    assert run_command("resume", outcome.folder, "timeout=600").exit_status == 0
+    assert results_of(outcome.folder)[0]["config"]["timeout"] == 600

@@ -37,7 +37,9 @@ def run_ops(run_here, write, tmp_path):
                     return lambda x: {calls}, (torch.randn(6, 8, device=device, dtype=dtype, requires_grad=True),)
             """)
             workload = ["workload=callable", f"workload.target={file}:build"]
-        fixed = ["workload.step=backward", "dtype=fp32", "custom_ops=mine", f"pipeline=[{stages}]"]
-        return run_here(*workload, *fixed, "compile.backend=aot_eager", *overrides, config_dir=tmp_path / "conf")
+        fixed = ["workload.step=backward", "dtype=fp32", f"pipeline=[{stages}]"]
+        fixed += ["custom_ops=mine"] if "custom_ops" in stages else []
+        fixed += ["compile.backend=aot_eager"] if "compile" in stages else []
+        return run_here(*workload, *fixed, *overrides, config_dir=tmp_path / "conf")
 
     return run

@@ -30,10 +30,10 @@ def run_model(run_here, monkeypatch):
             monkeypatch.setattr(references, name, size)
 
     def run(*overrides, provider="fused", stages="workload,custom_ops,compile"):
-        outcome = run_here(
-            f"device={DEVICE}", *SIZES, "workload.step=backward", f"custom_ops={provider}", "custom_ops.fuse_from=1",
-            f"pipeline=[{stages}]", f"compile.backend={BACKEND}", *overrides,
-        )  # fmt: skip
+        fixed = [f"device={DEVICE}", *SIZES, "workload.step=backward", f"pipeline=[{stages}]"]
+        fixed += [f"custom_ops={provider}", "custom_ops.fuse_from=1"] if "custom_ops" in stages else []
+        fixed += [f"compile.backend={BACKEND}"] if "compile" in stages else []
+        outcome = run_here(*fixed, *overrides)
         assert outcome.exit_status == 0, outcome.result["error"] or outcome.case["reason"]
         assert outcome.result["teardown"]["leaks"] == []
         return outcome
