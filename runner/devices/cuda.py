@@ -96,7 +96,7 @@ class Cuda(Accelerator):
             "energy_joules": lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3,
             "clock_hz": lambda nvml, card: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM) * 1e6,
             "power_watts": lambda nvml, card: nvml.nvmlDeviceGetPowerUsage(card) / 1e3,
-            "throttling": lambda nvml, card: _throttling(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)),
+            "throttling": lambda nvml, card: _throttling(nvml.nvmlDeviceGetCurrentClocksEventReasons(card)),
             "other_processes": lambda nvml, card: _others(nvml.nvmlDeviceGetComputeRunningProcesses(card)),
         }
         return {key: answer for key, question in questions.items() if (answer := self._ask(question)) is not None}
@@ -114,10 +114,10 @@ class Cuda(Accelerator):
         return None
 
     def _ask(self, question: Callable[[Any, Any], Any]) -> Any:
-        """None where the card or the container does not tell."""
+        """None where the card or the container does not tell, or this release of the bindings lacks the call."""
         if self._nvml:
             nvml, card = self._nvml
-            with suppress(nvml.NVMLError):
+            with suppress(nvml.NVMLError, AttributeError):
                 return question(nvml, card)
         return None
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,14 @@ from runner.errors import RunError
 )
 def test_kernel_kinds(name, kind):
     assert kernel_kind(name) == kind
+
+
+@pytest.mark.parametrize(("has_call", "expected"), [(True, {"throttling": ["power cap"]}), (False, {})])
+def test_throttling_comes_from_the_event_reasons_where_the_bindings_have_them(has_call, expected):
+    calls = {"nvmlDeviceGetCurrentClocksEventReasons": lambda card: 0x05} if has_call else {}
+    card = Cuda()
+    card._nvml = (SimpleNamespace(NVMLError=OSError, **calls), None)
+    assert card.telemetry() == expected
 
 
 @pytest.mark.cuda
