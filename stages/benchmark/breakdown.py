@@ -12,11 +12,13 @@ MOST_ROWS = 30
 # In this order: attention's kernels and fused collectives also carry the words of a matrix product.
 WORDS = {
     "communication": re.compile(r"c10d|gloo:|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),
-    "attention": re.compile(r"attention|attn"),
+    "attention": re.compile(r"(attention|attn)(?!_(inputs?|outputs?|proj|norm|mask|bias))"),
     "matmul": re.compile(r"matmul|gemm|convolution|conv\dd|addmv|rnn|(::|_)(add|b|addb|baddb)?mm(_|$)|::(mv|v?dot)$"),
 }
 # Inductor names a fused kernel after the operators around it, though it holds only their elementwise parts.
 ELEMENTWISE = re.compile(r"^(triton_(poi|red|per|unk)|cpp)_fused")
+# The operators that `scaled_dot_product_attention` comes down to. A custom op keeps its own row, whatever its name.
+ATTENTION_KERNELS = re.compile(r"aten::_(scaled_dot_product|flash|efficient|cudnn)\w*attention\w*|npu::\w*attention\w*")
 
 
 @cache
@@ -79,7 +81,7 @@ def break_down(kernels: Sequence[Kernel], step_seconds: float, counted: dict[str
 
 def _as_counted(operator: str, counted: dict[str, Facts]) -> str:
     """The count has one name for attention, whichever kernel serves it."""
-    if operator in counted or "attention" not in operator:
+    if operator in counted or not ATTENTION_KERNELS.fullmatch(operator):
         return operator
     name = "aten::scaled_dot_product_attention" + ("_backward" if re.search("backward|grad", operator) else "")
     return name if name in counted else operator

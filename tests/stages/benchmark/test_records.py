@@ -119,3 +119,19 @@ def test_the_monitor_reads_a_device_from_its_thread():
         "power_watts": None,
         "other_processes": None,
     }
+
+
+def test_only_the_kernels_of_attention_are_booked_as_attention():
+    kernels = [
+        Kernel("flash_fwd", 0, 5, "aten::_scaled_dot_product_cudnn_attention", 1),
+        Kernel("gemm", 5, 2, "mfu_runner::attention_inputs", 2),
+        Kernel("mfu_runner::attention_inputs_backward", 7, 1, "mfu_runner::attention_inputs_backward", 3),
+    ]
+    counted = {"aten::scaled_dot_product_attention" + end: {"calls": 1, "flops": 80} for end in ("", "_backward")}
+    profile = break_down(kernels, 8, counted)
+    assert [(row["name"], row["seconds"], row["flops"]) for row in profile["operators"]] == [
+        ("aten::scaled_dot_product_attention", 5, 80),
+        ("mfu_runner::attention_inputs", 2, None),
+        ("mfu_runner::attention_inputs_backward", 1, None),
+    ]
+    assert profile["split"]["attention"] == 5
