@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from runner.devices.dtypes import short_name
 from runner.errors import InputError, require_range
 from runner.pipeline import Case, Run, UndoLog
 from runner.stages.workload.base import Workload
@@ -53,6 +54,8 @@ class HfWorkload(Workload):
             raise InputError("workload.model cannot replace a preset's model_type. Use workload=hf workload.model=...")
         if self.pretrained and not self.model:
             raise InputError("workload.pretrained needs workload.model, to say whose weights.")
+        for config in (self.config, self.stand_in.config if self.stand_in else {}):
+            _refuse_dtype(config, "workload.config")
         require_range("workload.batch", self.batch, 1, MOST_TOKENS)
         require_range("workload.seq", self.seq, 2 if self.step == "decode" else 1, MOST_TOKENS)
         require_range("workload.batch times workload.seq", self.batch * (self.seq or 1), 1, MOST_TOKENS)
@@ -81,3 +84,11 @@ class HfWorkload(Workload):
             make_case(f"{name} stand-in", small, "stand_in", run, folder),
             make_case(name, self, "bound_only", run, folder),
         ]
+
+
+def _refuse_dtype(fields: dict[str, Any], path: str) -> None:
+    for key, value in fields.items():
+        if key in ("dtype", "torch_dtype"):
+            raise InputError(f"{path}.{key} has no effect, as the run's dtype decides. Use dtype={short_name(value)}.")
+        if isinstance(value, dict):
+            _refuse_dtype(value, f"{path}.{key}")

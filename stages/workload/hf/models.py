@@ -1,6 +1,7 @@
 """From a name to a transformers config and the class that builds it."""
 
 import copy
+import inspect
 import json
 import re
 from contextlib import suppress
@@ -20,9 +21,16 @@ USUAL_TASKS = (
     *("IMAGE_CLASSIFICATION", "CTC", "AUDIO_CLASSIFICATION", "VIDEO_CLASSIFICATION", "IMAGE_TEXT_TO_TEXT"),
 )
 REMOTE_TASKS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
-# Each of these is a Python object to build, even on meta.
-COUNTS = re.compile(r"(n|num|num_hidden|num_decoder|encoder|decoder)_layers?|(num|num_local|n_routed)_experts")
-SIZES = re.compile(r"(hidden|intermediate|vocab|image|patch)_size|num_(attention|key_value)_heads|head_dim|d_model")
+# Each layer or expert is a Python object to build, even on meta.
+MOST_OF = {
+    re.compile(r"(n|num|num_hidden|num_decoder|encoder|decoder)_layers?"): 4096,
+    re.compile(r"(num|num_local|n_routed)_experts"): 2**16,
+    re.compile(r"(hidden|intermediate|vocab|image|patch)_size|num_(attention|key_value)_heads|head_dim|d_model"): 2**24,
+}
+READ_IF_PRESENT = re.compile(r"""(?:get|has)attr\(\s*[\w.]*config,\s*["'](\w+)""")
+TAKEN_IF_GIVEN = re.compile(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""")
+# Published configs have them at the top, and transformers moves them into `rope_parameters`.
+ROPE_FIELDS = {"rope_theta", "partial_rotary_factor"}
 
 
 def import_architecture(model_type: str) -> None:
@@ -42,6 +50,10 @@ def load_config(workload: HfWorkload) -> Any:
     changes = {base.attribute_map.get(key, key): value for key, value in workload.config.items()}
     _check_sizes(changes)
     fields = _merged(given, changes)
+    if isinstance(fields.get("rope_parameters"), dict):
+        fields["rope_parameters"] |= {
+            key: changes[key] for key in ROPE_FIELDS & changes.keys() & fields["rope_parameters"].keys()
+        }
     _fit_layer_lists(fields, base)
     try:
         return _checked(type(base).from_dict(fields))
@@ -88,15 +100,28 @@ def local_config_file(model: str) -> Path | None:
     return path / "config.json" if path.is_dir() else path if path.exists() else None
 
 
+def local_files(workload: HfWorkload) -> list[Path]:
+    """Those that say what the model is."""
+    config = local_config_file(workload.model) if workload.model else None
+    if config is None:
+        return []
+    return [config, *(sorted(config.parent.glob("*.py")) if workload.trust_remote_code else ())]
+
+
 def _given_fields(workload: HfWorkload) -> dict[str, Any]:
     file = local_config_file(str(workload.model)) or _download_config(str(workload.model))
     try:
-        fields = json.loads(read_text(file))
+        fields = json.loads(read_text(file), object_hook=_special_float)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}.") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise InputError(f"{file} has no model_type, so it is not the config of a transformers model.")
     return {**fields, "name_or_path": str(file.parent) if local_config_file(str(workload.model)) else workload.model}
+
+
+def _special_float(fields: dict[str, Any]) -> object:
+    """How transformers saves an infinity or a NaN, which JSON lacks."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def _download_config(hub_id: str) -> Path:
@@ -115,7 +140,7 @@ def _download_config(hub_id: str) -> Path:
 
 def _named_config(workload: HfWorkload) -> Any:
     fields = _given_fields(workload)
-    _check_sizes(fields)
+    _check_sizes(fields, least=-1)  # A saved config may mark a part that it lacks with 0 or -1.
     is_known = fields["model_type"] in transformers.CONFIG_MAPPING
     has_own_code = "AutoConfig" in fields.get("auto_map", {})
     if has_own_code and workload.trust_remote_code:
@@ -132,10 +157,18 @@ def _named_config(workload: HfWorkload) -> Any:
 
 def _require_known(config: Any, changes: dict[str, Any], path: str) -> None:
     for key, value in changes.items():
-        if not hasattr(config, key):
-            raise unknown("field", f"{path}.{key}", (f"{path}.{known}" for known in config.to_dict()))
-        if isinstance(value, dict) and isinstance(getattr(config, key), transformers.PretrainedConfig):
+        if not hasattr(config, key) and key not in (optional := _optional_fields(config)):
+            raise unknown("field", f"{path}.{key}", (f"{path}.{known}" for known in (*config.to_dict(), *optional)))
+        if isinstance(value, dict) and isinstance(getattr(config, key, None), transformers.PretrainedConfig):
             _require_known(getattr(config, key), value, f"{path}.{key}")
+
+
+def _optional_fields(config: Any) -> set[str]:
+    """Those that the model's source reads where a config has them, as Qwen3-MoE does `head_dim`."""
+    file = Path(inspect.getfile(type(config)))
+    models = "".join(each.read_text(encoding="utf-8") for each in file.parent.glob("modeling_*.py"))
+    found = {*READ_IF_PRESENT.findall(models), *TAKEN_IF_GIVEN.findall(file.read_text(encoding="utf-8"))}
+    return found | (ROPE_FIELDS if hasattr(config, "rope_parameters") else set())
 
 
 def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -156,13 +189,13 @@ def _fit_layer_lists(fields: dict[str, Any], base: Any) -> None:
             fields[key] = [value[layer % len(value)] for layer in range(count)]
 
 
-def _check_sizes(fields: dict[str, Any]) -> None:
+def _check_sizes(fields: dict[str, Any], least: int = 1) -> None:
     for key, value in fields.items():
         if isinstance(value, dict):
-            _check_sizes(value)
-        elif isinstance(value, int) and (COUNTS.fullmatch(key) or SIZES.fullmatch(key)):
-            least = 0 if key.endswith("experts") else 1
-            require_range(f"The model's {key}", value, least, 4096 if COUNTS.fullmatch(key) else 2**24)
+            _check_sizes(value, least)
+        elif isinstance(value, int):
+            for most in (most for names, most in MOST_OF.items() if names.fullmatch(key)):
+                require_range(f"The model's {key}", value, min(least, 0) if key.endswith("experts") else least, most)
 
 
 def _checked(config: Any) -> Any:
