@@ -88,7 +88,7 @@ class Executor:
                 status = self._note(error)
             leaks = undo.failures + watch.leaks()
             self.record["teardown"] = {"clean": not leaks, "leaks": leaks, "imports": watch.imports}
-            self.record["sources"] = provenance.user_sources()
+            self._record_sources()
             self.record["status"] = status
             self._update()
         return self.record
@@ -144,10 +144,16 @@ class Executor:
             finally:
                 entry["seconds"] = time.perf_counter() - started
                 self._blame_for_failed_cases()
+                self._record_sources()
             entry["status"] = "ok"
         if self.job.rendezvous and self.job.rendezvous.is_external:
             self._update()
             self.record["other_ranks"] = gather(self.record)[1:]
+
+    def _record_sources(self) -> None:
+        if self.run:
+            self.run.record_imported_sources()
+        self.record["sources"] = self.run.sources if self.run else provenance.user_sources()
 
     def _blame_for_failed_cases(self) -> None:
         assert self.run

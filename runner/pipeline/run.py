@@ -14,6 +14,7 @@ from runner.errors import InputError, RunError, describe, is_out_of_memory
 from runner.pipeline.case import Case
 from runner.pipeline.settings import Settings
 from runner.pipeline.undo import UndoLog
+from runner.results import provenance
 
 if TYPE_CHECKING:
     from runner.devices.base import Device
@@ -55,6 +56,16 @@ class Run:
     """`with run.importing(name): import ...`. What changes inside is recorded as an import's doing, not as a leak."""
     progress: Callable[[str], None] = log.debug
     """Says what the stage is doing now."""
+    sources: dict[str, str | None] = field(default_factory=dict)
+    """By path, the digest of each of the user's files as it was when first read."""
+
+    def record_source(self, file: Path | str) -> None:
+        """Call it on reading a local file that decides what is measured. An imported module needs no call."""
+        path = Path(file).expanduser().resolve()
+        self.sources.setdefault(str(path), provenance.digest(path))
+
+    def record_imported_sources(self) -> None:
+        self.sources = provenance.user_sources() | self.sources
 
     def add_cases(self, cases: Iterable[Case]) -> None:
         """Take this worker's share of the cases."""

@@ -71,6 +71,8 @@ class OperatorWorkload(Workload):
     def cases(self, run: Run, folder: Path) -> list[Case]:
         from runner.stages.workload.operators.cases import make_cases
 
+        if self.shape_file is not None:
+            run.record_source(self.shape_file)
         with run.importing("workload.modules") if self.modules else nullcontext():
             named = [run.settings.dtype.name] if run.settings.dtype.explicit else []
             selection = self.selection(named, large_too=run.device.is_accelerator)
