@@ -14,13 +14,14 @@ SWITCHES = (
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 )
+BACKENDS = {"cpu": "mkldnn", "cuda": "cuda", "meta": "cuda"}
 OLD_NAMES = {"tf32": "high", "bf16": "medium"}
 
 
 def matmul_precision(device: str) -> str:
     """highest, high or medium, as `torch.set_float32_matmul_precision` names them. `meta` follows CUDA's switch."""
-    backend = "mkldnn" if device == "cpu" else "cuda"
-    return OLD_NAMES.get(torch._C._get_fp32_precision_getter(backend, "matmul"), "highest")
+    backend = BACKENDS.get(device.partition(":")[0])
+    return OLD_NAMES.get(torch._C._get_fp32_precision_getter(backend, "matmul"), "highest") if backend else "highest"
 
 
 def uses_tf32(device: str) -> bool:

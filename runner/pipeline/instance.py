@@ -1,26 +1,45 @@
 """An open case: the tensors, and the step that is counted and timed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from runner.errors import RunError
+from runner.pipeline.optimizer import ScaledTraining, adamw
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def sum_of_floating_outputs(outputs: object) -> torch.Tensor:
-    sums = [output.sum() for output in tensors_in(outputs) if output.is_floating_point()]
+def sum_of_floating_outputs(outputs: object, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> torch.Tensor:
+    sums = [total(output) for output in tensors_in(outputs) if output.is_floating_point()]
     if not sums:
         raise RunError("The workload returns no floating-point tensor, so it has no loss. Use workload.step=forward.")
     return sum(sums[1:], sums[0])
+
+
+def _sum_for_fp16(output: torch.Tensor) -> torch.Tensor:
+    """The gradients of a sum overflow fp16, and those of a mean vanish in it. This lies halfway."""
+    return output.sum(dtype=torch.promote_types(output.dtype, torch.float32)) / math.sqrt(output.numel() or 1)
+
+
+def named_loss(outputs: object) -> torch.Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    return loss if isinstance(loss, torch.Tensor) else None
+
+
+def named_loss_or_sum(outputs: object, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> torch.Tensor:
+    loss = named_loss(outputs)
+    if loss is None or loss.dim():
+        return sum_of_floating_outputs(outputs if loss is None else loss, total)
+    return loss
 
 
 def _nothing(*_: object) -> None:
@@ -29,6 +48,9 @@ def _nothing(*_: object) -> None:
 
 @dataclass
 class Instance:
+    runs_own_backward: ClassVar[bool] = False
+    """Whether the workload's function is the whole step. We then add no loss, backward pass or optimizer."""
+
     module: Callable[..., Any]
     """The module or function as built. It owns the parameters."""
     call: Callable[..., Any]
@@ -47,6 +69,12 @@ class Instance:
     seed: int = 0
     on_outputs: Callable[[Any], None] = _nothing
     """Sees the outputs of every forward pass."""
+    held_inputs: list[torch.Tensor] = field(default_factory=list)
+    """Tensors that the step reads like inputs, from a closure or from inside an object."""
+    preallocated_bytes: int = 0
+    """What it holds beyond the memory that building it took, such as an input made at import."""
+    in_fp16: bool = False
+    """Fixed when it is built, so that the loss stays the same when a check widens the tensors."""
 
     @property
     def needs_gradients(self) -> bool:
@@ -61,43 +89,73 @@ class Instance:
         tensors = [*self.parameters(), *tensors_in((self.args, self.kwargs))]
         return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf}.values())
 
+    def inputs(self) -> list[torch.Tensor]:
+        """What every call must find as the first one did."""
+        trained = {id(weight) for weight in self._trained()} if self.kind == "train" else set()
+        return [each for each in (*tensors_in((self.args, self.kwargs)), *self.held_inputs) if id(each) not in trained]
+
+    @property
+    def adds_optimizer(self) -> bool:
+        return self.kind == "train" and not self.runs_own_backward
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad] or self.leaves
+
+    @cached_property
+    def _scaled_training(self) -> ScaledTraining | None:
+        return ScaledTraining(self._trained()) if self.in_fp16 and self.device != "meta" else None
+
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        # A small rate and a wide epsilon keep half-precision weights finite; NaNs would change the timing.
-        return torch.optim.AdamW(trained or self.leaves, lr=1e-5, eps=1e-6, fused=self.device != "meta")
+        return self._scaled_training.optimizer if self._scaled_training else adamw(self._trained())
 
-    def step(self) -> Any:
-        """One step. Returns the loss where there is a backward pass, else the outputs."""
-        result = self.evaluate()
-        if self.kind == "train":
-            self.optimizer.step()
-        return result
+    def step(self, inspect: Callable[[Any], None] = _nothing) -> Any:
+        """One step. Returns the loss where we run a backward pass, else the outputs."""
+        if not self.adds_optimizer:
+            return self.evaluate(inspect)
+        if self._scaled_training:
+            return self._scaled_training.step(partial(self._evaluate, inspect))
+        loss = self.evaluate(inspect)
+        self.optimizer.step()
+        return loss
 
     def evaluate(self, inspect: Callable[[Any], None] = _nothing) -> Any:
-        """The step without the optimizer. `inspect` sees the outputs; gradients stay on `leaves`."""
+        """The step without our optimizer. `inspect` sees the outputs; gradients stay on `leaves`."""
+        return self._evaluate(inspect, None)
+
+    def _evaluate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
         self.rewind()
         with ExitStack() as contexts:
             for context in self.around_step:
                 contexts.enter_context(context())
-            if not self.needs_gradients:
-                with torch.no_grad():
-                    return self._forward(inspect)
-            self._drop_gradients()
-            # The outputs are not kept through the backward pass: logits can take gigabytes.
-            loss = self.loss(self._forward(inspect))
-            loss.backward()
-            return loss.detach()
+            if self.needs_gradients:
+                return self._differentiate(inspect, loss_scale)
+            with torch.no_grad():
+                return self._forward(inspect)
+
+    def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
+        self._drop_gradients()
+        # The outputs are not kept through the backward pass: logits can take gigabytes.
+        loss = self._loss_of(self._forward(inspect))
+        (loss if loss_scale is None else loss.float() * loss_scale).backward()
+        return loss.detach()
+
+    def _loss_of(self, outputs: Any) -> torch.Tensor:
+        is_ours = self.loss in (sum_of_floating_outputs, named_loss_or_sum)
+        return named_loss_or_sum(outputs, _sum_for_fp16) if is_ours and self.in_fp16 else self.loss(outputs)
 
     def _forward(self, inspect: Callable[[Any], None]) -> Any:
         if self.autocast is None or self.device == "meta":  # torch has no autocast on meta
-            outputs = self.call(*self.args, **self.kwargs)
+            outputs = self._call()
         else:
             with torch.autocast(torch.device(self.device).type, self.autocast):
-                outputs = self.call(*self.args, **self.kwargs)
+                outputs = self._call()
         self.on_outputs(outputs)
         inspect(outputs)
         return outputs
+
+    def _call(self) -> Any:
+        return self.call(*self.args, **self.kwargs)
 
     def _drop_gradients(self) -> None:
         for leaf in self.leaves:
@@ -107,6 +165,7 @@ class Instance:
         """Drop gradients and optimizer state, and seed the random numbers again. Trained weights stay trained."""
         self._drop_gradients()
         vars(self).pop("optimizer", None)
+        vars(self).pop("_scaled_training", None)
         torch.manual_seed(self.seed)
 
     def twin(self) -> Self:

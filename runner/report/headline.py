@@ -140,7 +140,8 @@ def _bound(case: Json) -> Figures | None:
 
 def describe_work(case: Json) -> str:
     work = case.get("work") or {}
-    return ", ".join(f"{key} {work[key]}" for key in ("step", "dtype", "batch", "seq") if work.get(key) is not None)
+    keys = ("step", "dtype", "batch", "seq", "inputs")
+    return ", ".join(f"{key} {work[key]}" for key in keys if work.get(key) is not None)
 
 
 def suite_table(result: Json) -> Table:

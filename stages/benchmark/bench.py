@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -22,6 +22,7 @@ from runner.stages.benchmark.gauge import read_gauges
 from runner.stages.benchmark.recompiles import forbid_compiling, forbid_giving_up
 from runner.stages.benchmark.sampling import Sampler, Take, summarise
 from runner.stages.benchmark.telemetry import Monitor
+from runner.stages.benchmark.timed import Timed
 from runner.stages.benchmark.timers import Step
 
 if TYPE_CHECKING:
@@ -81,19 +82,20 @@ class Bench:
             self.kernel_timers = self.kernel_timers or timers.KernelTimers(device)
         device.reset_peak_memory()
         held_before = device.peak_memory()
-        with case.open(device.torch_device, "candidate") as candidate, ExitStack() as lock:
+        with case.open(device.torch_device, "candidate") as instance, ExitStack() as opened:
+            candidate = opened.enter_context(Timed(instance, device))
             with ExitStack() as beside:
-                baseline = self._open_and_check(case, plan, candidate, beside)
+                every = [candidate, *self._open_and_check(case, plan, candidate, beside)]
                 # Watching slows a step, so it covers only this first, untimed one.
                 with forbid_giving_up(), device.watch_fallbacks() as fallbacks:
-                    for instance in (candidate, *baseline):
-                        instance.step()
-                lock.enter_context(self.run.alone_on_device())
-                facts |= self._time(plan, [candidate, *baseline]) | {"cpu_fallbacks": list(fallbacks)}
+                    for timed in every:
+                        timed.first_step(is_verified=isinstance(case.recipe, Verifiable))
+                opened.enter_context(self.run.alone_on_device())
+                facts |= self._time(plan, every) | {"cpu_fallbacks": list(fallbacks)}
             if not facts["seconds"]["median"]:
                 case.skip("It launches no kernel, so it has no kernel time. Try benchmark.mode=operator.")
                 return
-            facts |= self._observe(case, plan, candidate.step, facts["seconds"], held_before)
+            facts |= self._observe(case, plan, candidate, facts["seconds"], held_before)
         case.facts |= facts
 
     def _plan(self, case: Case) -> Plan:
@@ -108,20 +110,20 @@ class Bench:
             profile=not is_operator if settings.profile is None else settings.profile,
         )
 
-    def _open_and_check(self, case: Case, plan: Plan, candidate: Instance, beside: ExitStack) -> list[Instance]:
+    def _open_and_check(self, case: Case, plan: Plan, candidate: Timed, beside: ExitStack) -> list[Timed]:
         """The baseline, if one is timed. It has tensors of its own, since either may write to its inputs."""
-        has_baseline = "latency_base" in plan.metrics
+        has_baseline, device = "latency_base" in plan.metrics, self.run.device
         if not has_baseline and not isinstance(case.recipe, Verifiable):
             return []
-        reference = beside.enter_context(case.open(candidate.device, "reference"))
+        reference = beside.enter_context(case.open(device.torch_device, "reference"))
+        baseline = [beside.enter_context(Timed(reference, device))] if has_baseline else []
         if isinstance(case.recipe, Verifiable):
-            case.facts["check"] = case.recipe.verify(reference, candidate)
-        if has_baseline:
-            return [reference]
-        beside.close()
-        return []
+            case.facts["check"] = case.recipe.verify(reference, candidate.instance)
+        if not has_baseline:
+            beside.close()
+        return baseline
 
-    def _time(self, plan: Plan, instances: Sequence[Instance]) -> Facts:
+    def _time(self, plan: Plan, instances: Sequence[Timed]) -> Facts:
         run, settings = self.run, self.settings
         agree = run.agree if run.part.ranks > 1 else None
         sampler = Sampler(plan.budget, settings.precision, settings.warmup, settings.iters, agree)
@@ -137,7 +139,7 @@ class Bench:
         ended = perf_counter()
         how = {
             "mode": plan.mode,
-            "equivalent": None if run.device.is_accelerator else timers.HOST_EQUIVALENTS.get(plan.mode),
+            "equivalent": self._equivalent(plan.mode, instances),
             "stopped": stopped,
             "warmup": warmup,
             "spent": ended - started,
@@ -150,33 +152,54 @@ class Bench:
             "telemetry": self.monitor.summary(sampling, ended),
         }
 
-    def _timer(self, mode: str, instances: Sequence[Instance]) -> Take:
-        device, steps = self.run.device, [instance.step for instance in instances]
-        if mode == "kernel" and self.kernel_timers:
-            return self.kernel_timers(steps)
-        if mode == "graph":
-            for instance in instances:
-                for group in instance.optimizer.param_groups if instance.kind == "train" else ():
-                    group["capturable"] = True
-            return timers.graph_timer(device, steps, in_lockstep=self.run.part.ranks > 1)
-        return (timers.wrapper_timer if mode == "wrapper" else timers.operator_timer)(device, steps)
+    def _equivalent(self, mode: str, instances: Sequence[Timed]) -> str | None:
+        if mode == "graph" and any(timed.inputs for timed in instances):
+            return timers.ONE_REPLAY
+        return None if self.run.device.is_accelerator else timers.HOST_EQUIVALENTS.get(mode)
 
-    def _observe(self, case: Case, plan: Plan, step: Step, seconds: Facts, held_before: int | None) -> Facts:
+    def _timer(self, mode: str, instances: Sequence[Timed]) -> Take:
+        device = self.run.device
+        steps: list[Step] = [timed.instance.step for timed in instances]
+        writes_inputs = any(timed.inputs for timed in instances)
+        timer = partial(timers.wrapper_timer if mode == "wrapper" else timers.operator_timer, device)
+        if mode == "graph":
+            for instance in (timed.instance for timed in instances):
+                for group in instance.optimizer.param_groups if instance.adds_optimizer else ():
+                    group["capturable"] = True
+            if not writes_inputs:
+                return timers.graph_timer(device, steps, in_lockstep=self.run.part.ranks > 1)
+            steps = [timed.capture() for timed in instances]
+        take = self.kernel_timers if mode == "kernel" and self.kernel_timers else timer
+        restores = [timed.inputs.restore for timed in instances]
+        return timers.restoring(take, steps, restores) if writes_inputs else take(steps)
+
+    def _observe(self, case: Case, plan: Plan, timed: Timed, seconds: Facts, held_before: int | None) -> Facts:
         """What is measured on the candidate alone, with the baseline closed."""
+        # An operator has no state but its inputs, so its check still holds.
+        check, wants_peak = not isinstance(case.recipe, Verifiable), "peak_memory" in plan.metrics
+        peak = self._last_step(timed, held_before, check) if check or wants_peak else None
         return {
-            "peak_memory": self._peak_memory(step, held_before) if "peak_memory" in plan.metrics else None,
-            "energy": self._energy(step) if "energy" in plan.metrics else None,
-            "profile": self._profile(case, plan, step, seconds) if plan.profile else None,
+            "peak_memory": peak if wants_peak else None,
+            "energy": self._step_energy(timed) if "energy" in plan.metrics else None,
+            "profile": self._profile(case, plan, timed, seconds) if plan.profile else None,
         }
 
-    def _peak_memory(self, step: Step, held_before: int | None) -> int | None:
+    def _last_step(self, timed: Timed, held_before: int | None, check: bool) -> int | None:
+        """Gives its peak memory."""
         device = self.run.device
         device.empty_cache()
         device.reset_peak_memory()
-        step()
+        timed.step(" after timing" if check else None)
         device.synchronize()
         peak = device.peak_memory()
-        return peak - held_before if peak and held_before is not None and peak > held_before else None
+        if not peak or held_before is None:
+            return None
+        own = peak - held_before + timed.instance.preallocated_bytes - timed.spare_bytes
+        return own if own > 0 else None
+
+    def _step_energy(self, timed: Timed) -> float | None:
+        joules = self._energy(timed.step)
+        return joules - (self._energy(timed.inputs.restore) or 0) if joules and timed.inputs else joules
 
     def _energy(self, step: Step) -> float | None:
         if not self.run.agree(self.monitor.tells_energy):
@@ -195,15 +218,17 @@ class Bench:
         self.run.device.synchronize()
         return calls
 
-    def _profile(self, case: Case, plan: Plan, step: Step, seconds: Facts) -> Facts | None:
+    def _profile(self, case: Case, plan: Plan, timed: Timed, seconds: Facts) -> Facts | None:
         device = self.run.device
         if plan.budget.sustain and self.settings.warmup is None:
             # The profiler's first start is slow, and the clocks would recover meanwhile.
             device.record_kernels(device.synchronize)
-            self._keep_busy(step, plan.budget.sustain / 2)
+            self._keep_busy(timed.step, plan.budget.sustain / 2)
         self.traces.append(self.folder / (f"trace_{len(self.traces)}.json" if self.traces else "trace.json"))
         self.folder.mkdir(parents=True, exist_ok=True)
-        take, walls = timers.operator_timer(device, [step]), []
+        take, walls = timers.operator_timer(device, [timed.instance.step]), []
+        timed.inputs.restore()
+        device.synchronize()
         kernels = device.record_kernels(lambda: walls.extend(take(1)[0]), self.traces[-1])
         if not kernels:
             return None

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from runner.devices.base import Device
+from runner.devices.precision import precision_restored, set_matmul_precision
 from runner.pipeline import Facts, Run
 from runner.results.store import write_json
 from runner.stages.benchmark.timers import Step, operator_timer
@@ -16,7 +17,6 @@ log = logging.getLogger(__name__)
 SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 LONG_ENOUGH_SECONDS = 0.005
 BURST_SAMPLES = 4
-# tf32 is fp32 under the matmul precision that the workload has set.
 OPERANDS = {
     "fp64": torch.float64,
     "fp32": torch.float32,
@@ -64,15 +64,17 @@ def measure_ceiling(device: Device, dtype: str) -> Facts | None:
     if dtype not in OPERANDS:
         return None
     try:
-        # A CPU may emulate the format a thousand times slower than a GPU runs it, so the size grows to suit.
-        for size in SIZES:
-            seconds, product = _fastest_layout(device, OPERANDS[dtype], size)
-            if seconds >= LONG_ENOUGH_SECONDS:
-                break
+        with precision_restored():
+            set_matmul_precision("high" if dtype == "tf32" else "highest")
+            # A CPU may emulate the format a thousand times slower than a GPU runs it, so the size grows to suit.
+            for size in SIZES:
+                seconds, product = _fastest_layout(device, OPERANDS[dtype], size)
+                if seconds >= LONG_ENOUGH_SECONDS:
+                    break
+            seconds = min(seconds, *operator_timer(device, [product])(BURST_SAMPLES)[0])
     except RuntimeError:
         log.debug("No ceiling for %s", dtype, exc_info=True)
         return None
-    seconds = min(seconds, *operator_timer(device, [product])(BURST_SAMPLES)[0])
     return {"flops": 2 * size**3 / seconds, "dtype": dtype, "size": size}
 
 

@@ -17,6 +17,7 @@ HOST_EQUIVALENTS = {
     "kernel": "wall time of a call after a cache flush: a CPU runs its kernels inside the call",
     "wrapper": "wall time of a call: a CPU launches nothing, and returns when the work is done",
 }
+ONE_REPLAY = "wall time of one replay, its launch included: the step writes to its inputs, which are restored between"
 ROW_ELEMENTS = 4096
 PROFILER_ATTEMPTS = 4
 GRAPH_SAMPLE_SECONDS = 1e-3
@@ -51,6 +52,12 @@ def operator_timer(device: Device, steps: Sequence[Step]) -> Take:
 def wrapper_timer(device: Device, steps: Sequence[Step]) -> Take:
     # Each call starts on an empty queue: a full one would make the host wait for the device.
     return wall_timer(steps, device.synchronize, _nothing)
+
+
+def restoring(timer: Callable[[Sequence[Step]], Take], steps: Sequence[Step], restores: Sequence[Step]) -> Take:
+    """Each restore is timed as a step of its own, before the step that it serves, and its time is thrown away."""
+    take = timer([call for pair in zip(restores, steps, strict=True) for call in pair])
+    return lambda count: take(count)[1::2]
 
 
 def graph_timer(device: Device, steps: Sequence[Step], *, in_lockstep: bool) -> Take:

@@ -135,12 +135,19 @@ def _observe(instance: Instance, undo: UndoLog) -> Results:
             found[name] += Sketch.of(leaf.grad)
             leaf.grad = None
 
+    def copy_gradient(name: str, gradient: torch.Tensor) -> None:
+        found[name] += Sketch.of(gradient)
+
     if instance.needs_gradients:
         names = {id(tensor): path for path, tensor in _state(instance).items()}
         for leaf in instance.leaves:
             name = GRADIENT + names[id(leaf)]
             found[name] = Sketch.zeros_like(leaf)
-            undo.defer("a gradient hook", leaf.register_post_accumulate_grad_hook(partial(keep_gradient, name)).remove)
+            if instance.runs_own_backward:  # Its optimizer needs them.
+                hook = leaf.register_hook(partial(copy_gradient, name))
+            else:
+                hook = leaf.register_post_accumulate_grad_hook(partial(keep_gradient, name))
+            undo.defer("a gradient hook", hook.remove)
     instance.reset()
     instance.evaluate(keep_outputs)
     return found
@@ -148,19 +155,21 @@ def _observe(instance: Instance, undo: UndoLog) -> Results:
 
 def _state(instance: Instance) -> dict[str, torch.Tensor]:
     parameters = dict(instance.module.named_parameters()) if isinstance(instance.module, nn.Module) else {}
-    held = tensors_by_path({"module": instance.module, "args": instance.args, **instance.kwargs})
-    return held | parameters
+    given = {"held": instance.held_inputs, "module": instance.module, "args": instance.args, **instance.kwargs}
+    return tensors_by_path(given) | parameters
 
 
 def _remember_inputs(instance: Instance) -> Callable[[], None]:
     """A step may change its inputs and buffers in place, and every form must start from the same ones."""
-    tensors = [tensor for tensor in _state(instance).values() if not isinstance(tensor, nn.Parameter)]
+    # A step with its own optimizer changes its weights too, and a fused one leaves their versions alone.
+    trains = instance.runs_own_backward and instance.kind == "train"
+    tensors = [tensor for tensor in _state(instance).values() if trains or not isinstance(tensor, nn.Parameter)]
     saved = [(tensor, tensor.detach().to("cpu", copy=True), internals.version_of(tensor)) for tensor in tensors]
 
     def restore() -> None:
         with torch.no_grad():
             for tensor, original, version in saved:
-                if internals.version_of(tensor) != version:
+                if internals.version_of(tensor) != version or (trains and tensor.requires_grad):
                     tensor.copy_(original)
 
     return restore

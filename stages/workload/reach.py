@@ -21,12 +21,12 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 Named = tuple[str, Any]
 
 
-def reachable(root: object, closed: tuple[type, ...] = ()) -> Iterator[Named]:
+def reachable(root: object, package: str = "", closed: tuple[type, ...] = ()) -> Iterator[Named]:
     """Each object once, the nearest first, with the name that it was reached by. `closed` types are not entered.
 
-    Globals and methods are followed only in the user's code: that which is not installed, or is of the root's package.
+    Globals and methods are followed only in the user's code: that which is not installed, and that of `package`.
     """
-    walker = _Walker(_package_of(root))
+    walker = _Walker(package)
     # It keeps each object alive, so that no id is used twice.
     seen, pending = {id(root): root}, deque([("", root)])
     while pending:
@@ -90,13 +90,6 @@ class _Walker:
             return False
         file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
         return package == self._package or not is_installed(file or "")
-
-
-def _package_of(root: object) -> str:
-    while isinstance(root, partial):
-        root = root.func
-    is_function = isinstance(root, FunctionType | MethodType)
-    return str(root.__module__).partition(".")[0] if is_function else ""
 
 
 def _names_in(code: CodeType) -> list[str]:

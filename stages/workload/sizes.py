@@ -3,29 +3,41 @@
 import resource
 
 import psutil
+import torch
 
 from runner.errors import RunError
 from runner.pipeline import Facts, Run
 from runner.pipeline.instance import Instance, tensors_in
 from runner.pipeline.tensors import bytes_of, storages_of
 
-# Gradients, and AdamW's two moments, each as large as the weights that are trained.
-COPIES_OF_TRAINED_WEIGHTS = {"backward": 1, "train": 3}
+# For each trained weight in fp16: a master weight, its gradient and AdamW's two moments, all in fp32.
+MASTER_STATE_BYTES = 16
 SHARE_OF_FREE_MEMORY = 0.95
 
 
-def measure(instance: Instance) -> Facts:
+def measure(instance: Instance, own_optimizer_bytes: int = 0) -> Facts:
     parameters = instance.parameters()
     weights = bytes_of(parameters)
-    trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    trained = [parameter for parameter in parameters if parameter.requires_grad and instance.needs_gradients]
+    optimizer = sum(map(_adamw_bytes, trained)) if instance.adds_optimizer else own_optimizer_bytes
     return {
         "parameters": sum(parameter.numel() for parameter in parameters),
         "parameter_bytes": weights,
-        "state_bytes": weights + trained * COPIES_OF_TRAINED_WEIGHTS.get(instance.kind, 0),
-        "input_bytes": bytes_of(tensors_in((instance.args, instance.kwargs))),
+        "state_bytes": weights + sum(parameter.nbytes for parameter in trained) + optimizer,
+        "input_bytes": bytes_of(_given(instance)),
         "cache_bytes": None,
         "output_bytes": None,
     }
+
+
+def _adamw_bytes(weight: torch.Tensor) -> int:
+    return weight.numel() * MASTER_STATE_BYTES if weight.dtype == torch.float16 else 2 * weight.nbytes
+
+
+def _given(instance: Instance) -> list[torch.Tensor]:
+    weights = set(map(id, instance.parameters()))
+    tensors = [*tensors_in((instance.args, instance.kwargs)), *instance.held_inputs]
+    return [tensor for key, tensor in {id(tensor): tensor for tensor in tensors}.items() if key not in weights]
 
 
 def size_outputs(instance: Instance, size: Facts) -> None:
@@ -33,7 +45,7 @@ def size_outputs(instance: Instance, size: Facts) -> None:
 
     The form that returns least counts, since a fused loss makes no logits.
     """
-    given = storages_of([*instance.parameters(), *tensors_in((instance.args, instance.kwargs))])
+    given = storages_of([*instance.parameters(), *_given(instance)])
 
     def note(outputs: object) -> None:
         made = bytes_of(output for output in tensors_in(outputs) if given.isdisjoint(storages_of([output])))

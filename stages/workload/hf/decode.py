@@ -39,6 +39,9 @@ def prepare_decode(instance: Instance) -> None:
             vars(layer).update(_fields(layer))
 
     instance.rewind = rewind
+    # A recurrent layer overwrites its state instead.
+    appended = {id(getattr(layer, name, None)) for layer, _ in filled for name in ("keys", "values")}
+    instance.held_inputs = [tensor for tensor in _tensors_of(own) if id(tensor) not in appended]
 
 
 def _fields(layer: object) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Seeded inputs that suit a transformers model, whatever it reads: text, images, video or sound."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ USUAL_SAMPLES = 16_000
 USUAL_FRAMES = 1024
 USUAL_IMAGE_SIZE = 224
 SAMPLES_PER_LABEL = 1600
+OTHER_MEDIA = re.compile(r"pixel_values|input_features|input_values|(vision|audio)_config")
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Inputs:
     seq: int | None
     """None for an image, which has no length to choose."""
     tokens: int | None
+    is_text_only: bool = False
+    """The model also reads images, video or sound, and gets none."""
 
 
 class InputMaker:
@@ -52,6 +56,8 @@ class InputMaker:
             raise InputError("An image model has no workload.seq. Set workload.config.image_size instead.")
         else:
             inputs = makers[main]()
+            has_other_media = any(map(OTHER_MEDIA.search, (*self.accepted, *self.config.sub_configs)))
+            inputs.is_text_only = main == "input_ids" and has_other_media
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.accepted:
             is_text = main == "input_ids"
             length = inputs.seq if is_text and inputs.seq else min(USUAL_DECODER_TOKENS, self._most_positions())

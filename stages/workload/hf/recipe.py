@@ -15,12 +15,12 @@ from runner.devices.dtypes import DType
 from runner.errors import InputError, RunError, describe
 from runner.pipeline import Case, Facts, Run, UndoLog
 from runner.pipeline.case import Role
-from runner.pipeline.instance import Instance, sum_of_floating_outputs
+from runner.pipeline.instance import Instance, named_loss_or_sum
 from runner.stages.flops import on_meta
 from runner.stages.workload.hf import HfWorkload
 from runner.stages.workload.hf.decode import cache_bytes, prepare_decode
 from runner.stages.workload.hf.inputs import InputMaker, Inputs
-from runner.stages.workload.hf.models import find_class, load_config
+from runner.stages.workload.hf.models import find_class, load_config, local_files
 from runner.stages.workload.sizes import measure, require_room, size_outputs
 
 FEWEST_LAYERS = 2
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 def make_case(name: str, workload: HfWorkload, role: Role, run: Run, folder: Path) -> Case:
+    for file in local_files(workload):
+        run.record_source(file)
     # Building a model imports its file and what that needs, such as transformers' own custom ops.
     with run.importing(f"the model {name}"):
         config = load_config(workload)
@@ -42,7 +44,7 @@ def make_case(name: str, workload: HfWorkload, role: Role, run: Run, folder: Pat
             raise
         except Exception as error:
             raise InputError(f"transformers cannot build {name}: {describe(error)}") from error
-    recipe.size, recipe.seq = measure(instance), inputs.seq
+    recipe.size, recipe.seq, recipe.is_text_only = measure(instance), inputs.seq, inputs.is_text_only
     if workload.step == "decode":
         recipe.size["cache_bytes"] = _cache_bytes(recipe)
     (folder / f"{role}_config.json").write_text(config.to_json_string(), encoding="utf-8")
@@ -83,6 +85,7 @@ class HfRecipe:
     ranks_sharing_state: int = 1
     size: Facts | None = None
     seq: int | None = None
+    is_text_only: bool = False
 
     def describe(self) -> Facts:
         workload = self.workload
@@ -95,6 +98,7 @@ class HfRecipe:
             "seq": self.seq,
             "layers": getattr(self.config.get_text_config(), "num_hidden_layers", None),
             "parameters": self.size and self.size["parameters"],
+            **({"inputs": "text only"} if self.is_text_only else {}),
         }
 
     def smaller(self) -> "HfRecipe | None":
@@ -128,7 +132,10 @@ class HfRecipe:
         torch.manual_seed(self.seed)
         model = self._model(device)
         autocast = getattr(torch, self.dtype.autocast) if self.dtype.autocast else None
-        instance = Instance(model, model, device, workload.step, loss=_loss, autocast=autocast, seed=self.seed)
+        instance = Instance(
+            model, model, device, workload.step, loss=named_loss_or_sum, autocast=autocast, seed=self.seed
+        )
+        instance.in_fp16 = torch.float16 in (autocast, getattr(torch, self.dtype.weights))
         model.train(instance.needs_gradients)
         if workload.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -162,8 +169,3 @@ def _make_steps_alike(config: Any) -> Any:
         elif hasattr(value, "model_type"):
             _make_steps_alike(value)
     return config
-
-
-def _loss(outputs: Any) -> torch.Tensor:
-    loss: torch.Tensor | None = getattr(outputs, "loss", None)
-    return sum_of_floating_outputs(outputs) if loss is None else loss

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from runner.errors import RunError
 from runner.pipeline import Facts, UndoLog
+from runner.pipeline.finite import require_finite
 from runner.pipeline.instance import Instance, tensors_in
 from runner.stages.workload.operators import check
 from runner.stages.workload.operators.declaration import Function, Operator, Shape, family_name
@@ -40,13 +41,13 @@ class OperatorInstance(Instance):
 
     def evaluate(self, inspect: Callable[[Any], None] | None = None) -> Any:
         if not self.around_step:  # An ExitStack costs as much as a small operator.
-            return self._evaluate(inspect)
+            return self._run(inspect)
         with ExitStack() as contexts:
             for context in self.around_step:
                 contexts.enter_context(context())
-            return self._evaluate(inspect)
+            return self._run(inspect)
 
-    def _evaluate(self, inspect: Callable[[Any], None] | None) -> Any:
+    def _run(self, inspect: Callable[[Any], None] | None) -> Any:
         with torch.set_grad_enabled(self.needs_gradients):
             outputs = self._forward(inspect or id)  # type: ignore[arg-type]
         if self.needs_gradients:
@@ -128,6 +129,7 @@ class OperatorRecipe:
             return self._results(instance)
 
         expected, actual = self._results(reference), self._results(candidate)
+        require_finite({f"{name} of the reference": tensor for name, tensor in expected})
         return check.judge(actual, expected, precise, self.precision.name, self.operator.tolerance)
 
     def _results(self, instance: Instance) -> list[check.Result]:

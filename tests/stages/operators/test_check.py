@@ -73,3 +73,16 @@ def test_integers_must_be_equal():
 def test_the_error_is_relative_and_ignores_what_both_lack(scale):
     expected = torch.tensor([scale, -scale, math.nan, math.inf])
     assert relative_error(expected * 1.25, expected) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("reference", [lambda x: x * math.nan, torch.log, lambda x: x.abs() / 0])
+def test_results_that_agree_but_are_not_finite_fail(reference):
+    with pytest.raises(RunError, match="Not finite: output 0 of the reference"):
+        verify(reference, reference, "fp32")
+
+
+def test_masked_results_pass():
+    def masked(x):
+        return x.masked_fill(x < 0, -math.inf)
+
+    assert verify(masked, masked, "fp32")["passed"]

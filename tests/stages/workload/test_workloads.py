@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from runner.errors import InputError, RunError
+from runner.pipeline.saved_inputs import SavedInputs
+from runner.report.headline import describe_work
 from runner.stages.workload import CallableWorkload, HfWorkload
+from runner.stages.workload.hf.models import load_config
 from tests.sample_code import LINEAR, PROBE, QUICK
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -145,6 +148,55 @@ def test_a_saved_config_can_lose_layers(case_of, tmp_path):
         assert instance.step().isfinite()
 
 
+@pytest.mark.parametrize("model_type", ["mamba2", "bamba", "doge", "qwen2_5_vl"])
+def test_a_config_loads_as_transformers_saved_it(tmp_path, model_type):
+    import transformers
+
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert (
+        load_config(HfWorkload(model=str(tmp_path))).to_dict()
+        == transformers.AutoConfig.from_pretrained(tmp_path).to_dict()
+    )
+
+
+def test_a_field_that_only_the_model_reads_can_be_set(case_of):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    workload = HfWorkload(model_type="qwen3_moe", config={**DECODER, **experts, "head_dim": 24, "rope_theta": 500.0})
+    with case_of(workload).open("meta", "reference") as instance:
+        assert instance.module.model.layers[0].self_attn.q_proj.out_features == 2 * 24
+        assert instance.module.config.rope_parameters["rope_theta"] == 500
+
+
+@pytest.mark.parametrize("config", [{"torch_dtype": "float32"}, {"text_config": {"dtype": "float32"}}])
+def test_the_dtype_is_the_runs_to_set(config):
+    with pytest.raises(InputError, match="Use dtype=fp32"):
+        HfWorkload(model_type="llava", config=config)
+
+
+def test_a_saved_dtype_yields_to_the_runs(case_of, tmp_path):
+    parts = {"text_config": {**DECODER, "dtype": "float16"}, "vision_config": {**VISION, "dtype": "float16"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", "torch_dtype": "float16", **parts}))
+    with case_of(HfWorkload(model=str(tmp_path))).open("meta", "reference") as instance:
+        assert {weight.dtype for weight in instance.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "text_only"), [("qwen2_5_vl", True), ("llava", True), ("clip", False), ("gpt2", False)]
+)
+def test_a_multimodal_model_that_gets_only_text_says_so(case_of, model_type, text_only):
+    work = case_of(HfWorkload(model_type=model_type, seq=8)).recipe.describe()
+    assert describe_work({"work": work}).endswith("inputs text only") == text_only
+
+
+def test_a_recurrent_state_is_among_the_inputs_of_a_decode_step(case_of):
+    config = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 99}
+    with case_of(HfWorkload(model_type="mamba", config=config, seq=6, step="decode")).open("cpu", "reference") as step:
+        saved = SavedInputs(step.inputs())
+        first = step.step().logits
+        saved.restore()
+        assert torch.equal(step.step().logits, first) and not torch.equal(step.step().logits, first)
+
+
 def test_pretrained_weights_are_the_saved_ones(case_of, tmp_path):
     with case_of(family("llama", "forward")).open("cpu", "reference") as instance:
         instance.module.lm_head.weight.data.fill_(0.5)
@@ -174,6 +226,8 @@ def test_a_models_own_code_runs_only_when_trusted(case_of, tmp_path, monkeypatch
     [
         (HfWorkload(model_type="lama"), "Did you mean 'llama'"),
         (HfWorkload(model_type="llama", config={"num_hiden_layers": 1}), "workload.config.num_hidden_layers"),
+        (HfWorkload(model_type="qwen3_moe", config={"head_dims": 8}), "Did you mean 'workload.config.head_dim'"),
+        (HfWorkload(model_type="gpt2", config={"rope_theta": 8}), "Unknown field"),
         (HfWorkload(model_type="llama", config={"num_hidden_layers": 10**9}), "must be from 1 to 4,096"),
         (HfWorkload(model_type="llama", config={"hidden_size": -1}), "must be from 1"),
         (HfWorkload(model_type="llama", config=DECODER, attention="fast"), "fast"),
