@@ -25,10 +25,12 @@ def assemble(function: Callable[..., Any], inputs: Any, held: Held, device: str,
     on_device = [tensor for _, tensor in held.tensors if tensor.device.type == torch.device(device).type]
     given: dict[str, Any] = {"args": args, "kwargs": kwargs, "held_inputs": on_device, "rewind": Rewind((args, kwargs))}
     if trial.own_step:
-        calls_models = bool(held.models) and not isinstance(function, nn.Module)
+        # The compiler stops at `backward()`, but takes `torch.func.grad` only as a whole.
+        calls_models = trial.calls_backward and bool(held.models) and not isinstance(function, nn.Module)
         module = Holder(call_model, held) if calls_models else _as_module(function, held)
         eager = function if calls_models else None
-        return OwnStep(module, module, device, trial.own_step, function=eager, optimizers=held.optimizers, **given)
+        given |= {"optimizers": held.optimizers, "scalers": held.scalers}
+        return OwnStep(module, module, device, trial.own_step, function=eager, **given)
     module = _as_module(function, held)
     for _, model in held.models:
         # A frozen model beside the trained one, such as a teacher, keeps the mode that it was given.

@@ -23,7 +23,7 @@ class Workload(Stage):
 
     @abstractmethod
     def cases(self, run: Run, folder: Path) -> list[Case]:
-        """Every case, in a fixed order. A step may not run yet, since custom ops are loaded later."""
+        """Every case, in a fixed order. It never calls a step: custom ops are not loaded yet."""
 
     def warm_up(self) -> None:
         import runner.stages.workload.blocks

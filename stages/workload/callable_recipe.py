@@ -36,11 +36,11 @@ def make_case(workload: CallableWorkload, run: Run) -> Case:
     set_matmul_precision(run.settings.dtype.matmul_precision)
     recipe = CallableRecipe(workload, run, build, {"tokens": workload.tokens, "size": None})
     try:
-        recipe.study("meta")
+        recipe.study("meta", call_it=False)
     except InputError:
         raise
     except Exception:
-        log.info("%s does not run on meta yet, so it is tried again when it is built", workload.target, exc_info=True)
+        log.info("%s cannot be built on meta, so its size is not known yet", workload.target, exc_info=True)
     return Case(workload.target.rpartition("/")[2], recipe, facts=recipe.facts)
 
 
@@ -73,7 +73,7 @@ class CallableRecipe:
         if device != "meta" and self.facts["size"]:
             require_room(self.facts["size"], self.run.device.free_memory())
         if self.trial is None:
-            self.study(device)
+            self.study(device, call_it=True)
             gc.collect()  # The trial's model must be gone before the next is built.
         with nullcontext() if device in self.built_on else self.run.importing(self.workload.target):
             function, inputs, held, preallocated = self._call_build(device, undo)
@@ -89,14 +89,14 @@ class CallableRecipe:
             size_outputs(instance, self.facts["size"])
         return instance
 
-    def study(self, device: str) -> None:
+    def study(self, device: str, *, call_it: bool) -> None:
         """Learn the step's kind, loss, dtype and size from a build of its own, which the trial may spoil."""
         # What a library changes in the process, when `build` imports it or sets it up, is no leak of a stage's.
         with self.run.importing(self.workload.target), self.run.undo.scope() as undo:
             function, inputs, held, _ = self._call_build(device, undo)
             instance = assemble(function, inputs, held, device, self.workload.step, Trial())
             undo.defer("changes to the inputs", instance.rewind)
-            trial = self._try(function, instance)
+            trial = self._try(function, instance) if call_it else None
             if trial is None and device != "meta":
                 trial = Trial()  # The step itself will show what is wrong.
             if trial and trial.own_step:

@@ -25,6 +25,7 @@ class Held:
     tensors: list[tuple[str, torch.Tensor]]
     """Inputs and constants, outside any module."""
     optimizers: list[torch.optim.Optimizer]
+    scalers: list[torch.amp.GradScaler]
 
     def all_weights(self) -> list[torch.Tensor]:
         owned = (weight for _, model in self.models for weight in model.parameters())
@@ -47,6 +48,7 @@ def find_held(function: object, inputs: object, package: str = "") -> Held:
         weights=list(weights.values()),
         tensors=[(name, item) for name, item in outside if isinstance(item, torch.Tensor) and id(item) not in taken],
         optimizers=[item for _, item in found if isinstance(item, torch.optim.Optimizer)],
+        scalers=[item for _, item in found if isinstance(item, torch.amp.GradScaler) and item.is_enabled()],
     )
 
 

@@ -10,6 +10,9 @@ from torch import nn
 
 from runner.pipeline.instance import Instance
 
+# A GradScaler starts so high that its first steps overflow, which would leave a check nothing to compare.
+SAFE_LOSS_SCALE = 64.0
+
 
 @dataclass
 class OwnStep(Instance):
@@ -18,8 +21,9 @@ class OwnStep(Instance):
     runs_own_backward = True
 
     function: Callable[..., Any] | None = None
-    """None where it calls no model, so that `call` is the function itself."""
+    """None where `call` is the function itself."""
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    scalers: list[torch.amp.GradScaler] = field(default_factory=list)
 
     def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
         if self.kind == "backward":
@@ -37,6 +41,8 @@ class OwnStep(Instance):
         super().reset()
         for optimizer in self.optimizers:
             optimizer.state.clear()
+        for scaler in self.scalers:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": SAFE_LOSS_SCALE})
 
 
 def call_model(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

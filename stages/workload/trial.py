@@ -22,6 +22,8 @@ class Trial:
 
     own_step: str | None = None
     """backward or train, where the function runs that itself."""
+    calls_backward: bool = False
+    """As against `autograd.grad` or `torch.func.grad` alone."""
     loss: Callable[[Any], torch.Tensor] = sum_of_floating_outputs
     matmul_dtype: str | None = None
     """The float format of most of its matrix work."""
@@ -44,11 +46,11 @@ def try_step(step: Callable[[], Any], leaves: Sequence[torch.Tensor], *, with_gr
     returns_a_loss = with_gradients and not any(call.backwards) and any(output.requires_grad for output in outputs)
     if call.backwards and not returns_a_loss:
         own_step = "train" if _updates(step, leaves) else "backward"
-        return Trial(own_step, matmul_dtype=call.matmul_dtype, output_dtypes=dtypes)
+        return Trial(own_step, any(call.backwards), matmul_dtype=call.matmul_dtype, output_dtypes=dtypes)
     behind = _leaves_behind(outputs)
     hidden = behind.keys() - set(map(id, leaves))
     has_hidden = any(isinstance(behind[key], torch.nn.Parameter) for key in hidden)
-    return Trial(None, _find_loss(call.outputs), call.matmul_dtype, dtypes, has_hidden)
+    return Trial(None, False, _find_loss(call.outputs), call.matmul_dtype, dtypes, has_hidden)
 
 
 class _Call:

@@ -50,7 +50,7 @@ def test_defaults_for_a_model(time_it):
 def test_the_baseline_is_timed_in_alternation(time_it):
     workloads.CALLS.clear()
     case = time_it("logs_its_calls", *QUICK, "benchmark.metrics=[speedup]", "benchmark.profile=false").case
-    calls = [call for call in workloads.CALLS if call != "built"]
+    _trial, *calls = [call for call in workloads.CALLS if call != "built"]
     assert calls[0] != calls[1] and calls == calls[:2] * 5 + calls[:1], "the last step is checked"
     assert case["speedup"] == case["baseline_seconds"]["median"] / case["seconds"]["median"]
 

@@ -19,7 +19,7 @@ def sleeps(device, dtype):
 def logs_its_calls(device, dtype):
     form = sum(call == "built" for call in CALLS)
     CALLS.append("built")
-    return lambda x: x.is_meta or CALLS.append(form), (torch.ones(1, device=device),)
+    return lambda x: CALLS.append(form), (torch.ones(1, device=device),)
 
 
 def holds_64_and_takes_128_mebibytes(device, dtype):

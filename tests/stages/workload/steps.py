@@ -130,6 +130,22 @@ def whole_step_of_blocks(device, dtype):
     return step, inputs
 
 
+def with_grad_scaler(device, dtype):
+    """Its first steps overflow fp16 and are skipped."""
+    model, scaler = layers(device, torch.float32), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step(x):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            loss = model(x).float().sum() * 4
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step, (rows(device, torch.float32),)
+
+
 def gradient_penalty(device, dtype):
     model = layers(device, dtype)
 

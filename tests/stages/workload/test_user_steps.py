@@ -113,6 +113,11 @@ def test_the_check_sees_the_gradients_of_a_whole_step(run_step):
     assert "The compiled result is wrong" in run_step("whole_step_of_blocks", "dtype=fp32", wrong).case["reason"]
 
 
+def test_a_whole_step_may_scale_its_own_loss(run_step):
+    case = run_step("with_grad_scaler", TRACED).case
+    assert (case["reason"], case["work"]["step"], case["work"]["dtype"]) == (None, "train", "amp_fp16")
+
+
 def test_a_gradient_on_the_way_to_a_loss_is_no_whole_step(opened):
     with opened("gradient_penalty", "train") as instance:
         before = instance.parameters()[0].clone()
@@ -121,8 +126,8 @@ def test_a_gradient_on_the_way_to_a_loss_is_no_whole_step(opened):
 
 
 def test_weights_that_cannot_be_found_are_not_passed_over(opened):
-    with pytest.raises(InputError, match="cannot be found before it runs"):
-        opened("made_in_the_step", "train")
+    with pytest.raises(InputError, match="cannot be found before it runs"), opened("made_in_the_step", "train"):
+        pass
 
 
 AT_IMPORT = """
