@@ -177,7 +177,7 @@ def test_sources_are_digested_as_they_were_read(run_step, run_here, at_import, t
     def digest(text):
         return hashlib.sha256(text.encode()).hexdigest()
 
-    sources = run_step(f"{at_import}:edits_itself", "pipeline=[workload]").result["sources"]
+    sources = run_step(f"{at_import}:edits_itself", EAGER).result["sources"]
     assert sources[str(at_import)] == digest(AT_IMPORT) != digest(at_import.read_text())
     for name, text, *settings in [
         ("config.json", '{"model_type": "gpt2", "n_layer": 1}', "workload=hf", f"workload.model={tmp_path}"),
@@ -277,7 +277,7 @@ def test_a_dtype_that_is_ignored_is_labelled_as_run_or_refused(run_step):
     [("autocast", "fp32", "amp_bf16"), ("autocast", "bf16", "amp_bf16"), ("to", "fp16", "amp_fp16")],
 )
 def test_fp32_weights_that_are_cast_are_labelled_so(run_step, how, asked, label):
-    case = run_step("casts", "pipeline=[workload,flops]", f"dtype={asked}", how=how).case
+    case = run_step("casts", EAGER, f"dtype={asked}", how=how).case
     assert case["work"]["dtype"] == label
     assert list(case["flops"]["by_dtype"]) == [label.removeprefix("amp_")]
 
