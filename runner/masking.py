@@ -23,7 +23,7 @@ RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+/=-]{16,}")
 SECRET_SHAPE = re.compile(
     r"(?<![A-Za-z\d])(?:(?:hf|gh[pousr])_(?=[a-z]*[A-Z\d])[A-Za-z\d]{16,}"
     r"|(?:github_pat_|glpat-|sk-|xox[abprs]-|pypi-|AIza|wandb_v1_)(?=[\w-]{0,64}[A-Z\d])[\w-]{20,}"
-    r"|A[KS]IA[A-Z\d]{16}|ms-[\da-f]{8}-[\da-f-]{27}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"
+    r"|A[KS]IA[A-Z\d]{16}|ms-[\da-f]{8}-[\da-f-]{27}|(?<![_-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"
     r"|(?<=Bearer )[\w.+/=-]{12,}|(?<=://)[^\s/:@$'\"]*:[^\s/@$'\"]+(?=@)"
     r"|(?:(?<=[?&]token=)|(?<=_token=)|(?<=[?&]sig=)|(?<=Signature=))[\w%.+/=-]{16,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*",
@@ -44,7 +44,7 @@ class Secrets:
     def __init__(self) -> None:
         self._patterns: dict[tuple[str, str], tuple[re.Pattern[str], str]] = {}
         for variable, value in os.environ.items():
-            if is_secret(variable, value) and not COMMON_TEXT.fullmatch(value):
+            if is_secret(variable, value) and not (COMMON_TEXT.fullmatch(value) or SHORT_WORD.fullmatch(value)):
                 self.add(variable, value, variable)
 
     def add(self, key: str, secret: str, variable: str | None = None, *, is_certain: bool = True) -> None:

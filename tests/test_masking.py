@@ -151,6 +151,16 @@ def test_no_secret_of_a_sweep_is_stored_and_resume_asks_for_it(run_command, shar
     assert leaked(shared, "s3cret", FROM_VARIABLE, output=output) == []
 
 
+def test_a_cluster_launcher_and_a_tuned_experiment_hold_only_the_variables_name(run_command, shared):
+    settings = ("workload.arguments.login=${oc.env:MINE}", "pipeline=[workload,benchmark]", *QUICK, "sweep.trials=1")
+    where = ("hydra/launcher=submitit_local", f"hydra.sweep.dir={shared}")
+    outcome = run_command("-m", *CALLABLE, *settings, "seed=0,1", *where, env={"MINE": FROM_VARIABLE})
+    assert outcome.exit_status == 0, outcome.output
+    tuned = yaml.safe_load((shared / "experiment/tuned.yaml").read_text())
+    assert tuned["workload"]["arguments"] == {"login": "${oc.env:MINE}"}
+    assert leaked(shared, FROM_VARIABLE, output=outcome.output) == []
+
+
 @pytest.mark.parametrize(
     ("typed", "told"),
     [
@@ -170,14 +180,17 @@ def test_an_error_names_no_secret(typed, told, capsys, monkeypatch, tmp_path):
 
 
 def test_what_is_made_from_an_old_result_holds_none_of_its_secrets(tmp_path):
-    arguments = {"token": "old-s3cret", "password": 123456}
+    arguments = {"token": "old-s3cret", "password": 123456, "login": "old-login"}
+    typed = ["workload.arguments.login=${oc.env:SITE_TOKEN}"]
     timed = case(seconds=five(1), work={"arguments": arguments})
-    old = write_run(tmp_path / "old", timed, config={"workload": {"arguments": arguments}}, code="x = 'old-s3cret'")
+    old = write_run(
+        tmp_path / "old", timed, config={"workload": {"arguments": arguments}}, code="x = 'old-s3cret'", overrides=typed
+    )
     other = write_run(tmp_path / "other", case(seconds=five(1)))
     before, shared = (old / "result.json").read_bytes(), tmp_path / "shared"
     commands = [["report", old, "-o", shared / "r.html"], ["archive", old, "-o", shared / "a.zip"]]
     commands += [["compare", other, old, "-o", shared / f"c.{suffix}"] for suffix in ("json", "csv", "md", "html")]
     commands += [["report", shared / "a.zip"]]
     assert [main(list(map(str, command))) for command in commands] == [0] * 7
-    assert leaked(shared, "old-s3cret", "123456") == []
+    assert leaked(shared, "old-s3cret", "123456", "old-login") == []
     assert (old / "result.json").read_bytes() == before

@@ -38,10 +38,10 @@ def gate_failures(comparison: Comparison) -> list[Failure]:
     lost = (entry for entry in comparison.unpaired if entry.is_regression)
     failures += [Failure(entry.side, entry.point, entry.case, entry.reason) for entry in lost]
     for run_a, run_b, side in comparison.runs:
-        # A case that fails on both sides fails both runs, and is no regression.
         status = run_b.result["status"]
-        is_alike = status == run_a.result["status"] and status in ("failed", "skipped")
-        if status != "ok" and not is_alike and not any(entry.reason.startswith("no longer") for entry in failures):
+        # A case that fails on both sides fails both runs, and is no regression.
+        is_alike = status == run_a.result["status"] == "failed"
+        if status != "ok" and not is_alike and any(field(case, "seconds", "median") for case in run_b.result["cases"]):
             message = field(run_b.result, "error", "message") or "it has not finished"
             failures.append(Failure(side.name, run_b.label, None, f"the run ended as {status}: {message}"))
     return failures

@@ -1,6 +1,6 @@
 """Opens a run or a sweep, from a folder or an archive alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from runner.errors import InputError
 from runner.garbage import collections_paused
-from runner.masking import Secrets, holds_secret
+from runner.masking import REFERENCE, Secrets, holds_secret
 from runner.results.fields import RESULT, SUMMARY, SWEEP, Json, as_label, field
 from runner.results.files import Files, Folder
 from runner.results.memory import correct_stored_bounds
@@ -45,10 +45,9 @@ class StoredRun:
 
     def masked(self) -> "StoredRun":
         """For whatever is shown or passed on. Version 0.1.0 stored secrets as they were."""
-        config = self.result.get("config")
-        if "masked" in self.result or not holds_secret(config):
+        if not has_plain_secret(self.result):
             return self
-        secrets = Secrets().learn(config).learn_arguments(self.result.get("overrides") or [])
+        secrets = secrets_in([self.result])
         return replace(self, result=secrets.masked(self.result), swept=secrets.masked(self.swept), secrets=secrets)
 
     @property
@@ -143,6 +142,24 @@ def _drop_breakdowns(result: Json) -> None:
         for facts, breakdown in BREAKDOWNS:
             if field(case, facts, breakdown):
                 del case[facts][breakdown]
+
+
+def has_plain_secret(result: Json) -> bool:
+    return "masked" not in result and holds_secret([result.get("config"), _read_from_variables(result)])
+
+
+def secrets_in(results: Iterable[Json]) -> Secrets:
+    secrets = Secrets()
+    for result in results:
+        secrets.learn([result.get("config"), _read_from_variables(result)])
+        secrets.learn_arguments(result.get("overrides") or [])
+    return secrets
+
+
+def _read_from_variables(result: Json) -> Json:
+    """Each setting that was typed as `${oc.env:NAME}`, under NAME."""
+    typed = overridden(result).items()
+    return {name: field(result, "config", *key.split(".")) for key, text in typed for name in REFERENCE.findall(text)}
 
 
 def overridden(result: Json) -> dict[str, str]:

@@ -4,10 +4,10 @@ from argparse import ArgumentParser
 from contextlib import closing
 
 from runner.errors import InputError
-from runner.masking import Secrets, holds_secret
 from runner.report import units
 from runner.results.archive import Archive, pack
-from runner.results.reader import Stored, open_stored
+from runner.results.fields import field
+from runner.results.reader import has_plain_secret, open_stored, secrets_in
 from runner.verbs import users_path
 
 
@@ -38,18 +38,11 @@ def main(argv: list[str]) -> int:
         # Any other folder may hold much that its owner does not mean to pass on.
         if stored.is_sweep and not stored.sweep:
             raise InputError(f"{path} only has runs somewhere inside it. Give the folder of one run or one sweep.")
-        secrets = _secrets_in(stored)
+        # A run that was killed had no time to mask its stages' files.
+        results = [run.result for run in stored.runs if run.result.get("masked") or has_plain_secret(run.result)]
+        secrets = secrets_in(results).learn(field(stored.sweep, "axes")) if results else None
     folder = path.resolve()
     target = options.output or folder.with_name(f"{folder.name}.zip")
     files = pack(folder, target, secrets)
     print(f"Packed {units.plural(files, 'file')}, {units.size(target.stat().st_size)}, into\n{target}")
     return 0
-
-
-def _secrets_in(stored: Stored) -> Secrets | None:
-    """Those that version 0.1.0 stored, or that a killed run had no time to mask in its stages' files."""
-    results = [run.result for run in stored.runs if run.result.get("masked") or holds_secret(run.result.get("config"))]
-    secrets = Secrets().learn((stored.sweep or {}).get("axes"))
-    for result in results:
-        secrets.learn(result.get("config")).learn_arguments(result.get("overrides") or [])
-    return secrets if results else None
