@@ -182,13 +182,15 @@ def test_an_edit_between_repeats_fails_the_run(run_command, edited_while_running
     assert (outcome.exit_status, "model.py changed during the run" in outcome.output) == (1, True)
 
 
-def test_resume_refuses_a_changed_variable(run_command, tmp_path):
+def test_resume_refuses_an_edited_model_config_and_a_changed_variable(run_command, tmp_path):
     (tmp_path / "model").mkdir()
     config = {"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     (tmp_path / "model/config.json").write_text(json.dumps(config))
     settings = ("workload=hf", "workload.model=model", "workload.seq=${oc.env:SEQ}", "pipeline=[workload]")
     folder = run_command("-m", "device=cpu", *settings, "seed=0,1", env={"SEQ": "8"}).folder
     assert "SEQ was 8 and is 16" in run_command("resume", folder, env={"SEQ": "16"}).output
+    (tmp_path / "model/config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    assert "config.json has changed" in run_command("resume", folder, env={"SEQ": "8"}).output
 
 
 def test_experiments_share_a_sweep_only_if_they_agree_on_its_axes(run_command, tmp_path):
@@ -208,3 +210,11 @@ def test_experiments_share_a_sweep_only_if_they_agree_on_its_axes(run_command, t
     typed = ("seed=5", "device=cpu", "pipeline=[workload],[workload,flops]", "flops.where=meta")
     outcome = run_command(*settings, *typed)
     assert (outcome.exit_status, "4 ok" in outcome.output) == (0, True), outcome.output
+
+
+def test_resume_refuses_an_edited_shape_file(run_command, tmp_path):
+    (tmp_path / "shapes.yaml").write_text("mm:\n  shapes: [[1, 8, 8, 8]]\n")
+    settings = ("workload=operators", "workload.ops=[mm]", "workload.shape_file=shapes.yaml", "pipeline=[workload]")
+    folder = run_command("-m", "device=cpu", *settings, "seed=0,1").folder
+    (tmp_path / "shapes.yaml").write_text("mm:\n  shapes: [[1, 8, 8, 16]]\n")
+    assert "shapes.yaml has changed" in run_command("resume", folder).output
