@@ -95,8 +95,16 @@ class Bench:
             if not facts["seconds"]["median"]:
                 case.skip("It launches no kernel, so it has no kernel time. Try benchmark.mode=operator.")
                 return
+            case.facts |= facts
+            self._require_plausible(case, plan)
             facts |= self._observe(case, plan, candidate, facts["seconds"], held_before)
         case.facts |= facts
+
+    def _require_plausible(self, case: Case, plan: Plan) -> None:
+        only_launches = plan.mode == "wrapper" and self.run.device.is_accelerator
+        if (ceiling := case.facts["ceiling"]) and not only_launches and not case.facts["flops"]["by_call"]:
+            by_dtype, seconds = case.facts["flops"]["by_dtype"], case.facts["seconds"]["median"]
+            self.ceilings.require_plausible(by_dtype, seconds, ceiling["flops"])
 
     def _plan(self, case: Case) -> Plan:
         settings, device = self.settings, self.run.device

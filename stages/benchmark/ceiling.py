@@ -2,13 +2,16 @@
 
 import json
 import logging
+import math
 from functools import partial
 
 import torch
 
 from runner.devices.base import Device
 from runner.devices.precision import precision_restored, set_matmul_precision
+from runner.errors import RunError
 from runner.pipeline import Facts, Run
+from runner.results.answers import LIKELY_CAUSES
 from runner.results.store import write_json
 from runner.stages.benchmark.timers import Step, operator_timer
 
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 LONG_ENOUGH_SECONDS = 0.005
 BURST_SAMPLES = 4
+MOST_TIMES_THE_CEILING = 2
 OPERANDS = {
     "fp64": torch.float64,
     "fp32": torch.float32,
@@ -41,6 +45,18 @@ class Ceilings:
             self._run.device.empty_cache()
         return self._known[dtype]
 
+    def require_plausible(self, by_dtype: dict[str, int], seconds: float, ceiling: float) -> None:
+        """Call it alone on the device. The ceiling is measured again first, since a busy host lowers it."""
+        flops = sum(by_dtype.values())
+        if flops / seconds <= MOST_TIMES_THE_CEILING * ceiling:
+            return
+        least_seconds = sum(share / _highest_rate(self._run.device, dtype) for dtype, share in by_dtype.items())
+        if least_seconds > MOST_TIMES_THE_CEILING * seconds:
+            raise RunError(
+                f"{flops:,} FLOPs in {seconds:.3g} s is {least_seconds / seconds:.1f} times the rate of a large matmul "
+                f"on this device. {LIKELY_CAUSES}"
+            )
+
     def _load_or_measure(self, dtype: str) -> Facts | None:
         device, sweep = self._run.device, self._run.sweep_folder
         if sweep is None:
@@ -54,6 +70,23 @@ class Ceilings:
             shared.parent.mkdir(parents=True, exist_ok=True)
             write_json(shared, stored)
         return stored[device.name]
+
+
+def _highest_rate(device: Device, dtype: str) -> float:
+    """Infinite for a format that cannot be measured."""
+    if (ceiling := measure_ceiling(device, dtype)) is None:
+        return math.inf
+    if device.is_accelerator:
+        return float(ceiling["flops"])
+    # Threads that wait for a busy core slow a large matmul far more than a small step. And where a CPU emulates a
+    # short format, other kernels widen it and outrun its matmul.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        alone = [measure_ceiling(device, name) for name in {dtype, "fp32"}]
+    finally:
+        torch.set_num_threads(threads)
+    return float(max(ceiling["flops"], *(threads * each["flops"] for each in alone if each)))
 
 
 def measure_ceiling(device: Device, dtype: str) -> Facts | None:

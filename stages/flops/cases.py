@@ -146,7 +146,7 @@ def _count_step(instance: Instance) -> Count:
         return [*tensors_in(result), *gradients]
 
     counted = count(step)
-    if instance.kind == "train":
+    if instance.adds_optimizer:
         # It holds no matrix work, and meta lacks the fused form that is timed.
         trained = sum(leaf.grad.nbytes for leaf in instance.leaves if leaf.grad is not None)
         moved, least = OPTIMIZER_PASSES * trained, UNAVOIDABLE_OPTIMIZER_PASSES * trained

@@ -157,3 +157,11 @@ def test_a_training_step_as_a_graph_with_energy_and_clocks(time_it):
     assert case["status"] == "ok", case["reason"]
     assert case["energy"] > 10 * case["seconds"]["median"]
     assert 1e8 < case["telemetry"]["clock_hz"] < 5e9
+
+
+def test_a_rate_far_above_the_ceiling_fails_the_case_and_keeps_its_time(time_it):
+    outcome = time_it("skips_its_work_after_a_while", "dtype=fp32", *QUICK, pipeline="workload,flops,benchmark")
+    case = outcome.case
+    assert (outcome.exit_status, case["status"], case["of_ceiling"]) == (1, "failed", None)
+    assert case["seconds"]["median"] > 0
+    assert "times the rate of a large matmul" in case["reason"] and "less work than was counted" in case["reason"]

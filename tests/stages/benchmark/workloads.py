@@ -1,5 +1,6 @@
 """Steps whose time, memory and calls are known beforehand."""
 
+import itertools
 import time
 
 import torch
@@ -35,3 +36,9 @@ def recompiles_from_call(device, dtype, call, times):
 def transformer_layer(device, dtype):
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True, device=device, dtype=dtype)
     return layer, (torch.randn(2, 32, 64, device=device, dtype=dtype),)
+
+
+def skips_its_work_after_a_while(device, dtype):
+    weight, calls = torch.ones(1024, 1024, device=device, dtype=dtype), itertools.count()
+    # Eager counting sees every matmul. The timed calls, which no dispatch mode watches, do none.
+    return (lambda x: x @ weight if torch._C._len_torch_dispatch_stack() or not next(calls) else x), (weight.clone(),)
