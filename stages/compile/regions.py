@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.pipeline import UndoLog
+
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+LISTS = (*CONTAINERS, nn.Sequential)
 ROOT = ""
+PACKAGES_OF_WRAPPERS = ("peft", "torch")
+
+CompileForward = Callable[[str, Callable[..., Any]], Callable[..., Any]]
+"""Given a region's first path and the `forward` of one of its modules, gives what to call in its place."""
 
 
 @dataclass
@@ -21,12 +28,20 @@ class Plan:
     """Each is compiled once, for all the modules listed."""
     loops: list[str] = field(default_factory=list)
     """The modules that call the regions in turn. They stay eager, since tracing them would trace every block."""
-    boundaries: list[str] = field(default_factory=list)
-    """The outermost loops. What the root does around them, such as head and loss, is compiled with the root."""
+    heads: list[str] = field(default_factory=list)
+    """The modules around the loops, outermost first. What each does itself, such as its loss, is compiled with it."""
+    wrappers: list[str] = field(default_factory=list)
+    """Those of peft and torch, which only pass a call on. They stay eager."""
 
     @property
-    def compiles_root(self) -> bool:
-        return ROOT not in self.loops
+    def repeated(self) -> list[list[str]]:
+        return [paths for paths in self.regions if len(paths) > 1]
+
+    @property
+    def final_head(self) -> str | None:
+        """The head whose outputs are the workload's, if there is one."""
+        outermost = self.heads[0] if self.heads else None
+        return outermost if outermost is not None and set(_above(outermost)) <= set(self.wrappers) else None
 
 
 def plan_regions(root: object) -> Plan | None:
@@ -36,15 +51,14 @@ def plan_regions(root: object) -> Plan | None:
     planner = _Planner()
     if not planner.holds_blocks(root):
         return None
-    if any(isinstance(child, CONTAINERS) for child in root.children()) or planner.blocks_of(root):
-        planner.open(root, ROOT)
-    else:
-        for name, child in root.named_children():
-            if planner.holds_blocks(child):
-                planner.plan.boundaries.append(name)
-                planner.open(child, name)
+    planner.add_model(root, ROOT)
     planner.plan.regions = list(planner.by_structure.values())
     return planner.plan
+
+
+def _above(path: str) -> list[str]:
+    names = path.split(".") if path else []
+    return [".".join(names[:count]) for count in range(len(names))]
 
 
 class _Planner:
@@ -60,10 +74,14 @@ class _Planner:
         return type(module), own, tuple((name, self.structure(child)) for name, child in module.named_children())
 
     def blocks_of(self, parent: nn.Module) -> list[nn.Module]:
-        """The children that have a twin."""
+        """The children that have a twin. Twin models, such as a student and its teacher, are no blocks."""
         candidates = _large_children(parent)
         copies = Counter(map(self.structure, candidates))
-        return [child for child in candidates if copies[self.structure(child)] > 1]
+        twins = [child for child in candidates if copies[self.structure(child)] > 1]
+        return twins if isinstance(parent, LISTS) else [child for child in twins if not self._has_a_stack(child)]
+
+    def _has_a_stack(self, module: nn.Module) -> bool:
+        return any(isinstance(each, LISTS) and self.blocks_of(each) for each in module.modules())
 
     def _holds_blocks(self, module: nn.Module) -> bool:
         # Blocks of one class may differ, as T5's first does, and still share parts.
@@ -71,7 +89,27 @@ class _Planner:
         is_stack = is_stack and len(set(map(type, module.children()))) == 1
         return is_stack or bool(self.blocks_of(module)) or any(map(self.holds_blocks, module.children()))
 
-    def open(self, module: nn.Module, path: str) -> None:
+    def add_model(self, model: nn.Module, path: str) -> None:
+        """A model in a wrapper is divided as it would be alone."""
+        has_a_list = isinstance(model, LISTS) or any(isinstance(child, CONTAINERS) for child in model.children())
+        if has_a_list or self.blocks_of(model):
+            self.open(model, path, is_model=True)
+            return
+        inner = {name: child for name, child in model.named_children() if self.holds_blocks(child)}
+        only_wraps = set(model.parameters()) == {weight for child in inner.values() for weight in child.parameters()}
+        passes_on = only_wraps and _package_of(model) in PACKAGES_OF_WRAPPERS
+        (self.plan.wrappers if passes_on else self.plan.heads).append(path)
+        for name, child in inner.items():
+            child_path = f"{path}.{name}".removeprefix(".")
+            if child in self._placed:
+                continue
+            self._placed.add(child)
+            if only_wraps or _package_of(child) != _package_of(model):
+                self.add_model(child, child_path)
+            else:
+                self.open(child, child_path)
+
+    def open(self, module: nn.Module, path: str, is_model: bool = False) -> None:
         """Leave this module's own code eager, and make regions of its children."""
         if not isinstance(module, CONTAINERS):
             self.plan.loops.append(path)
@@ -83,14 +121,14 @@ class _Planner:
             self._placed.add(child)
             if _only_lists_modules(child) or (child not in blocks and self.holds_blocks(child)):
                 self.open(child, child_path)
-            # A graph of its own gains nothing for a dropout or a position table. The root's children include the loss.
-            elif _has_weights(child) or path == ROOT:
+            # A graph of its own gains nothing for a dropout or a position table. A model's children include the loss.
+            elif _has_weights(child) or is_model:
                 self.by_structure[self.structure(child)].append(child_path)
 
 
 def _large_children(parent: nn.Module) -> list[nn.Module]:
     """A pair of norms or a stack of linear layers is too small to count as blocks."""
-    in_list = isinstance(parent, (*CONTAINERS, nn.Sequential))
+    in_list = isinstance(parent, LISTS)
     return [
         child
         for child in parent.children()
@@ -114,11 +152,16 @@ def _only_lists_modules(module: nn.Module) -> bool:
     return isinstance(module, CONTAINERS) or (len(children) == 1 and isinstance(children[0], nn.ModuleList))
 
 
+def _package_of(module: nn.Module) -> str:
+    return type(module).__module__.partition(".")[0]
+
+
 class Boundary:
-    """Stands in for a loop's `forward`. Dynamo stops here and goes on after it."""
+    """Stands in for a `forward`. Dynamo stops here and goes on after it, so that no caller's graph takes it in."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self.__wrapped__ = forward
+        self.was_called = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _leave_the_graph_for_regions(self, args, kwargs)
@@ -126,8 +169,30 @@ class Boundary:
 
 @torch.compiler.disable
 def _leave_the_graph_for_regions(boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    boundary.was_called = True
     return boundary.__wrapped__(*args, **kwargs)
 
 
 BOUNDARY_NAME = _leave_the_graph_for_regions.__name__
 """Dynamo names it in the graph breaks that are ours."""
+
+
+def compile_regions(
+    root: nn.Module, plan: Plan, compile_forward: CompileForward, undo: UndoLog
+) -> Callable[[], set[str]]:
+    """Gives a function that tells which heads and repeated regions have run so far, each by its first path.
+
+    Hooks, such as those that gather a sharded block's weights, stay outside the graphs.
+    """
+    for paths in (*plan.regions, *([head] for head in plan.heads)):
+        for module in map(root.get_submodule, paths):
+            undo.set_attribute(module, "forward", compile_forward(paths[0], module.forward))
+    # A wrapper may skip any level, as peft does. So there is a boundary at each, down to the blocks.
+    boundaries: dict[str, Boundary] = {}
+    for path in (*plan.wrappers, *plan.heads, *plan.loops, *(path for paths in plan.repeated for path in paths)):
+        if path != ROOT:
+            module = root.get_submodule(path)
+            boundaries[path] = Boundary(module.forward)
+            undo.set_attribute(module, "forward", boundaries[path])
+    watched = [*plan.repeated, *([head] for head in plan.heads)]
+    return lambda: {paths[0] for paths in watched if any(path == ROOT or boundaries[path].was_called for path in paths)}

@@ -96,18 +96,36 @@ class Session:
 
     def _first_step(self, case: Case) -> int | None:
         """Gives the step's peak memory."""
-        device, facts = self.run.device, case.facts["compile"]
-        case.add_transform("compile", partial(self._keep_facts_current, case, self._new_compile(case=case.name)))
+        self.timeline.seconds_by_phase.clear()
+        before, compiled = dict(case.facts["compile"]), self._new_compile(case=case.name)
+        peak = self._step_with(case, compiled)
+        facts = case.facts["compile"]
+        if not compiled.note_idle_regions():
+            facts |= compiled.facts
+            return peak
+        case.transforms.pop()
+        case.facts["compile"] = before
+        why = "regional was tried, but the step never calls the forward of the repeated blocks"
+        peak = self._step_with(case, self._new_compile(why, case=case.name))
+        for key in ("first_step_seconds", "tracing_seconds"):
+            before[key] += facts[key]
+        return peak
+
+    def _step_with(self, case: Case, compiled: CompiledCase) -> int | None:
+        device, facts, phases = self.run.device, case.facts["compile"], self.timeline.seconds_by_phase
+        case.add_transform("compile", partial(self._keep_facts_current, case, compiled))
         with case.open(device.torch_device, "candidate") as instance:
             device.synchronize()
             device.reset_peak_memory()
-            phases = self.timeline.seconds_by_phase
-            phases.clear()
-            start, tracing_before = time.perf_counter(), self._tracing_seconds()
+            start, tracing_before, checking_before = (
+                time.perf_counter(),
+                self._tracing_seconds(),
+                phases.get("check", 0),
+            )
             with self.timeline.phase("run"), building_in_background(self.timeline):
                 instance.step()
                 device.synchronize()
-            facts["first_step_seconds"] = time.perf_counter() - start - phases.get("check", 0.0)
+            facts["first_step_seconds"] = time.perf_counter() - start - (phases.get("check", 0) - checking_before)
             facts["seconds_by_phase"] = dict(phases)
             facts["tracing_seconds"] = self._tracing_seconds() - tracing_before
             return device.peak_memory()
@@ -120,7 +138,10 @@ class Session:
         self.run.device.empty_cache()
         self.run.device.reset_peak_memory()
         start = time.perf_counter()
-        verdict = Check(self.settings, self.run, partial(self._new_compile, case=case.name, for_check=True))(case, peak)
+        facts = case.facts["compile"]
+        why_whole = facts["why"] if facts["strategy"] == "whole" else ""
+        another_compile = partial(self._new_compile, why_whole, case=case.name, for_check=True)
+        verdict = Check(self.settings, self.run, another_compile)(case, peak)
         verdict |= {"seconds": time.perf_counter() - start, "peak_memory": self.run.device.peak_memory()}
         case.facts["compile"] |= {"check": verdict, "peak_memory": peak}
         if verdict["passed"] is None:
@@ -139,13 +160,13 @@ class Session:
                 "compile.debug=true names the first piece that differs."
             )
 
-    def _new_compile(self, **labels: object) -> CompiledCase:
+    def _new_compile(self, why_whole: str = "", **labels: object) -> CompiledCase:
         # Asked at the first graph: building a workload may register decompositions.
         run_key = cache(partial(keys.run_key, self.run))
         compiler = GraphCompiler(
             self.settings, self.backend, self.timeline, run_key, self.cache.folder, self.run.code_keys
         )
-        return CompiledCase(compiler, self.watcher.traces, labels)
+        return CompiledCase(compiler, self.watcher.traces, labels, why_whole)
 
     def _keep_facts_current(self, case: Case, compiled: CompiledCase, instance: Instance, undo: UndoLog) -> None:
         """The case's transform. Whichever stage opens the case, what it compiles there joins the case's facts."""

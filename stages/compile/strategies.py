@@ -16,7 +16,7 @@ from runner.stages.compile.aot import Artifact
 from runner.stages.compile.entry import call_through, new_entry
 from runner.stages.compile.graphs import GraphCompiler, Runnable
 from runner.stages.compile.pieces import compile_in_pieces
-from runner.stages.compile.regions import ROOT, Boundary, Plan, plan_regions
+from runner.stages.compile.regions import Plan, compile_regions, plan_regions
 from runner.stages.compile.side_outputs import with_side_outputs_detached
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
@@ -38,19 +38,23 @@ def choose(settings: CompileStage, instance: Instance, plan: Plan | None) -> tup
         return "whole", "a decode step is bound by launches, and each block reads its own slot of the KV cache"
     if settings.mode in GRAPH_MODES:
         return "whole", f"compile.mode={settings.mode} replays device graphs, and one is faster than one a block"
-    return "regional", f"{sum(len(paths) for paths in plan.regions if len(paths) > 1)} modules repeat"
+    return "regional", f"{sum(len(paths) for paths in plan.repeated)} modules repeat"
 
 
 class CompiledCase:
     """The case's "compile" transform. It holds code and no tensors, and the code fits every build of the case."""
 
-    def __init__(self, compiler: GraphCompiler, traces: Mapping[CodeType, int], labels: Facts) -> None:
+    def __init__(
+        self, compiler: GraphCompiler, traces: Mapping[CodeType, int], labels: Facts, why_whole: str = ""
+    ) -> None:
+        """`why_whole` overrules the choice of a strategy."""
         self._compiler, self._settings = compiler, compiler.settings
         self._traces_so_far = max(traces.values(), default=0)
-        self._labels = labels
+        self._labels, self._why_whole = labels, why_whole
         self._entries: dict[object, Runnable] = {}
         self._plan: Plan | None = None
         self._returns_its_loss = False
+        self._regions_that_ran: set[str] = set()
         self.strategy = ""
         self.facts: Facts = {}
         self.lines: list[Facts] = []
@@ -61,15 +65,28 @@ class CompiledCase:
         undo.set_attribute(self._compiler.timeline, "labels", self._labels)
         self._configure_dynamo(undo)
         if self._plan and isinstance(instance.module, nn.Module):
-            self._compile_regions(self._plan, instance.module, undo)
+            which_ran = compile_regions(instance.module, self._plan, self._compiled_forward, undo)
+            undo.defer("the regions' calls", lambda: self._regions_that_ran.update(which_ran()))
         elif isinstance(instance.call, DistributedDataParallel):
-            self._compile_forward(instance.call.module, "whole", undo)
+            module = instance.call.module
+            undo.set_attribute(module, "forward", self._compiled_forward("whole", module.forward))
         else:
             instance.call = partial(call_through, self._entry("whole"), instance.call)
 
+    def note_idle_regions(self) -> bool:
+        """Once a step has run and its build is closed, notes the regions that it never called. True if no block ran."""
+        if not self._plan:
+            return False
+        blocks = [paths[0] for paths in self._plan.repeated]
+        if idle := [path for path in (*blocks, *self._plan.heads) if path not in self._regions_that_ran]:
+            self.facts["regions"] = [region for region in self.facts["regions"] if region["module"] not in idle]
+            self.facts["regions_not_called"] = idle
+            self.facts["why"] += f", but the step never calls the forward of {idle[0]}"
+        return bool(blocks) and self._regions_that_ran.isdisjoint(blocks)
+
     def _decide(self, instance: Instance) -> None:
         plan = plan_regions(instance.module) if self._settings.strategy in ("auto", "regional") else None
-        self.strategy, why = choose(self._settings, instance, plan)
+        self.strategy, why = ("whole", self._why_whole) if self._why_whole else choose(self._settings, instance, plan)
         self.facts = {"strategy": self.strategy, "why": why}
         if plan and self.strategy == "regional":
             self._plan = plan
@@ -79,12 +96,12 @@ class CompiledCase:
                 tables = [group for group in plan.regions if type(module.get_submodule(group[0])) is nn.Embedding]
                 plan.regions = [group for group in plan.regions if group not in tables]
                 self.facts["eager_embeddings"] = [path for group in tables for path in group]
-            paths = [*plan.regions, *([[ROOT]] if plan.compiles_root else [])]
+            paths = [*plan.regions, *([head] for head in plan.heads)]
             self.facts["regions"] = [
                 {"module": group[0], "type": type(module.get_submodule(group[0])).__name__, "copies": len(group)}
                 for group in paths
             ]
-            self.facts["eager_loops"] = plan.loops
+            self.facts["eager_loops"] = [*plan.wrappers, *plan.loops]
 
     def _configure_dynamo(self, undo: UndoLog) -> None:
         # The limit is on a function's traces, whoever made them: other cases, and copies of a block that differ.
@@ -104,25 +121,13 @@ class CompiledCase:
             changes["run_gc_after_compile"] = False
         undo.enter(config.patch(changes))
 
-    def _compile_regions(self, plan: Plan, root: nn.Module, undo: UndoLog) -> None:
-        for paths in plan.regions:
-            for path in paths:
-                self._compile_forward(root.get_submodule(path), paths[0], undo)
-        for path in plan.boundaries:
-            loop = root.get_submodule(path)
-            undo.set_attribute(loop, "forward", Boundary(loop.forward))
-        if plan.compiles_root:
-            self._compile_forward(root, ROOT, undo)
-
-    def _compile_forward(self, module: nn.Module, region: str, undo: UndoLog) -> None:
-        """Hooks, such as those that gather a sharded block's weights, stay outside the graph."""
-        compiled = partial(call_through, self._entry(region), module.forward)
-        undo.set_attribute(module, "forward", update_wrapper(compiled, module.forward, updated=()))
+    def _compiled_forward(self, region: str, forward: Runnable) -> Runnable:
+        return update_wrapper(partial(call_through, self._entry(region), forward), forward, updated=())
 
     def _backend(self, region: str) -> internals.Backend:
         if self.strategy == "piecewise":
             return partial(compile_in_pieces, self._compiler)
-        if region == ROOT and self._returns_its_loss:
+        if self._plan and region == self._plan.final_head and self._returns_its_loss:
             return partial(with_side_outputs_detached, self._compiler.whole_graph)
         return self._compiler.whole_graph
 
@@ -136,8 +141,8 @@ class CompiledCase:
                     entry,
                     backend=self._backend(region),
                     dynamic=True if settings.shapes else settings.dynamic,
-                    # The root's graph breaks at each boundary by design.
-                    fullgraph=settings.fullgraph and region != ROOT,
+                    # A head's graph breaks at each boundary by design.
+                    fullgraph=settings.fullgraph and not (self._plan and region in self._plan.heads),
                 )
             )
         return self._entries[region]

@@ -30,6 +30,7 @@ def summarise(lines: Sequence[Facts], sharded: bool) -> Facts:
         "graphs": graphs,
         "kernels": sum(line.get("kernels", 0) for line in done),
         "breaks": [{"reason": why, "where": where, "count": count} for (why, where), count in breaks.items()],
+        "eager_callers": list(dict.fromkeys(f"{line['function']} ({line['where']})" for line in of("eager_caller"))),
         "recompiles": len(of("recompile")),
         "cache_hits": len(hits),
         "cache_misses": len(loads) - len(hits),

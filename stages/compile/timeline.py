@@ -25,7 +25,7 @@ SPANS = (
     "aot_compile",
     "aot_artifact_save",
 )
-INSTANTS = ("graph_break", "recompile", "eager_frame", "piece_mismatch", "fallback")
+INSTANTS = ("graph_break", "recompile", "eager_frame", "eager_caller", "piece_mismatch", "fallback")
 EVENTS = SPANS + INSTANTS
 
 log = logging.getLogger(__name__)

@@ -49,9 +49,12 @@ class Watcher:
                 return proceed()
         except Exception as error:
             survived = isinstance(error, internals.Unsupported) or internals.dynamo_config.suppress_errors
-            if survived and BOUNDARY_NAME not in str(error):
-                named = code_behind(code, arguments["locals"])
-                where = f"{named.co_filename}:{named.co_firstlineno}"
+            named = code_behind(code, arguments["locals"])
+            where = f"{named.co_filename}:{named.co_firstlineno}"
+            if survived and BOUNDARY_NAME in str(error):
+                # It calls a region from a loop, where Dynamo cannot go on after the call.
+                self.timeline.instant("eager_caller", function=named.co_name, where=where)
+            elif survived:
                 facts = {"function": named.co_name, "where": where, "reason": _why_eager(error)}
                 self._left_eager[code.co_filename, code.co_name] = facts
                 self.timeline.instant("eager_frame", **facts)

@@ -19,7 +19,7 @@ def copies_by_type(model):
 def test_the_loop_stays_eager_and_the_head_goes_with_the_root():
     plan = plan_regions(Model(layers=3))
     assert plan.regions == [["trunk.embedding"], ["trunk.blocks.0", "trunk.blocks.1", "trunk.blocks.2"]]
-    assert (plan.loops, plan.boundaries, plan.compiles_root) == (["trunk"], ["trunk"], True)
+    assert (plan.loops, plan.heads, plan.final_head) == (["trunk"], [""], "")
 
 
 def test_blocks_need_no_list():
@@ -27,7 +27,7 @@ def test_blocks_need_no_list():
     model.first, model.second, model.loss = Block(), Block(), nn.MSELoss()
     plan = plan_regions(model)
     assert plan.regions == [["first", "second"], ["loss"]]
-    assert not plan.compiles_root
+    assert plan.heads == []
 
 
 @pytest.mark.parametrize("workload", [torch.sin, Model(layers=1), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))])
@@ -74,6 +74,10 @@ shapes = st.recursive(
 )
 
 
+def dotted(path):
+    return f".{path}." if path else "."
+
+
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(shapes, min_size=1, max_size=3))
 def test_each_weight_is_compiled_in_exactly_one_place(children):
@@ -81,5 +85,8 @@ def test_each_weight_is_compiled_in_exactly_one_place(children):
     if plan := plan_regions(model):
         regions = [path for paths in plan.regions for path in paths]
         for name, _ in model.named_parameters():
-            in_root = plan.compiles_root and name.partition(".")[0] not in plan.boundaries
-            assert in_root + sum(name.startswith(f"{path}.") for path in regions) == 1
+            owners = [
+                path for path in (*plan.heads, *plan.wrappers, *plan.loops) if f".{name}".startswith(dotted(path))
+            ]
+            in_a_head = max(owners, key=len, default=None) in plan.heads
+            assert in_a_head + sum(name.startswith(f"{path}.") for path in regions) == 1
