@@ -22,6 +22,7 @@ from runner.config.plan import make_plan
 from runner.devices.detect import find_kind
 from runner.pipeline import Run, UndoLog
 from runner.pipeline.instance import tensors_in
+from tests.benchmarks.compile_trial import compile_by_hand
 from tests.benchmarks.harness import Comparison
 
 LLAMA_1B = ["workload=llama_1b"]
@@ -74,9 +75,7 @@ def _make_peer(way, instance):
     if way == "plain torch.compile":
         instance.call = torch.compile(model)
     elif way == "compiled by hand":
-        for block in (*model.model.layers, model.model.norm):
-            block.compile(dynamic=False)
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+        compile_by_hand(instance)
     elif way == "Liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

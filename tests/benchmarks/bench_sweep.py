@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,7 @@ WARMUP, ITERS = 2, 10
 TIMED = ("workload.step=forward", f"benchmark.warmup={WARMUP}", f"benchmark.iters={ITERS}")
 TIMED += ("benchmark.metrics=[latency]", "benchmark.profile=false")
 UNCOMPILED = (*TIMED, "pipeline=[workload,flops,benchmark]")
+NO_FORK = (*TIMED, "pipeline=[workload,flops,benchmark,no_fork]", "+no_fork._target_=tests.benchmarks.no_fork:NoFork")
 COLD = (*TIMED, "compile.cache=cold")
 # One process with no server: the least that a fresh process can cost.
 FRESH = "import sys; from runner import api; assert api.run(sys.argv[2:], sys.argv[1])['status'] == 'ok'"
@@ -74,12 +76,17 @@ def optimum_python():
 
 def against_optimum(device, scratch, ours):
     config = json.loads(next(scratch.glob("sweep/*/*_workload/measured_config.json")).read_text())
+    # With the second, asking whether there is a GPU leaves it usable in a forked child. Our servers set it too.
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     script = Path(__file__).with_name("optimum_points.py")
-    arguments = (json.dumps(config), device, WARMUP, ITERS, *(dtype for dtype, _ in POINTS))
-    call(script, *arguments, python=optimum_python(), cwd=scratch, env={**os.environ, "HF_HUB_OFFLINE": "1"})
-    yield Comparison(
-        "12-point sweep, uncompiled", ours, float((scratch / "seconds").read_text()), "optimum-benchmark", target=5
-    )
+    optimum = partial(call, script, python=optimum_python(), cwd=scratch, env=variables)
+    optimum("save", json.dumps(config))
+    points = (device, WARMUP, ITERS, *(dtype for dtype, _ in POINTS))
+    forking, spawning = (seconds_of(partial(optimum, method, *points)) for method in ("fork", "spawn"))
+    yield Comparison("12-point sweep, uncompiled", ours, forking, "optimum-benchmark with fork", target=1)
+    unforked = sweep(scratch / "no_fork", f"device={device}", *NO_FORK)
+    what = "12-point sweep, uncompiled, with no fork as on Ascend"
+    yield Comparison(what, unforked, spawning, "optimum-benchmark with spawn", target=1)
 
 
 def until(path, process):

@@ -1,21 +1,33 @@
-"""Run by bench_sweep.py under optimum-benchmark's own packages: one forward-pass benchmark for each dtype given."""
+"""Run by bench_sweep.py under optimum-benchmark's own packages.
 
-import time
+`save CONFIG` writes the model. `START_METHOD DEVICE WARMUP ITERS DTYPE...` benchmarks a forward pass in each dtype.
+"""
 
-STARTED = time.perf_counter()
+import importlib
+import json
+import sys
+
+# What each point would import. A forked one finds them done.
+SHARED_IMPORTS = (
+    "optimum_benchmark.backends.pytorch.backend",
+    "optimum_benchmark.scenarios.inference.scenario",
+    "transformers.models.llama.modeling_llama",
+)
 
 
-def main(config, device, warmup, iters, *dtypes):
-    import json
-    from pathlib import Path
-
+def save(config):
+    """In a process of its own: one that has computed on the CPU cannot fork safely."""
     import transformers
-    from optimum_benchmark import Benchmark, BenchmarkConfig, InferenceConfig, ProcessConfig, PyTorchConfig
 
-    before_saving = time.perf_counter()
     fields = {key: value for key, value in json.loads(config).items() if not key.startswith("rope")}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**fields)).save_pretrained("model")
-    saving = time.perf_counter() - before_saving
+
+
+def run_points(start_method, device, warmup, iters, *dtypes):
+    from optimum_benchmark import Benchmark, BenchmarkConfig, InferenceConfig, ProcessConfig, PyTorchConfig
+
+    for name in SHARED_IMPORTS if start_method == "fork" else ():
+        importlib.import_module(name)
     for dtype in dtypes:
         torch_dtype = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[dtype]
         # This task times one forward pass, where text-generation would time generate(). It leaves out the head.
@@ -26,11 +38,10 @@ def main(config, device, warmup, iters, *dtypes):
         scenario = InferenceConfig(
             latency=True, warmup_runs=int(warmup), iterations=int(iters), duration=0, input_shapes=shapes
         )
-        Benchmark.launch(BenchmarkConfig(name=dtype, backend=backend, scenario=scenario, launcher=ProcessConfig()))
-    Path("seconds").write_text(str(time.perf_counter() - STARTED - saving))
+        launcher = ProcessConfig(start_method=start_method)
+        report = Benchmark.launch(BenchmarkConfig(name=dtype, backend=backend, scenario=scenario, launcher=launcher))
+        assert report.forward.latency.count == int(iters)
 
 
 if __name__ == "__main__":
-    import sys
-
-    main(*sys.argv[1:])
+    save(sys.argv[2]) if sys.argv[1] == "save" else run_points(*sys.argv[1:])
