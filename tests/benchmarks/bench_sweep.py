@@ -3,12 +3,13 @@
 import itertools
 import json
 import os
-import site
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -63,13 +64,23 @@ def against_fresh_with_cold_compiles(device, scratch):
     yield Comparison("12-point sweep, cold compiles", ours, fresh, "fresh processes", target=2)
 
 
-def optimum_python():
-    """It needs transformers 4, so it gets an environment of its own that falls back on this one for torch."""
+def link_torch(folder):
+    """With its CUDA libraries and nothing else: optimum-benchmark imports diffusers, peft and torchao if it can."""
+    folder.mkdir()
+    for package in metadata.distributions():
+        if re.fullmatch("torch|triton|(nvidia|cuda)[-_].*", package.name):
+            for top in {file.parts[0] for file in package.files} - {"..", *(link.name for link in folder.iterdir())}:
+                (folder / top).symlink_to(package.locate_file(top))
+
+
+def optimum_python(scratch):
+    """It needs transformers 4, so it gets an environment of its own that borrows this one's torch."""
     folder = Path.home() / ".cache/mfu-runner-tests/optimum"
     python = folder / "bin/python"
     if not folder.exists():
         call("-m", "venv", folder)
-        (next(folder.glob("lib/*/site-packages")) / "base.pth").write_text("\n".join(site.getsitepackages()))
+    link_torch(scratch / "borrowed")
+    (next(folder.glob("lib/*/site-packages")) / "base.pth").write_text(str(scratch / "borrowed"))
     call("-m", "pip", "install", "optimum-benchmark==0.6.0", "transformers==4.57.*", python=python)
     return python
 
@@ -79,7 +90,7 @@ def against_optimum(device, scratch, ours):
     # With the second, asking whether there is a GPU leaves it usable in a forked child. Our servers set it too.
     variables = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     script = Path(__file__).with_name("optimum_points.py")
-    optimum = partial(call, script, python=optimum_python(), cwd=scratch, env=variables)
+    optimum = partial(call, script, python=optimum_python(scratch), cwd=scratch, env=variables)
     optimum("save", json.dumps(config))
     points = (device, WARMUP, ITERS, *(dtype for dtype, _ in POINTS))
     forking, spawning = (seconds_of(partial(optimum, method, *points)) for method in ("fork", "spawn"))
