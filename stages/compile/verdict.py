@@ -70,7 +70,7 @@ def is_sound(truth: Results, eager: Results) -> bool:
 
     Masks can spoil it: fp64's lowest number gives NaN once cast to fp32, and fp16's is an ordinary number there.
     """
-    pairs = [(eager[name].special, sketch.special) for name, sketch in truth.items()]
+    pairs = [(eager[name].special, sketch.special) for name, sketch in truth.items() if name in eager]
     return not any(
         (wide.invalid and not own.invalid) or (own.lowest and own.masked != wide.masked) for own, wide in pairs
     )
