@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a copy of the repository that lost its symlinks, runner.stages and runner.conf are found beside this package.
 if not Path(__file__).with_name("stages").is_dir():
