@@ -80,7 +80,7 @@ class Cpu(Device):
         return max(sizes, default=CACHE_BYTES_IF_UNTOLD)
 
     def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.devices import kineto
+        from runner.profiles import kineto
 
         return kineto.host_kernels(kineto.record(work, None, trace))
 

@@ -67,7 +67,7 @@ class Cuda(Accelerator):
         }
 
     def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.devices import kineto
+        from runner.profiles import kineto
 
         self.synchronize()
         results = kineto.record(work, self.kind, trace)

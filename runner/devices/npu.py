@@ -118,7 +118,7 @@ class Npu(Accelerator):
         import_module("torch_npu._inductor.config")
 
     def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.devices import npu_profiler
+        from runner.profiles import npu_profiler
 
         self.synchronize()
         return npu_profiler.record(work, trace)

@@ -7,12 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from runner.analysis.answers import derive
 from runner.errors import InputError, RunError
 from runner.pipeline import Part
 from runner.pipeline.plan import Plan
 from runner.pipeline.record import new_record
 from runner.results import provenance
-from runner.results.answers import derive
 from runner.results.merge import merge_ranks, merge_repeats, merge_shards
 from runner.results.outputs import MARKS_OF_A_RUN
 from runner.results.store import FORMAT, as_json, write_json

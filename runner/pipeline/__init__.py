@@ -4,6 +4,6 @@ from runner.pipeline.case import Case, Recipe, Transform
 from runner.pipeline.run import Part, Run
 from runner.pipeline.settings import Settings
 from runner.pipeline.stage import Facts, Stage
-from runner.pipeline.undo import UndoLog
+from runner.undo import UndoLog
 
 __all__ = ["Case", "Facts", "Part", "Recipe", "Run", "Settings", "Stage", "Transform", "UndoLog"]

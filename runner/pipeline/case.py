@@ -6,13 +6,14 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from runner.pipeline.stage import Facts
-from runner.pipeline.undo import UndoLog
+from runner.results.records import StepRecord
+from runner.undo import UndoLog
 
 if TYPE_CHECKING:
-    from runner.pipeline.instance import Instance
+    from runner.workloads.instance import Instance
 
 Role = Literal["measured", "stand_in", "bound_only"]
 Phase = Literal["swap", "quantise", "shard", "compile"]
@@ -39,6 +40,14 @@ class Recipe(Protocol):
         """The same work in less memory, for a check that does not fit at full size."""
 
 
+@runtime_checkable
+class Verifiable(Protocol):
+    """A recipe that can tell a right candidate from a wrong one."""
+
+    def verify(self, reference: Instance, candidate: Instance) -> Facts:
+        """Raises `RunError` on a wrong one."""
+
+
 @dataclass
 class Case:
     name: str
@@ -46,8 +55,9 @@ class Case:
     role: Role = "measured"
     status: Literal["ok", "failed", "skipped"] = "ok"
     reason: str | None = None
+    record: StepRecord = field(default_factory=StepRecord)
     facts: Facts = field(default_factory=dict)
-    """Each key becomes a field of the case in result.json."""
+    """For a user's stage: each key becomes a field of the case in result.json."""
     transforms: list[tuple[Phase, Transform]] = field(default_factory=list)
     undo: UndoLog = field(default_factory=UndoLog)
 

@@ -18,9 +18,9 @@ from runner.pipeline.plan import Plan
 from runner.pipeline.ranks import Rendezvous, gather, join
 from runner.pipeline.record import new_record, record_case
 from runner.pipeline.run import Part, Run
-from runner.pipeline.undo import UndoLog
 from runner.pipeline.watch import Watch
 from runner.results import provenance
+from runner.undo import UndoLog
 
 SET_UP = "set-up"
 SECONDS_BETWEEN_RECORDS = 5

@@ -7,7 +7,7 @@ from runner.errors import require_range
 from runner.masking import Secrets
 from runner.pipeline.settings import Settings
 from runner.pipeline.stage import Stage
-from runner.pipeline.undo import UndoLog
+from runner.undo import UndoLog
 
 
 @dataclass

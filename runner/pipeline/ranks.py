@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.pipeline.run import Part
-from runner.pipeline.undo import UndoLog
+from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from runner.devices.base import Device

@@ -29,4 +29,4 @@ def new_record(plan: Plan) -> dict[str, Any]:
 
 def record_case(case: Case) -> dict[str, Any]:
     known = {"name": case.name, "status": case.status, "reason": case.reason, "role": case.role}
-    return {**known, "work": case.recipe.describe(), "tokens": None, "flops": None, "seconds": None, **case.facts}
+    return {**known, "work": case.recipe.describe(), **asdict(case.record), **case.facts}

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from runner.errors import InputError, RunError, describe, is_out_of_memory
 from runner.pipeline.case import Case
 from runner.pipeline.settings import Settings
-from runner.pipeline.undo import UndoLog
 from runner.results import provenance
+from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from runner.devices.base import Device

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from runner.pipeline.undo import ABSENT
 from runner.results.provenance import is_installed
+from runner.undo import ABSENT
 
 CONFIG_MODULES = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config", "torch.compiler.config")
 PATCHED_MODULES = ("torch", "torch.nn", "torch.nn.functional", "torch.linalg", "torch.autograd")

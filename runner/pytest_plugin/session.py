@@ -17,6 +17,7 @@ import pytest
 import yaml
 from rich.console import Console
 
+from runner.analysis.answers import derive
 from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.detect import find_kind
@@ -25,16 +26,16 @@ from runner.encoding import encodable
 from runner.errors import InputError, RunError
 from runner.garbage import collections_paused
 from runner.isolation.ledger import claim
-from runner.pipeline import Facts, UndoLog
+from runner.pipeline import Facts
 from runner.pipeline.executor import warm_up
 from runner.pipeline.plan import Plan
 from runner.pipeline.watch import Watch
 from runner.pytest_plugin.marks import marks_of, recommended_shapes
 from runner.pytest_plugin.records import join_records, record_call
 from runner.report.terminal import print_run
-from runner.results.answers import derive
 from runner.results.outputs import require_no_measurement, write_output
 from runner.stages.workload.operators import Operator, OperatorWorkload, as_yaml
+from runner.undo import UndoLog
 
 SETTINGS = {
     "benchmark": ("mode", "warmup", "iters", "metrics", "record", "parallel"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from runner.report.units import UNKNOWN, Unit
+from runner.units import UNKNOWN, Unit
 
 Tone = Literal["plain", "bound", "stand_in", "good", "bad", "warning", "muted"]
 DIFF_TONES: dict[str, Tone] = {"+": "good", "-": "bad"}

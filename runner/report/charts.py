@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import leather
 
-from runner.report.units import Unit, clipped
+from runner.units import Unit, clipped
 
 WIDTH, FULL_WIDTH = 600, 1200
 ROW_HEIGHT = 28

@@ -3,10 +3,10 @@
 import json
 from typing import TextIO
 
-from runner.report.causes import fact_differences, setup_differences, time_changes
-from runner.report.code_diff import code_difference
-from runner.report.comparison import Comparison, Pair
-from runner.report.gate import gate_failures, ratio_limit, why_it_fails
+from runner.analysis.causes import fact_differences, setup_differences, time_changes
+from runner.analysis.code_diff import code_difference
+from runner.analysis.comparison import Comparison, Pair
+from runner.analysis.gate import gate_failures, ratio_limit, why_it_fails
 from runner.report.spreadsheet import write_csv
 from runner.results.fields import Json
 from runner.results.store import FORMAT

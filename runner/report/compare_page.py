@@ -3,7 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from runner.report import units
+from runner import units
+from runner.analysis.causes import fact_differences, setup_differences, time_changes
+from runner.analysis.code_diff import code_difference
+from runner.analysis.comparison import Comparison, Pair
+from runner.analysis.gate import Failure
+from runner.analysis.significance import CPU_MEMORY_NOISE, Verdict
 from runner.report.blocks import (
     Block,
     Cell,
@@ -21,11 +26,6 @@ from runner.report.blocks import (
     text,
     without_blank_columns,
 )
-from runner.report.causes import fact_differences, setup_differences, time_changes
-from runner.report.code_diff import code_difference
-from runner.report.comparison import Comparison, Pair
-from runner.report.gate import Failure
-from runner.report.significance import CPU_MEMORY_NOISE, Verdict
 from runner.results.fields import field
 
 TONES: dict[Verdict, Tone] = {"faster": "good", "slower": "bad", "same": "plain", "inconclusive": "muted"}

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from runner.report import units
+from runner import units
+from runner.analysis.timeline import Event, read_events
 from runner.report.blocks import Block, Chart, Code, Table, number, text, without_blank_columns
 from runner.report.charts import Mark, rows
-from runner.report.timeline import Event, read_events
 from runner.results.fields import Json, field
 from runner.results.reader import StoredRun
 

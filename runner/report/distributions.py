@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from runner.report import units
+from runner import units
+from runner.analysis.significance import processes_of
 from runner.report.blocks import Chart
 from runner.report.charts import Mark, rows
-from runner.report.significance import processes_of
 from runner.results.fields import Json
 
 MOST_DOTS = 60

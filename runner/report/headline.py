@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from runner.report import units
+from runner import units
+from runner.analysis.facts import short_operator, time_shares
 from runner.report.blocks import (
     Cell,
     Figure,
@@ -18,7 +19,6 @@ from runner.report.blocks import (
     text,
     without_blank_columns,
 )
-from runner.report.facts import short_operator, time_shares
 from runner.results.fields import Json, field
 
 MOST_CASES_IN_FULL = 3

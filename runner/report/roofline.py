@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from runner.report import units
+from runner import units
+from runner.analysis.facts import short_operator
 from runner.report.blocks import Chart
 from runner.report.charts import Mark, Roof, log_plot
-from runner.report.facts import short_operator
 from runner.results.fields import Json, field
 
 MOST_LABELS = 4

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from runner.report import units
+from runner import units
+from runner.analysis.facts import applied_settings, flops_by_module
+from runner.analysis.findings import run_findings
+from runner.analysis.significance import scatter
 from runner.report.blocks import Block, Chart, Findings, Page, Table, Tone, number, text, without_blank_columns
 from runner.report.charts import Mark, rows
 from runner.report.compile_section import compile_blocks
 from runner.report.distributions import MOST_LANES, distributions
-from runner.report.facts import applied_settings, flops_by_module
-from runner.report.findings import run_findings
 from runner.report.headline import device_name, headline, is_suite, warnings
 from runner.report.roofline import bandwidth_roofline, bound_roofline, measured_roofline
-from runner.report.significance import scatter
 from runner.report.waterfall import waterfall_chart
 from runner.results.fields import Json, field, flattened
 from runner.results.reader import StoredRun

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from itertools import combinations
 from urllib.parse import quote
 
-from runner.report import units
-from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, text, without_blank_columns
-from runner.report.headline import METRICS, device_name, headline, metric_cell
-from runner.report.sweep_analysis import (
+from runner import units
+from runner.analysis.sweeps import (
     BOUND,
     MFU,
     Measure,
@@ -22,6 +20,8 @@ from runner.report.sweep_analysis import (
     ranking_measure,
     sweep_findings,
 )
+from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, text, without_blank_columns
+from runner.report.headline import METRICS, device_name, headline, metric_cell
 from runner.results.fields import field
 from runner.results.reader import Stored, StoredRun
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from runner.report import units
+from runner import units
+from runner.analysis.facts import attention_flops, time_shares
 from runner.report.blocks import Chart
 from runner.report.charts import Mark, rows
-from runner.report.facts import attention_flops, time_shares
 from runner.results.fields import Json, field
 
 

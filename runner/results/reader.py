@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from runner.analysis.memory import correct_stored_bounds
 from runner.errors import InputError
 from runner.garbage import collections_paused
 from runner.masking import REFERENCE, Secrets, holds_secret
 from runner.results.fields import RESULT, SUMMARY, SWEEP, Json, as_label, field
 from runner.results.files import Files, Folder
-from runner.results.memory import correct_stored_bounds
 from runner.results.schema import checked, parse
 
 # Most of a result's size, and needed of only a few points of a sweep.

@@ -13,11 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from runner.devices.lock import WAITING
-from runner.pipeline import Part
-from runner.report import units
-from runner.report.blocks import printable
-from runner.report.sweep_analysis import (
+from runner import units
+from runner.analysis.sweeps import (
     BOUND,
     MFU,
     STEP_TIME,
@@ -28,6 +25,9 @@ from runner.report.sweep_analysis import (
     points_of,
     sweep_findings,
 )
+from runner.devices.lock import WAITING
+from runner.pipeline import Part
+from runner.report.blocks import printable
 from runner.results.reader import Stored
 from runner.sweep.summary import Row
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner import units
+from runner.analysis.sweeps import changed_sources
 from runner.config.composer import Composer
 from runner.config.overrides import Axis
 from runner.errors import InputError
 from runner.masking import MASK
-from runner.report import units
-from runner.report.sweep_analysis import changed_sources
 from runner.results.reader import open_stored
 from runner.sweep import manifest
 from runner.sweep.command import Sweep

@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
+from runner import units
+from runner.analysis.sweeps import is_like_work
 from runner.conf import GROUPS
 from runner.config.composer import Composer, as_config
 from runner.errors import InputError
 from runner.isolation.pool import STOP
-from runner.report import units
-from runner.report.sweep_analysis import is_like_work
 from runner.results.store import write_text
 from runner.sweep.display import label
 from runner.sweep.grid import Point

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser
 from contextlib import closing
 
+from runner import units
 from runner.errors import InputError
-from runner.report import units
 from runner.results.archive import Archive, pack
 from runner.results.fields import field
 from runner.results.reader import has_plain_secret, open_stored, secrets_in

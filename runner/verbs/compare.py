@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from io import StringIO, TextIOWrapper
 from typing import TextIO
 
+from runner.analysis.comparison import Comparison, compare
+from runner.analysis.gate import Failure, gate_failures
+from runner.analysis.pairing import Side, sides_along
+from runner.analysis.significance import ACCELERATOR_NOISE, CPU_NOISE, Rule
 from runner.errors import InputError, require_range
 from runner.report.blocks import printable
-from runner.report.comparison import Comparison, compare
-from runner.report.gate import Failure, gate_failures
-from runner.report.pairing import Side, sides_along
-from runner.report.significance import ACCELERATOR_NOISE, CPU_NOISE, Rule
 from runner.results.outputs import write_output
 from runner.results.reader import open_stored
 from runner.verbs import users_path

@@ -5,25 +5,25 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING
 
 from runner.devices.base import Budget
 from runner.pipeline import Case, Facts, Run
-from runner.pipeline.instance import Instance
+from runner.pipeline.case import Verifiable
+from runner.profiles.breakdown import break_down
 from runner.stages.benchmark import metrics as metric_names
-from runner.stages.benchmark import timers
-from runner.stages.benchmark.breakdown import break_down
-from runner.stages.benchmark.ceiling import Ceilings
-from runner.stages.benchmark.gauge import read_gauges
-from runner.stages.benchmark.recompiles import forbid_compiling, forbid_giving_up
-from runner.stages.benchmark.sampling import Sampler, Take, summarise
-from runner.stages.benchmark.telemetry import Monitor
-from runner.stages.benchmark.timed import Timed
-from runner.stages.benchmark.timers import Step
+from runner.timing import timers
+from runner.timing.ceiling import Ceilings
+from runner.timing.gauge import read_gauges
+from runner.timing.recompiles import forbid_compiling, forbid_giving_up
+from runner.timing.sampling import Sampler, Take, summarise
+from runner.timing.telemetry import Monitor
+from runner.timing.timed import Timed
+from runner.timing.timers import Step
 
 if TYPE_CHECKING:
     from runner.stages.benchmark import BenchmarkStage
@@ -32,14 +32,6 @@ log = logging.getLogger(__name__)
 
 # The energy counter moves about ten times a second.
 ENERGY_SECONDS = 2.0
-
-
-@runtime_checkable
-class Verifiable(Protocol):
-    """A recipe that can tell a right candidate from a wrong one."""
-
-    def verify(self, reference: Instance, candidate: Instance) -> Facts:
-        """Raises `RunError` on a wrong one."""
 
 
 def measure_cases(settings: BenchmarkStage, run: Run, folder: Path) -> Facts:
@@ -102,8 +94,13 @@ class Bench:
 
     def _require_plausible(self, case: Case, plan: Plan) -> None:
         only_launches = plan.mode == "wrapper" and self.run.device.is_accelerator
-        if (ceiling := case.facts["ceiling"]) and not only_launches and not case.facts["flops"]["by_call"]:
-            by_dtype, seconds = case.facts["flops"]["by_dtype"], case.facts["seconds"]["median"]
+        if (
+            (ceiling := case.facts["ceiling"])
+            and not only_launches
+            and (flops := case.record.flops)
+            and not flops.by_call
+        ):
+            by_dtype, seconds = flops.by_dtype, case.facts["seconds"]["median"]
             self.ceilings.require_plausible(by_dtype, seconds, ceiling["flops"])
 
     def _plan(self, case: Case) -> Plan:
@@ -242,12 +239,12 @@ class Bench:
             return None
         # The profiler slows the host, which would show as idle time that the timed steps did not have.
         step_seconds = min(walls[0], seconds["median"]) if plan.mode in ("operator", "graph") else walls[0]
-        counted = (case.facts.get("flops") or {}).get("by_operator") or {}
+        counted = asdict(case.record.flops)["by_operator"] if case.record.flops else {}
         return {**break_down(kernels, step_seconds, counted), "trace": self.traces[-1].name}
 
     def _ceiling(self, case: Case, plan: Plan) -> Facts | None:
         """Only matrix work is compared with it."""
-        by_dtype = (case.facts.get("flops") or {}).get("by_dtype") or {}
+        by_dtype = case.record.flops.by_dtype if case.record.flops else {}
         if not any(by_dtype.values()) or not {"mfu", "tflops"} & set(plan.metrics):
             return None
         return self.ceilings.get(max(by_dtype, key=by_dtype.__getitem__))

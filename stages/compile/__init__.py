@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.errors import InputError, require_choice, require_range
+from runner.optimize.compile.timeline import EVENTS, Call
 from runner.pipeline import Facts, Run, Stage
-from runner.stages.compile.timeline import EVENTS, Call
 
 if TYPE_CHECKING:
-    from runner.stages.compile.verdict import GRADIENT, ROUNDING, Sketch, is_sound, judge
+    from runner.accuracy.verdict import GRADIENT, ROUNDING, Sketch, is_sound, judge
 
 __all__ = ["GRADIENT", "ROUNDING", "Call", "CompileStage", "Sketch", "Tolerance", "is_sound", "judge"]
 NEEDING_TORCH = ("GRADIENT", "ROUNDING", "Sketch", "is_sound", "judge")
@@ -116,7 +116,8 @@ class CompileStage(Stage):
         return targets if isinstance(targets, list) else [targets]
 
     def warm_up(self) -> None:
-        from runner.stages.compile import internals, session  # noqa: F401
+        from runner.stages.compile import session  # noqa: F401
+        from runner.torch_private import compiler as internals
 
         internals.prepare_process(self.backend)
 
@@ -129,4 +130,4 @@ class CompileStage(Stage):
 def __getattr__(name: str) -> Any:
     if name not in NEEDING_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.verdict"), name)
+    return getattr(import_module("runner.accuracy.verdict"), name)

@@ -12,17 +12,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from runner.accuracy.sketch import Sketch
+from runner.accuracy.verdict import GRADIENT, ROUNDING, Results, is_sound, judge
+from runner.contents import tensors_by_path
 from runner.devices.dtypes import short_name
 from runner.errors import describe, is_out_of_memory
+from runner.optimize.compile.debugging import coarsest_precision
+from runner.optimize.compile.regions import plan_regions
 from runner.pipeline import Case, Facts, Run, Transform, UndoLog
 from runner.pipeline.case import Form
-from runner.pipeline.instance import Instance
-from runner.stages.compile import CompileStage, internals
-from runner.stages.compile.contents import tensors_by_path
-from runner.stages.compile.debugging import coarsest_precision
-from runner.stages.compile.regions import plan_regions
-from runner.stages.compile.sketch import Sketch
-from runner.stages.compile.verdict import GRADIENT, ROUNDING, Results, is_sound, judge
+from runner.stages.compile import CompileStage
+from runner.torch_private import compiler as internals
+from runner.workloads.instance import Instance
 
 # Above this peak, the eager runs recompute each block in the backward pass instead of keeping its activations.
 RECOMPUTE_ABOVE_BYTES = 2 * 2**30

@@ -9,20 +9,22 @@ import torch
 
 from runner.errors import RunError, describe, is_out_of_memory, unknown
 from runner.garbage import collections_rare
+from runner.optimize.compile import keys
+from runner.optimize.compile.background import building_in_background
+from runner.optimize.compile.cache import Cache
+from runner.optimize.compile.graphs import GraphCompiler
+from runner.optimize.compile.resolvers import BUILT_IN
+from runner.optimize.compile.strategies import CompiledCase
+from runner.optimize.compile.structured_trace import StructuredTrace
+from runner.optimize.compile.summary import summarise
+from runner.optimize.compile.timeline import EVENTS, Resolver, Timeline
+from runner.optimize.compile.watch import Watcher
 from runner.pipeline import Case, Facts, Run, UndoLog
-from runner.pipeline.instance import Instance
-from runner.stages.compile import CompileStage, internals, keys
-from runner.stages.compile.background import building_in_background
-from runner.stages.compile.cache import Cache
+from runner.stages.compile import CompileStage
 from runner.stages.compile.check import Check
-from runner.stages.compile.graphs import GraphCompiler
-from runner.stages.compile.resolvers import BUILT_IN
-from runner.stages.compile.strategies import CompiledCase
-from runner.stages.compile.structured_trace import StructuredTrace
-from runner.stages.compile.summary import summarise
-from runner.stages.compile.timeline import EVENTS, Resolver, Timeline
-from runner.stages.compile.watch import Watcher
 from runner.targets import load_target
+from runner.torch_private import compiler as internals
+from runner.workloads.instance import Instance
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Session:
         }
 
     def _compile_case(self, case: Case) -> None:
-        if case.facts.get("candidate"):
+        if case.record.candidate:
             case.facts["compile"] = {"strategy": None, "compiled": False, "reason": "the candidate is timed as it is"}
             return
         case.facts["compile"] = {

@@ -11,7 +11,7 @@ from runner.stages.custom_ops.namespace import ops
 from runner.stages.custom_ops.requests import ModuleRequest, SwapRequest
 
 if TYPE_CHECKING:
-    from runner.stages.custom_ops.declaration import declare
+    from runner.optimize.declaration import declare
 
 __all__ = ["CustomOpsStage", "declare", "ops"]
 
@@ -70,4 +70,4 @@ class CustomOpsStage(Stage):
 def __getattr__(name: str) -> Any:
     if name != "declare":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.declaration").declare
+    return import_module("runner.optimize.declaration").declare

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from runner.errors import InputError, describe, unknown
-from runner.stages.custom_ops import internals
-from runner.stages.custom_ops.declaration import Declaration, Function, declaration_of
+from runner.optimize.declaration import Declaration, Function, declaration_of
 from runner.stages.custom_ops.requests import LIBRARY_SUFFIXES, ModuleRequest
 from runner.targets import load_module
+from runner.torch_private import operators as internals
 
 GRAPH_PREFIX, REFERENCE_PREFIX = "static_op_", "reference_"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from runner.accuracy.calls import Sample
 from runner.errors import is_out_of_memory
+from runner.optimize.declaration import Function
+from runner.optimize.swaps import AtenSwap, Swap
 from runner.pipeline import Case
-from runner.stages.custom_ops.checking import Sample
-from runner.stages.custom_ops.declaration import Function
 from runner.stages.custom_ops.namespace import ops
-from runner.stages.custom_ops.swaps import AtenSwap, Swap
 
 Calls = dict[str | Swap, tuple[Function, Sample]]
 """By op name or by swap: what was called, and with what."""

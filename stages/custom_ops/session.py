@@ -13,21 +13,22 @@ from typing import Any
 import torch
 
 import runner
+from runner.accuracy.calls import Sample, check
 from runner.caches import keep_newest_files, users_cache_folder
 from runner.errors import InputError, describe, unknown
+from runner.optimize.declaration import NAMESPACE, Declaration, Example, register
+from runner.optimize.swaps import AtenSwap, Swap, modules_of
 from runner.pipeline import Case, Facts, Run
 from runner.results.provenance import digest_of_all
 from runner.results.store import write_json
-from runner.stages.custom_ops import CustomOpsStage, internals, loading, targets
-from runner.stages.custom_ops.checking import Sample, check
-from runner.stages.custom_ops.declaration import NAMESPACE, Declaration, Example, register
+from runner.stages.custom_ops import CustomOpsStage, loading, targets
 from runner.stages.custom_ops.loading import LoadedOp
 from runner.stages.custom_ops.namespace import ops
 from runner.stages.custom_ops.probe import first_calls
 from runner.stages.custom_ops.providers import Provider
 from runner.stages.custom_ops.requests import ModuleRequest
-from runner.stages.custom_ops.swaps import AtenSwap, Swap, modules_of
 from runner.stages.custom_ops.witness import USER, Witness
+from runner.torch_private import operators as internals
 
 MOST_REMEMBERED_CHECKS = 1_000
 
@@ -84,7 +85,7 @@ class Session:
             self._ops[op.name] = op
             self.run.undo.set_attribute(ops, op.name, op.call)
         source_key = self.run.code_keys[f"custom_ops {request.name}"] = _source_key(module, declarations)
-        if request.name.startswith(f"{__package__}."):
+        if request.name.startswith((f"{__package__}.", "runner.optimize.")):
             # Our own ops read only their arguments. Keyed by name, an op may have its traced backward cached.
             self.run.code_keys |= {f"{NAMESPACE}::{declared.name}": source_key for declared in declarations}
 
@@ -191,4 +192,4 @@ def _source_key(module: ModuleType, declarations: list[Declaration]) -> str:
 
 
 def _own_source_key() -> str:
-    return digest_of_all(Path(__file__).parent.rglob("*.py"))
+    return digest_of_all(Path(runner.__file__).with_name("optimize").rglob("*.py"))

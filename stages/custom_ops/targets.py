@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from runner.errors import InputError, unknown
-from runner.stages.custom_ops import internals
-from runner.stages.custom_ops.declaration import Function
+from runner.optimize.declaration import Function
+from runner.optimize.swaps import AtenSwap, FunctionSwap, ModuleSwap, Swap
 from runner.stages.custom_ops.requests import Argument, SwapRequest
-from runner.stages.custom_ops.swaps import AtenSwap, FunctionSwap, ModuleSwap, Swap
 from runner.targets import load_module, load_target
+from runner.torch_private import operators as internals
 
 
 def resolve(request: SwapRequest, op: Function, modules: Sequence[nn.Module]) -> Swap:

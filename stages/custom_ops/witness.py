@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runner.errors import RunError
 from runner.pipeline import Case, Facts, UndoLog
-from runner.pipeline.instance import Instance
+from runner.workloads.instance import Instance
 
 USER = "user"
 

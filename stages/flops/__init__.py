@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import MISSING
 
 from runner.errors import require_choice, require_range
+from runner.flops.registry import check_target, formula_for, register_formula
+from runner.flops.work import Formula, Work
 from runner.pipeline import Facts, Run, Stage
-from runner.stages.flops.registry import check_target, formula_for, register_formula
-from runner.stages.flops.work import Formula, Work
+from runner.results.records import Count
 
 if TYPE_CHECKING:
-    from runner.stages.flops.counter import count, counting, on_meta
-    from runner.stages.flops.formulas.pairs import Attention, visible_pairs
-    from runner.stages.flops.hooks import hooks_installed
-    from runner.stages.flops.tally import Count
+    from runner.flops.counter import count, counting, on_meta
+    from runner.flops.formulas.pairs import Attention, visible_pairs
+    from runner.flops.hooks import hooks_installed
 
 __all__ = [
     "Attention",
@@ -38,7 +38,6 @@ LAZY = {
     "count": "counter",
     "counting": "counter",
     "on_meta": "counter",
-    "Count": "tally",
     "hooks_installed": "hooks",
     "Attention": "formulas.pairs",
     "visible_pairs": "formulas.pairs",
@@ -59,7 +58,7 @@ OUR_FORMULAS = {
 def __getattr__(name: str) -> Any:
     if name not in LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{LAZY[name]}"), name)
+    return getattr(import_module(f"runner.flops.{LAZY[name]}"), name)
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Hook:
     @property
     def formula_target(self) -> str:
         ours = OUR_FORMULAS.get(self.formula)
-        return f"{__name__}.formulas.{ours}:{self.formula}" if ours else self.formula
+        return f"runner.flops.formulas.{ours}:{self.formula}" if ours else self.formula
 
 
 @dataclass

@@ -26,14 +26,14 @@ class Workload(Stage):
         """Every case, in a fixed order. It never calls a step: custom ops are not loaded yet."""
 
     def warm_up(self) -> None:
-        import runner.stages.workload.blocks
-        import runner.stages.workload.sizes  # noqa: F401
+        import runner.workloads.blocks
+        import runner.workloads.sizes  # noqa: F401
 
     def run(self, run: Run, folder: Path) -> Facts | None:
         from runner.devices.precision import precision_restored
-        from runner.stages.workload.blocks import shard_cases
         from runner.stages.workload.precision import apply_precision
-        from runner.stages.workload.sizes import cap_host_memory
+        from runner.workloads.blocks import shard_cases
+        from runner.workloads.sizes import cap_host_memory
 
         if not run.device.is_accelerator:
             cap_host_memory(run)

@@ -12,16 +12,16 @@ import torch
 from runner.devices.precision import matmul_precision, precision_switches, set_matmul_precision
 from runner.errors import ImpossibleError, InputError, RunError
 from runner.pipeline import Case, Facts, Run, UndoLog
-from runner.pipeline.instance import Instance, tensors_in
-from runner.pipeline.tensors import bytes_of
-from runner.stages.workload.assembly import assemble, dtype_as_run
-from runner.stages.workload.blocks import checkpoint_blocks
 from runner.stages.workload.callable import CallableWorkload
-from runner.stages.workload.earlier import Earlier
-from runner.stages.workload.holder import Held, find_held
-from runner.stages.workload.sizes import measure, require_room, size_outputs
-from runner.stages.workload.trial import Trial, try_step
 from runner.targets import load_target
+from runner.tensors import bytes_of, tensors_in
+from runner.workloads.assembly import assemble, dtype_as_run
+from runner.workloads.blocks import checkpoint_blocks
+from runner.workloads.earlier import Earlier
+from runner.workloads.holder import Held, find_held
+from runner.workloads.instance import Instance
+from runner.workloads.sizes import measure, require_room, size_outputs
+from runner.workloads.trial import Trial, try_step
 
 log = logging.getLogger(__name__)
 

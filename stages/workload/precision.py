@@ -8,6 +8,6 @@ def apply_precision(run: Run) -> None:
     dtype = run.settings.dtype
     set_matmul_precision(dtype.matmul_precision)
     if dtype.math == "fp8":
-        from runner.stages.workload.fp8 import quantise_cases
+        from runner.optimize.fp8 import quantise_cases
 
         quantise_cases(run)

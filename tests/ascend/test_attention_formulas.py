@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.stages.flops.ascend import FORMULAS
-from runner.stages.flops.work import UNKNOWN_MASK
+from runner.flops.ascend import FORMULAS
+from runner.flops.work import UNKNOWN_MASK
 
 HEADS, KV_HEADS, WIDTH, VALUE_WIDTH = 4, 2, 16, 8
 PER_PAIR = 2 * HEADS * (WIDTH + VALUE_WIDTH)

@@ -1,7 +1,7 @@
 """Every causal language model of the installed transformers, counted under each back end that it supports."""
 
 from tests.benchmarks.harness import Comparison
-from tests.stages.flops.architectures import MODEL_TYPES, survey
+from tests.flops.architectures import MODEL_TYPES, survey
 
 
 def measure(device):

@@ -64,7 +64,7 @@ def fastest_eager_step(run, case):
 
     torch.set_float32_matmul_precision(run.settings.dtype.matmul_precision)
     with case.open(run.device.torch_device, "reference") as instance:
-        assert count(instance.step).model == case.facts["flops"]["model"], "The device and meta disagree."
+        assert count(instance.step).model == case.record.flops.model, "The device and meta disagree."
         return fastest_step(instance, run.device, case.name)
 
 

@@ -21,7 +21,7 @@ from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.detect import find_kind
 from runner.pipeline import Run, UndoLog
-from runner.pipeline.instance import tensors_in
+from runner.tensors import tensors_in
 from tests.benchmarks.compile_trial import compile_by_hand
 from tests.benchmarks.harness import Comparison
 
@@ -156,8 +156,8 @@ def loss_curve(instance, device):
 
 def op_steps(device, tokens=16384, width=2048, inner=8192, classes=128256):
     """Each fused op, forward and backward, against Inductor's code for its reference, at the sizes of llama_1b."""
-    from runner.stages.custom_ops.declaration import declaration_of, register
-    from runner.stages.custom_ops.fused import ops
+    from runner.optimize.declaration import declaration_of, register
+    from runner.optimize.fused import ops
     from runner.stages.custom_ops.loading import declarations_in
 
     def random(*shape, spread=1.0):

@@ -51,9 +51,9 @@ def peer_loop(device, works):
     import torch
 
     from runner.pipeline import UndoLog
-    from runner.stages.workload.operators.catalogue import BUILT_IN
-    from runner.stages.workload.operators.declaration import TORCH_DTYPES
-    from runner.stages.workload.operators.recipe import OperatorRecipe, Precision
+    from runner.workloads.operators.catalogue import BUILT_IN
+    from runner.workloads.operators.declaration import TORCH_DTYPES
+    from runner.workloads.operators.recipe import OperatorRecipe, Precision
 
     if device == "cuda":
         from triton.testing import do_bench as at_defaults

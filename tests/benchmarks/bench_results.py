@@ -9,10 +9,10 @@ from itertools import combinations, permutations, product
 from pathlib import Path
 from statistics import fmean
 
-from runner.report.comparison import compare
-from runner.report.gate import gate_failures
-from runner.report.pairing import Side
-from runner.report.significance import Rule
+from runner.analysis.comparison import compare
+from runner.analysis.gate import gate_failures
+from runner.analysis.pairing import Side
+from runner.analysis.significance import Rule
 from runner.results.reader import open_stored
 from tests.benchmarks.harness import Comparison, seconds_of
 

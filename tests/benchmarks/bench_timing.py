@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from runner.devices.detect import find_kind
-from runner.stages.benchmark.sampling import Sampler, summarise
-from runner.stages.benchmark.timers import KernelTimers, operator_timer
+from runner.timing.sampling import Sampler, summarise
+from runner.timing.timers import KernelTimers, operator_timer
 from tests.benchmarks.harness import Comparison, seconds_of
 
 MICROSECONDS = (2, 5, 20, 100, 1000)

@@ -91,7 +91,7 @@ def compile_by_hand(instance, undo=None):
     """What an expert does: each layer, the final norm and the loss, with static shapes."""
     import torch
 
-    from runner.stages.workload.blocks import blocks_of
+    from runner.workloads.blocks import blocks_of
 
     model = instance.module
     norm = getattr(model.base_model, "norm", None)
@@ -110,7 +110,7 @@ class CompileByHand(Stage):
     def run(self, run, folder):
         from torch._dynamo.utils import counters
 
-        from runner.stages.compile.internals import start_dynamo
+        from runner.torch_private.compiler import start_dynamo
 
         with run.importing("Dynamo"):
             start_dynamo()

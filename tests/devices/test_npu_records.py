@@ -9,7 +9,7 @@ import pytest
 from runner.config.composer import Composer
 from runner.devices import npu_smi
 from runner.devices.npu import Npu
-from runner.devices.npu_profiler import read_kernels
+from runner.profiles.npu_profiler import read_kernels
 
 HEADERS = {
     "2.13": "Device_id,Name,Type,Accelerator Core,Start Time(us),Duration(us),Wait Time(us),Block Num",

@@ -1,7 +1,7 @@
 import pytest
 
-from runner.report.attention import has_dense_mask
-from runner.report.findings import run_findings
+from runner.analysis.attention import has_dense_mask
+from runner.analysis.findings import run_findings
 from runner.report.waterfall import waterfall
 from runner.results.reader import open_stored
 from tests.results import samples

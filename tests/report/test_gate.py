@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from runner.__main__ import main
-from runner.report.comparison import compare
-from runner.report.gate import gate_failures
-from runner.report.pairing import Side
-from runner.report.significance import Rule
+from runner.analysis.comparison import compare
+from runner.analysis.gate import gate_failures
+from runner.analysis.pairing import Side
+from runner.analysis.significance import Rule
 from runner.results.merge import merge_repeats
 from runner.results.reader import StoredRun
 from tests.results.samples import case, five, operator, result, timing, write_run, write_sweep

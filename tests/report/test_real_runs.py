@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from runner.__main__ import main
-from runner.report.attention import has_dense_mask
+from runner.analysis.attention import has_dense_mask
 from runner.results.reader import open_stored
 from runner.results.schema import schema
 

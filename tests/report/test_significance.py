@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from runner.analysis.significance import Rule, estimate, judge, scatter, stray_limit
 from runner.errors import InputError
-from runner.report.significance import Rule, estimate, judge, scatter, stray_limit
 from tests.results.samples import five, timing
 
 TRIALS = 2000

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from runner.report import units
+from runner import units
 from runner.report.terminal import print_run
 from tests.results.samples import case, compiled, count, five, operator, profiled_case, result, write_run
 

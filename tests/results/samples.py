@@ -3,7 +3,7 @@
 import json
 from itertools import product
 
-from runner.results.answers import derive
+from runner.analysis.answers import derive
 
 PEAK, CEILING, BANDWIDTH = 1e15, 8e14, 4e12
 CHIP = {

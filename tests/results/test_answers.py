@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.results.answers import derive
+from runner.analysis.answers import derive
 
 
 def figure(value, source="the data sheet"):

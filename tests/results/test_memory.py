@@ -3,7 +3,7 @@ import json
 import pytest
 
 from runner.__main__ import main
-from runner.report.findings import run_findings
+from runner.analysis.findings import run_findings
 from runner.results.reader import open_stored
 from tests.results import samples
 

@@ -7,8 +7,8 @@ import pytest
 from rich.console import Console
 
 from runner.__main__ import main
+from runner.analysis.sweeps import sweep_findings
 from runner.report.html import as_html, page_of
-from runner.report.sweep_analysis import sweep_findings
 from runner.results.reader import open_stored
 from runner.sweep.display import print_summary
 from runner.sweep.grid import Point

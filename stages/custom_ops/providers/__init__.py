@@ -4,8 +4,8 @@ import os
 from typing import Protocol
 
 from runner.devices.base import Device
+from runner.optimize.swaps import Swap
 from runner.pipeline import Case
-from runner.stages.custom_ops.swaps import Swap
 from runner.stages.custom_ops.witness import Witness
 
 

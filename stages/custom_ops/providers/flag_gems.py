@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import InputError
+from runner.optimize.declaration import Function
+from runner.optimize.swaps import AtenSwap, Swap, during_steps
 from runner.pipeline import Case, UndoLog
-from runner.pipeline.instance import Instance
-from runner.stages.custom_ops import internals
-from runner.stages.custom_ops.declaration import Function
 from runner.stages.custom_ops.providers import runs_triton
-from runner.stages.custom_ops.swaps import AtenSwap, Swap, during_steps
 from runner.stages.custom_ops.witness import Witness
 from runner.targets import load_module
+from runner.torch_private import operators as internals
+from runner.workloads.instance import Instance
 
 if TYPE_CHECKING:
     from runner.stages.custom_ops.session import Session

@@ -5,10 +5,10 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from runner.optimize.swaps import ModuleSwap, Swap
 from runner.pipeline import Case
 from runner.stages.custom_ops.providers import runs_triton
 from runner.stages.custom_ops.requests import ModuleRequest
-from runner.stages.custom_ops.swaps import ModuleSwap, Swap
 from runner.stages.custom_ops.witness import Witness
 
 if TYPE_CHECKING:
@@ -28,9 +28,9 @@ class Fused:
             return False
         run = self._session.run
         with run.importing("the fused kernels"):
-            from runner.stages.custom_ops.fused.install import Installer
+            from runner.optimize.fused.install import Installer
         if not self._loaded:
-            self._session.load(ModuleRequest("runner.stages.custom_ops.fused.ops", optional=False, rename={}))
+            self._session.load(ModuleRequest("runner.optimize.fused.ops", optional=False, rename={}))
             self._loaded = True
         installer = Installer(self._session, witness, NAME)
         case.add_transform("swap", installer.install)

@@ -8,14 +8,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from runner.errors import InputError
+from runner.optimize.fused.references import loss_example
+from runner.optimize.swaps import FunctionSwap, ModuleSwap, Swap, modules_of
 from runner.pipeline import Case, UndoLog
-from runner.pipeline.instance import Instance
-from runner.stages.custom_ops.fused.references import loss_example
 from runner.stages.custom_ops.namespace import ops
 from runner.stages.custom_ops.providers import runs_triton
 from runner.stages.custom_ops.requests import ModuleRequest
-from runner.stages.custom_ops.swaps import FunctionSwap, ModuleSwap, Swap, modules_of
 from runner.stages.custom_ops.witness import Witness
+from runner.workloads.instance import Instance
 
 if TYPE_CHECKING:
     from runner.stages.custom_ops.session import Session
@@ -33,7 +33,7 @@ class Liger:
         self._session = session
 
     def prepare(self, case: Case, witness: Witness, requested: list[Swap]) -> bool:
-        from runner.stages.custom_ops import llama
+        from runner.optimize import llama
         from runner.stages.custom_ops.providers import liger_ops
 
         with case.open(self._session.run.device.torch_device, "uncompiled") as instance:

@@ -6,7 +6,7 @@ from liger_kernel.transformers import functional as liger
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from runner.stages.custom_ops import llama
+from runner.optimize import llama
 
 __all__ = ["liger_linear_cross_entropy", "liger_rms_norm", "liger_rope", "liger_swiglu"]
 

@@ -68,7 +68,7 @@ class HfWorkload(Workload):
             if "torchao" not in sys.modules:
                 undo.set_item(sys.modules, "torchao", None)
             import runner.stages.workload.hf.recipe  # noqa: F401
-            from runner.stages.workload.hf.models import import_architecture
+            from runner.workloads.hf.models import import_architecture
 
             import_architecture(self.model_type or "llama")
 

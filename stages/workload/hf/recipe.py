@@ -15,13 +15,13 @@ from runner.devices.dtypes import DType
 from runner.errors import InputError, RunError, describe
 from runner.pipeline import Case, Facts, Run, UndoLog
 from runner.pipeline.case import Role
-from runner.pipeline.instance import Instance, named_loss_or_sum
 from runner.stages.flops import on_meta
 from runner.stages.workload.hf import HfWorkload
-from runner.stages.workload.hf.decode import cache_bytes, prepare_decode
-from runner.stages.workload.hf.inputs import InputMaker, Inputs
-from runner.stages.workload.hf.models import find_class, load_config, local_files
-from runner.stages.workload.sizes import measure, require_room, size_outputs
+from runner.workloads.hf.decode import cache_bytes, prepare_decode
+from runner.workloads.hf.inputs import InputMaker, Inputs
+from runner.workloads.hf.models import find_class, load_config, local_files
+from runner.workloads.instance import Instance, named_loss_or_sum
+from runner.workloads.sizes import measure, require_room, size_outputs
 
 FEWEST_LAYERS = 2
 
@@ -133,7 +133,14 @@ class HfRecipe:
         model = self._model(device)
         autocast = getattr(torch, self.dtype.autocast) if self.dtype.autocast else None
         instance = Instance(
-            model, model, device, workload.step, loss=named_loss_or_sum, autocast=autocast, seed=self.seed
+            model,
+            model,
+            device,
+            workload.step,
+            loss=named_loss_or_sum,
+            autocast=autocast,
+            seed=self.seed,
+            calls_are_alike=True,
         )
         instance.in_fp16 = torch.float16 in (autocast, getattr(torch, self.dtype.weights))
         model.train(instance.needs_gradients)

@@ -11,10 +11,10 @@ from typing import Any
 from runner.errors import InputError, require_choice
 from runner.pipeline import Case, Run
 from runner.stages.workload.base import Workload
-from runner.stages.workload.operators import suite
-from runner.stages.workload.operators.declaration import Operator, Shapes, dtype_name
-from runner.stages.workload.operators.shape_file import Entry, as_yaml, checked_shapes, read_shape_file
-from runner.stages.workload.operators.suite import LEVELS, Selected
+from runner.workloads.operators import suite
+from runner.workloads.operators.declaration import Operator, Shapes, dtype_name
+from runner.workloads.operators.shape_file import Entry, as_yaml, checked_shapes, read_shape_file
+from runner.workloads.operators.suite import LEVELS, Selected
 
 __all__ = ["LEVELS", "Operator", "OperatorWorkload", "Selected", "Shapes", "as_yaml"]
 

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_map
 
 from runner.errors import InputError, describe
 from runner.pipeline import Case, Run, UndoLog
-from runner.pipeline.instance import Instance, tensors_in
-from runner.stages.workload.operators.declaration import TORCH_DTYPES, Function, Shape
-from runner.stages.workload.operators.recipe import OperatorRecipe, Precision, as_function
-from runner.stages.workload.operators.shape_file import as_lists
-from runner.stages.workload.operators.suite import Selected
-from runner.stages.workload.operators.tensors import Tensors
+from runner.tensors import tensors_in
+from runner.workloads.instance import Instance
+from runner.workloads.operators.declaration import TORCH_DTYPES, Function, Shape
+from runner.workloads.operators.recipe import OperatorRecipe, Precision, as_function
+from runner.workloads.operators.shape_file import as_lists
+from runner.workloads.operators.suite import Selected
+from runner.workloads.operators.tensors import Tensors
 
 # The reference and the candidate each hold inputs and outputs; a backward pass adds the gradients of both.
 COPIES_OF_THE_INPUTS = {"forward": 4, "backward": 8}
@@ -121,7 +122,7 @@ def _use_candidate(case: Case, candidate: Function) -> None:
 
     # In the last phase, so that FLOPs are counted on the reference: a user's kernel may not run on `meta`.
     case.add_transform("compile", call_it)
-    case.facts["candidate"] = candidate if isinstance(candidate, str) else getattr(candidate, "__name__", "function")
+    case.record.candidate = candidate if isinstance(candidate, str) else getattr(candidate, "__name__", "function")
 
 
 def _custom_op(name: str) -> Callable[..., Any]:

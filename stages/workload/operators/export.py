@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from runner.errors import RunError
 from runner.pipeline import Case, Facts, Run, Stage
 from runner.stages.flops import counting
-from runner.stages.workload.operators.catalogue import BUILT_IN, POINTWISE
-from runner.stages.workload.operators.declaration import Shape
-from runner.stages.workload.operators.shape_file import Entry, write_shape_file
+from runner.workloads.operators.catalogue import BUILT_IN, POINTWISE
+from runner.workloads.operators.declaration import Shape
+from runner.workloads.operators.shape_file import Entry, write_shape_file
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import torch_npu
 from torch_npu.profiler import _flops_formulas as theirs
 from torch_npu.profiler._flops_registry import get_npu_flop_targets
 
+from runner.flops.ascend import FORMULAS, NO_MATRIX_WORK
 from runner.stages.flops import count
-from runner.stages.flops.ascend import FORMULAS, NO_MATRIX_WORK
 from tests.ascend.test_attention_formulas import COMPRESSED, HEADS, KV_HEADS, LAYOUTS, PER_PAIR, tensors
 
 SCHEMAS = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("npu::")]

@@ -7,9 +7,9 @@ import pytest
 from runner.devices.base import Budget, Kernel
 from runner.devices.cpu import Cpu
 from runner.errors import RunError
-from runner.stages.benchmark.breakdown import break_down, kind_of, split_time
-from runner.stages.benchmark.telemetry import Monitor
-from runner.stages.benchmark.timers import KernelTimers, seconds_between
+from runner.profiles.breakdown import break_down, kind_of, split_time
+from runner.timing.telemetry import Monitor
+from runner.timing.timers import KernelTimers, seconds_between
 
 
 def in_a_row(*records):

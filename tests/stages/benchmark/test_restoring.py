@@ -8,9 +8,9 @@ import torch
 
 from runner.devices.base import Kernel
 from runner.devices.cpu import Cpu
-from runner.pipeline.saved_inputs import SavedInputs
-from runner.stages.benchmark.timers import KernelTimers, operator_timer, restoring
 from runner.stages.workload.operators import Operator
+from runner.timing.timers import KernelTimers, operator_timer, restoring
+from runner.workloads.saved_inputs import SavedInputs
 from tests.sample_code import QUICK
 
 SEEN = []

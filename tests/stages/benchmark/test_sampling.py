@@ -5,7 +5,7 @@ from statistics import median
 import pytest
 
 from runner.devices.base import Budget
-from runner.stages.benchmark.sampling import Sampler, median_interval
+from runner.timing.sampling import Sampler, median_interval
 
 
 class FakeWork:

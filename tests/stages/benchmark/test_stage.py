@@ -6,7 +6,7 @@ import torch
 
 from runner.errors import InputError
 from runner.stages.benchmark import BenchmarkStage
-from runner.stages.benchmark.ceiling import Ceilings
+from runner.timing.ceiling import Ceilings
 from tests.stages.benchmark import workloads
 from tests.stages.benchmark.workloads import MEBIBYTE
 

@@ -3,10 +3,10 @@ import torch
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 
+from runner.optimize.compile.background import building_in_background
+from runner.optimize.compile.timeline import Timeline
 from runner.pipeline import UndoLog
-from runner.stages.compile import internals
-from runner.stages.compile.background import building_in_background
-from runner.stages.compile.timeline import Timeline
+from runner.torch_private import compiler as internals
 
 
 @pytest.fixture

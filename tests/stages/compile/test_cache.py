@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runner import caches
-from runner.stages.compile import keys
+from runner.optimize.compile import keys
 from tests.stages.compile.helpers import events, on, succeeded
 
 CUSTOM_OP = """

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from runner.accuracy.sketch import WIDTH
 from runner.pipeline import Case
-from runner.pipeline.instance import Instance
 from runner.stages.compile import ROUNDING, CompileStage, Sketch, check, judge
-from runner.stages.compile.sketch import WIDTH
+from runner.workloads.instance import Instance
 from tests.stages.compile import workloads
 from tests.stages.compile.helpers import WORKLOADS, on, succeeded
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
+from runner.optimize.compile.watch import Watcher
 from runner.pipeline import UndoLog
-from runner.stages.compile import internals
-from runner.stages.compile.watch import Watcher
+from runner.torch_private import compiler as internals
 
 
 @pytest.mark.parametrize("name", internals.WATCHED)

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from runner.stages.compile.pieces import split
+from runner.optimize.compile.pieces import split
 from tests.stages.compile.helpers import WORKLOADS, events, on, succeeded
 
 PIECEWISE = "compile.strategy=piecewise"

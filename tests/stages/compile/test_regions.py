@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from runner.stages.compile.regions import plan_regions
+from runner.optimize.compile.regions import plan_regions
 from tests.stages.compile.workloads import Block, Model
 
 

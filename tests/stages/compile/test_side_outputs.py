@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from runner.errors import RunError
-from runner.stages.compile.side_outputs import with_side_outputs_detached
+from runner.optimize.compile.side_outputs import with_side_outputs_detached
 
 
 def head(x):

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from runner.optimize.compile.timeline import Timeline
 from runner.pipeline import UndoLog
-from runner.stages.compile.timeline import Timeline
 from tests.stages.compile.helpers import WORKLOADS, events, on, succeeded, timeline
 
 
@@ -103,7 +103,7 @@ def test_a_crash_leaves_the_story_so_far(tmp_path):
     code = """if True:
         import os, pathlib
         from runner.pipeline import UndoLog
-        from runner.stages.compile.timeline import Timeline
+        from runner.optimize.compile.timeline import Timeline
         with Timeline(pathlib.Path(), {}, UndoLog()).span("aot_compile"):
             os._exit(9)
     """

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from runner.optimize.fp8 import quantise_cases
 from runner.pipeline import Case, UndoLog
-from runner.pipeline.instance import Instance
-from runner.stages.workload.fp8 import quantise_cases
+from runner.workloads.instance import Instance
 
 
 class Layers:

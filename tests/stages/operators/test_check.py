@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 
+from runner.accuracy.operators import relative_error
 from runner.errors import RunError
 from runner.pipeline import UndoLog
 from runner.stages.workload.operators import Operator
-from runner.stages.workload.operators.check import relative_error
-from runner.stages.workload.operators.recipe import OperatorRecipe, Precision
+from runner.workloads.operators.recipe import OperatorRecipe, Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
 

@@ -8,8 +8,8 @@ import torch
 from runner.devices.dtypes import DType
 from runner.errors import InputError
 from runner.stages.workload.operators import OperatorWorkload
-from runner.stages.workload.operators.catalogue import BUILT_IN
-from runner.stages.workload.operators.declaration import FAMILIES
+from runner.workloads.operators.catalogue import BUILT_IN
+from runner.workloads.operators.declaration import FAMILIES
 
 KERNELS = "tests.stages.operators.kernels"
 SHAPE_FILE = """

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runner.pipeline.tensors import bytes_of
+from runner.tensors import bytes_of
 
 WIDTH, HEADS, HEAD, VOCABULARY, LAYERS, BATCH, SEQ = 32, 4, 8, 99, 2, 3, 20
 SMALL = f"hidden_size:{WIDTH},num_attention_heads:{HEADS},vocab_size:{VOCABULARY},num_hidden_layers:{LAYERS}"

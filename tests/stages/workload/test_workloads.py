@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from runner.errors import InputError, RunError
-from runner.pipeline.saved_inputs import SavedInputs
 from runner.report.headline import describe_work
 from runner.stages.workload import CallableWorkload, HfWorkload
-from runner.stages.workload.hf.models import load_config
+from runner.workloads.hf.models import load_config
+from runner.workloads.saved_inputs import SavedInputs
 from tests.sample_code import LINEAR, PROBE, QUICK
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}

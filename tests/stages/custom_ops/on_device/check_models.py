@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from runner.stages.custom_ops.fused import references
+from runner.optimize.fused import references
 from tests.conftest import ROOT
 
 DEVICE = os.environ["KERNEL_DEVICE"]

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from runner.optimize.declaration import register
+from runner.optimize.fused import blocks, ops
+from runner.optimize.kernels.portable import kernels_for
 from runner.pipeline import UndoLog
-from runner.stages.custom_ops.declaration import register
-from runner.stages.custom_ops.fused import blocks, ops
-from runner.stages.custom_ops.kernels.portable import kernels_for
 from runner.stages.custom_ops.loading import declarations_in
 
 DEVICE = os.environ["KERNEL_DEVICE"]

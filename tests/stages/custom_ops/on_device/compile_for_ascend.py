@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from runner.stages.custom_ops.kernels.portable import Kernels
+from runner.optimize.kernels.portable import Kernels
 
 kernels = Kernels()
 

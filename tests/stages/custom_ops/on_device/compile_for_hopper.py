@@ -4,8 +4,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from runner.stages.custom_ops.kernels import hopper
-from runner.stages.custom_ops.kernels.cuda import HopperKernels
+from runner.optimize.kernels import hopper
+from runner.optimize.kernels.cuda import HopperKernels
 
 SHARED_MEMORY = 227 * 1024
 

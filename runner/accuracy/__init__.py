@@ -1,0 +1,1 @@
+"""Whether one form of a computation gives the results of another."""

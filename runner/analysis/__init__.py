@@ -1,0 +1,1 @@
+"""From records to answers: MFU, bounds, losses, findings and significance. Never imports torch."""

@@ -1,0 +1,28 @@
+"""Whether attention was given a whole mask tensor, which keeps its kernel from skipping hidden pairs."""
+
+import re
+
+from runner.analysis.timeline import generated_code
+from runner.results.fields import Json, field
+from runner.results.reader import StoredRun
+
+FORWARD_CALL = re.compile(r"torch\.ops\.aten\._scaled_dot_product_(?!\w*backward)\w+\.default\((.*)\)$", re.M)
+BRACKETED = re.compile(r"\([^()]*\)")
+CONSTANT = re.compile(r"None|True|False|[\d.e-]+|\w+=.*")
+
+
+def has_dense_mask(run: StoredRun, case: Json) -> bool:
+    """Tracing can add a mask that eager code never builds, so the generated code is asked before the count."""
+    calls = [call for program in generated_code(run, case) for call in FORWARD_CALL.findall(program)]
+    if calls:
+        return any(map(_passes_mask, calls))
+    return any("dense mask" in note for note in field(case, "flops", "notes") or [])
+
+
+def _passes_mask(arguments: str) -> bool:
+    """Each fused attention operator takes its mask by name, or next after the query, key and value."""
+    while (flatter := BRACKETED.sub("", arguments)) != arguments:
+        arguments = flatter
+    fourth = arguments.split(", ")[3:4]
+    by_name = re.search(r"\battn_(mask|bias)=(?!None)", arguments)
+    return bool(by_name or (fourth and not CONSTANT.fullmatch(fourth[0])))

@@ -1,0 +1,87 @@
+"""Attention and recurrent layers are counted as wholes, before each device breaks them up in its own way."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.attention.flex_attention as flex
+
+from runner.flops.calls import STATE, call_as_whole
+from runner.flops.catalog import POSITIONAL, formula_of
+from runner.tensors import tensors_in
+from runner.undo import UndoLog
+
+aten = torch.ops.aten
+ATTENTION = aten.scaled_dot_product_attention.default
+RECURRENT = [
+    overload for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu) for overload in (layer.input, layer.data)
+]
+CHUNKED_LOSSES = "torch.nn.modules.linear_cross_entropy"
+AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "AutogradMeta")
+
+
+def intercept_composites(undo: UndoLog) -> None:
+    """A kernel above autograd sees every caller, where a patched Python function would miss aliases and C++."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a vendor's kernel is overridden, which is called all the same
+        for op in (ATTENTION, *RECURRENT, *chunked_losses()):
+            library = torch.library.Library(op.namespace, "IMPL")
+            undo.defer("the counter's kernels", library._destroy)
+            for key in AUTOGRAD_KEYS:
+                kernel = partial(_counted, op, torch.library.get_kernel(op, key).call_boxed)
+                library.impl(op, kernel, key, with_keyset=True)
+    validate = flex._validate_device
+    undo.set_attribute(flex, "_validate_device", lambda *qkv: None if qkv[0].is_meta else validate(*qkv))
+    undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))
+
+
+def _flex_with_its_bias(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Only Dynamo gives a gradient to what a score function captures, and the matmuls behind it need one."""
+    output, *rest = attend(*args, **kwargs)
+    captured = inspect.getclosurevars(args[3]).nonlocals if STATE.tally and inspect.isfunction(args[3]) else {}
+    for bias in tensors_in(captured):
+        if bias.requires_grad:
+            output = output + bias.flatten()[:0].sum().to(output.dtype)
+    return output, *rest
+
+
+@cache
+def chunked_losses() -> list[Any]:
+    """The operators of `F.linear_cross_entropy`, which a torch that has them registers on first use."""
+    if not find_spec(CHUNKED_LOSSES):
+        return []
+    import_module(CHUNKED_LOSSES)
+    names = [name.removeprefix("torch_nn::") for name in POSITIONAL if name.startswith("torch_nn::")]
+    return [getattr(torch.ops.torch_nn, name).default for name in names if hasattr(torch.ops.torch_nn, name)]
+
+
+def _counted(op: Any, original: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    run: Callable[..., Any] = partial(original, keys)
+    if op is ATTENTION and _has_quick_meta_form(*args, **kwargs):
+        run = _attention_on_meta
+    formula = STATE.tally and formula_of(op)
+    return call_as_whole(op._schema.name, formula, run, args, kwargs) if formula else run(*args, **kwargs)
+
+
+def _has_quick_meta_form(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, *_: Any, **options: Any
+) -> bool:
+    return (
+        query.is_meta
+        and torch.backends.cuda.flash_sdp_enabled()
+        and query.dim() == key.dim() == 4
+        and key.shape == value.shape
+        and (len(query), query.shape[3], query.dtype, query.dtype) == (len(key), key.shape[3], key.dtype, value.dtype)
+        and (query.shape[1] % key.shape[1] == 0 if options.get("enable_gqa") else query.shape[1] == key.shape[1])
+        and not (attn_mask is not None and attn_mask.requires_grad)
+    )
+
+
+def _attention_on_meta(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Any:
+    """One operator, which saves what a real kernel saves, in place of the twenty of the plain form."""
+    return aten._scaled_dot_product_flash_attention_for_cpu.default(query, key, value)[0]

@@ -1,0 +1,1 @@
+"""torch.compile by region, piece or artifact, with its cache and its timeline."""

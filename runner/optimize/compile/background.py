@@ -1,0 +1,56 @@
+"""Lets C++ kernels build while the next graph compiles. Inductor would wait for each graph's before it goes on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.optimize.compile.timeline import Timeline
+from runner.torch_private import compiler as internals
+from runner.undo import UndoLog
+
+
+@dataclass
+class _Building:
+    """Stands among a generated module's globals until it is first called. Then the kernel itself takes its place."""
+
+    future: Any
+    timeline: Timeline
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    def finish(self) -> Callable[..., Any]:
+        with self.timeline.phase("kernels"):
+            kernel: Callable[..., Any] = self.future.result()
+        for scope, name in self.places:
+            scope[name] = kernel
+        return kernel
+
+    def __call__(self, *args: Any) -> Any:
+        return self.finish()(*args)
+
+
+@contextmanager
+def building_in_background(timeline: Timeline) -> Iterator[None]:
+    """Every kernel is built and in its place once the block ends, so none of this is timed later."""
+    started: list[_Building] = []
+    start, wait = internals.AsyncCompile.cpp_pybinding, internals.AsyncCompile.wait
+
+    def start_building(compiler: Any, *args: Any, **kwargs: Any) -> Any:
+        future = start(compiler, *args, **kwargs)
+        if not isinstance(future, internals.CodeCacheFuture) or internals.needs_kernels_at_once():
+            return future
+        started.append(_Building(future, timeline))
+        return started[-1]
+
+    def wait_for_the_others(compiler: Any, scope: dict[str, Any]) -> None:
+        for name, value in scope.items():
+            if isinstance(value, _Building):
+                value.places.append((scope, name))
+        wait(compiler, scope)
+
+    with UndoLog() as undo:
+        undo.set_attribute(internals.AsyncCompile, "cpp_pybinding", start_building)
+        undo.set_attribute(internals.AsyncCompile, "wait", wait_for_the_others)
+        yield
+    for kernel in started:
+        kernel.finish()

@@ -1,0 +1,52 @@
+"""dtype=fp8: torchao's float8 training, with one dynamic scale for each tensor, in every linear layer that fits."""
+
+from functools import partial
+from importlib.util import find_spec
+
+from torch import nn
+
+from runner.errors import InputError, RunError
+from runner.pipeline import Case, Run
+from runner.undo import UndoLog
+from runner.workloads.instance import Instance
+
+# Float8 products take only sizes that are multiples of this.
+ALIGNMENT = 16
+
+
+def quantise_cases(run: Run) -> None:
+    if find_spec("torchao") is None:
+        raise InputError("dtype=fp8 needs torchao: pip install 'mfu-runner[fp8]'.")
+    with run.importing("torchao"):
+        import torchao.float8  # noqa: F401
+    for case in run.cases:
+        if case.recipe.describe().get("kind") == "operator":
+            raise InputError("dtype=fp8 converts a model's linear layers, so it does not apply to workload=operators.")
+        case.add_transform("quantise", partial(_quantise, case))
+
+
+def _quantise(case: Case, instance: Instance, undo: UndoLog) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    root = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
+    linears = {name: module for name, module in root.named_modules() if type(module) is nn.Linear}
+    fitting = {name: linear for name, linear in linears.items() if _fits(linear)}
+    if not fitting:
+        raise RunError(
+            f"dtype=fp8 found no torch.nn.Linear whose sizes are multiples of {ALIGNMENT}, so nothing would run in "
+            "float8. Use dtype=bf16."
+        )
+    case.facts["fp8"] = {"converted": len(fitting), "left": [name for name in linears if name not in fitting]}
+    # The weight's gradient multiplies along the tokens, whose count is anything.
+    config = Float8LinearConfig(pad_inner_dim=True)
+    for linear in fitting.values():
+        # Each layer becomes what torchao made of it where it stands, with its hooks and whoever else refers to it.
+        converted = convert_to_float8_training(linear, config=config)
+        for name in vars(converted).keys() - vars(linear).keys():
+            undo.set_attribute(linear, name, getattr(converted, name))
+        undo.defer("a float8 layer", partial(setattr, linear, "__class__", nn.Linear))
+        linear.__class__ = type(converted)
+
+
+def _fits(linear: nn.Linear) -> bool:
+    return linear.in_features % ALIGNMENT == linear.out_features % ALIGNMENT == 0 and "forward" not in vars(linear)

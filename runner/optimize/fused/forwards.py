@@ -1,0 +1,98 @@
+"""The forward passes that take the place of a Llama-style layer's and model's. Dynamo traces them."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+
+from runner.optimize import llama
+from runner.optimize.fused import ops
+
+
+def _is_float8(*linears: nn.Module) -> bool:
+    """dtype=fp8 converts layers after the swaps are made, so this is asked at each call."""
+    return all(type(linear).__name__ == "Float8Linear" for linear in linears)
+
+
+def _for_product(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if is_autocast else tensor
+
+
+def _attention_inputs(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Queries, keys and values by head, and the residual."""
+    attention, norm = layer.self_attn, layer.input_layernorm
+    linears = [attention.q_proj, attention.k_proj, attention.v_proj]
+    by_head = (*hidden.shape[:-1], -1, attention.head_dim)
+    if layer.attention_kind is llama.Qwen3Attention:
+        normed = norm(hidden)
+        query, key, value = (linear(normed).view(by_head) for linear in linears)
+        query, key = attention.q_norm(query).transpose(1, 2), attention.k_norm(key).transpose(1, 2)
+        return *modeling_llama.apply_rotary_pos_emb(query, key, cos, sin), value.transpose(1, 2), hidden.flatten(0, 1)
+    weight = _for_product(torch.cat([linear.weight for linear in linears]))
+    bias = None if linears[0].bias is None else _for_product(torch.cat([linear.bias for linear in linears]))
+    *heads, residual = ops.attention_inputs(
+        hidden.flatten(0, 1), norm.weight, norm.variance_epsilon, weight, bias,
+        cos.flatten(0, 1), sin.flatten(0, 1), linears[1].out_features, _is_float8(*linears),
+    )  # fmt: skip
+    return *(each.view(by_head).transpose(1, 2) for each in heads), residual
+
+
+def _window(layer: Any) -> dict[str, int | None]:
+    if layer.attention_kind is modeling_llama.LlamaAttention:
+        return {}
+    owner = layer.self_attn.config if layer.attention_kind is llama.MistralAttention else layer.self_attn
+    return {"sliding_window": getattr(owner, "sliding_window", None)}
+
+
+def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    # The cache has either name, depending on the version of transformers.
+    has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+    is_unusual = args or kwargs.get("output_attentions") or kwargs["position_embeddings"][0].requires_grad
+    if has_cache or is_unusual or hidden_states.numel() < self.fuse_from:
+        return self.unfused_forward(hidden_states, *args, **kwargs)
+    attention, norm, mlp = self.self_attn, self.post_attention_layernorm, self.mlp
+    *heads, residual = _attention_inputs(self, hidden_states, *kwargs["position_embeddings"])
+    own = ("position_embeddings", "attention_mask", "cache", "past_key_values")
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+        attention.config._attn_implementation, modeling_llama.eager_attention_forward
+    )
+    attended, _ = attend(
+        attention, *heads, kwargs.get("attention_mask"),
+        dropout=attention.attention_dropout if attention.training else 0.0, scaling=attention.scaling,
+        **_window(self), **{name: value for name, value in kwargs.items() if name not in own},
+    )  # fmt: skip
+    branch = attention.o_proj(attended.reshape(len(residual), -1))
+    linears = [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    weights = [_for_product(linear.weight) for linear in linears]
+    result = ops.feed_forward(residual, branch, norm.weight, norm.variance_epsilon, *weights, _is_float8(*linears))
+    return result.view(hidden_states.shape)
+
+
+@cache
+def fused_layer_class(original: Any, attention_kind: type, fuse_from: int) -> type:
+    """A subclass rather than a patched forward, which would bypass transformers' checkpointing."""
+    members = {"unfused_forward": original.forward, "attention_kind": attention_kind, "fuse_from": fuse_from}
+    fused = type(original.__name__, (original,), {"forward": _layer_forward, "__module__": __name__, **members})
+    # A saved artifact pickles the class, which must then be found by its name.
+    fused.__qualname__ = f"{original.__module__}_{original.__name__}_{fuse_from}".replace(".", "_")
+    globals()[fused.__qualname__] = fused
+    return fused
+
+
+def _mean_loss(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    hidden, weight = _for_product(hidden), _for_product(head.weight)
+    scale = 1 / (targets != llama.IGNORED_LABEL).sum()
+    wanted = [torch.is_grad_enabled() and each.requires_grad for each in (hidden, weight)]
+    loss: Tensor = ops.linear_cross_entropy(
+        hidden, weight, targets, scale, llama.IGNORED_LABEL, *wanted, _is_float8(head)
+    )
+    return loss
+
+
+def model_forward(self: Any, labels: Tensor, **inputs: Any) -> Any:
+    return llama.loss_without_logits(self, labels, inputs, _mean_loss)

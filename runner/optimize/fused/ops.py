@@ -1,0 +1,103 @@
+"""The declarations of the fused ops."""
+
+from typing import Any
+
+from torch import Tensor
+
+from runner.devices.detect import CLASS_NAMES
+from runner.devices.dtypes import short_name
+from runner.flops.work import Work
+from runner.optimize.declaration import Function, declare
+from runner.optimize.fused import blocks, references
+from runner.stages.custom_ops.providers import is_interpreting
+
+__all__ = ["attention_inputs", "feed_forward", "linear_cross_entropy"]
+
+DEVICES = [kind for kind in CLASS_NAMES if kind != "cpu" or is_interpreting()]
+
+Gradients = dict[str, Tensor]
+
+
+def _declare(kernel: Function, **parts: Any) -> Function:
+    return declare(kernel.__name__, kernels=dict.fromkeys(DEVICES, kernel), fake=kernel, **parts)
+
+
+def _work(x: Tensor, weight: Tensor, products: int, float8: bool) -> Work:
+    dtype = "fp8" if float8 else short_name(weight.dtype)
+    return Work(2 * x.shape[0] * weight.numel() * products, dtype=dtype)
+
+
+_attention_inputs_backward = _declare(
+    blocks.attention_inputs_backward,
+    flops=lambda _, x, gain, weight, cos, sin, saved, of_weight, of_bias, float8: _work(
+        x, weight, 1 + of_weight, float8
+    ),
+)
+_feed_forward_backward = _declare(
+    blocks.feed_forward_backward,
+    flops=lambda x, gain, gate, up, down, saved, of_weights, float8: _work(x, down, 3 + 3 * of_weights, float8),
+)
+
+
+def _attention_gradients(
+    incoming: list[Tensor],
+    x: Tensor,
+    gain: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    float8: bool,
+    saved: list[Tensor],
+    needed: set[str],
+) -> Gradients:
+    wanted = {name: name in needed for name in ("weight", "bias")}
+    found = _attention_inputs_backward(incoming, x, gain, weight, cos, sin, saved, *wanted.values(), float8)
+    return dict(zip(["x", "gain", *filter(wanted.get, wanted)], found, strict=True))
+
+
+def _feed_forward_gradients(
+    incoming: Tensor,
+    gain: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    float8: bool,
+    saved: list[Tensor],
+    needed: set[str],
+) -> Gradients:
+    of_weights = not needed.isdisjoint(["gate", "up", "down"])
+    of_total, of_gain, *rest = _feed_forward_backward(incoming, gain, gate, up, down, saved, of_weights, float8)
+    weights = {"down": rest[0], "gate": rest[1][0], "up": rest[1][1]} if of_weights else {}
+    return {"residual": of_total, "branch": of_total, "gain": of_gain, **weights}
+
+
+def _loss_gradients(incoming: Tensor, saved: list[Tensor], needed: set[str]) -> Gradients:
+    return {name: found * incoming for name, found in zip(["x", "weight"], saved, strict=True) if name in needed}
+
+
+attention_inputs = _declare(
+    blocks.attention_inputs,
+    reference=references.attention_inputs,
+    example=references.attention_example,
+    results=4,
+    backward=_attention_gradients,
+    flops=lambda x, gain, eps, weight, bias, cos, sin, key_width, float8: _work(x, weight, 1, float8),
+)
+feed_forward = _declare(
+    blocks.feed_forward,
+    reference=references.feed_forward,
+    example=references.feed_forward_example,
+    results=1,
+    backward=_feed_forward_gradients,
+    flops=lambda x, branch, gain, eps, gate, up, down, float8: _work(x, down, 3, float8),
+)
+linear_cross_entropy = _declare(
+    blocks.linear_cross_entropy,
+    reference=references.linear_cross_entropy,
+    example=references.loss_example,
+    results=1,
+    backward=_loss_gradients,
+    flops=lambda x, weight, labels, scale, ignored, of_x, of_weight, float8: _work(
+        x, weight, 1 + of_x + of_weight, float8
+    ),
+)

@@ -1,0 +1,93 @@
+"""What the finishing warps of a Hopper product do with half a tile, held as strips of rows, in two parts each."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from runner.optimize.kernels.swiglu import LOG2_E, gated, gated_gradients, largest_slope
+
+# The rows that the finishing warps work on at a time: what their registers hold.
+STRIP_ROWS = gl.constexpr(8)
+PART = gl.constexpr(128)
+# What streams through must not push the operands out of the cache.
+EVICT = gl.constexpr("evict_first")
+
+
+@gluon.jit
+def store_gated(
+    strips: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor
+) -> None:
+    hidden, gate = tensors[:2]
+    largest = gl.zeros_like(strips[0][0], dtype=gl.float32)
+    steepest = largest
+    for strip in gl.static_range(len(strips)):
+        at, inside = _place(2 * strip, row, column, rows, width)
+        values = gated(strips[strip][0], strips[strip][1])
+        gl.store(gate + at, strips[strip][0], inside, eviction_policy=EVICT)
+        gl.store(hidden + at, values, inside, eviction_policy=EVICT)
+        largest = gl.maximum(largest, gl.abs(values))
+        steepest = gl.maximum(steepest, largest_slope(strips[strip][0], strips[strip][1]))
+    # For a float8 cast, as in swiglu_kernel.
+    if len(tensors) > 2:
+        gl.atomic_max(tensors[2], gl.max(gl.max(largest, 1), 0), sem="relaxed")
+        gl.atomic_max(tensors[3], gl.max(gl.max(steepest, 1), 0), sem="relaxed")
+
+
+@gluon.jit
+def _place(piece: gl.constexpr, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor) -> gl.tuple:
+    line, lane = row[:, None] + piece // 2 * STRIP_ROWS, column + piece % 2 * PART
+    return line.to(gl.int64) * width + lane, (line < rows) & (lane < width)
+
+
+@gluon.jit
+def store_gradients(
+    strips: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor
+) -> None:
+    hidden, gate, gate_gradient, up_gradient = tensors
+    PIECES: gl.constexpr = 2 * len(strips)
+    # Loads run this many pieces ahead of their use, since no other warps are there to hide the wait for memory.
+    AHEAD: gl.constexpr = 4
+    saved: gl.tuple = ()
+    for piece in gl.static_range(PIECES + AHEAD):
+        if piece < PIECES:
+            at, inside = _place(piece, row, column, rows, width)
+            gates = gl.load(gate + at, inside, eviction_policy=EVICT)
+            saved += ((gates, gl.load(hidden + at, inside, eviction_policy=EVICT)),)
+        if piece >= AHEAD:
+            at, inside = _place(piece - AHEAD, row, column, rows, width)
+            incoming = strips[(piece - AHEAD) // 2][(piece - AHEAD) % 2]
+            of_gate, of_up = gated_gradients(incoming, saved[piece - AHEAD][0], saved[piece - AHEAD][1], True)
+            gl.store(gate_gradient + at, of_gate, inside, eviction_policy=EVICT)
+            gl.store(up_gradient + at, of_up, inside, eviction_policy=EVICT)
+
+
+@gluon.jit
+def store_exponentials(
+    strips: gl.tuple,
+    tensors: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    across: gl.tensor,
+) -> None:
+    """Also each row's sum and largest logit within this tile, and the logit of its label."""
+    exponentials, labels, shifts, chosen, sums, maxima = tensors
+    given: gl.tuple = ()
+    for strip in gl.static_range(len(strips)):
+        line = row + strip * STRIP_ROWS
+        given += ((gl.load(labels + line, line < rows).to(gl.int32), gl.load(shifts + line, line < rows)),)
+    for strip in gl.static_range(len(strips)):
+        line, label, shift = row + strip * STRIP_ROWS, given[strip][0][:, None], given[strip][1][:, None]
+        for part in gl.static_range(2):
+            at, inside = _place(2 * strip + part, row, column, rows, width)
+            logits = gl.where(inside, strips[strip][part].to(gl.float32), -float("inf"))
+            values = gl.exp2((logits - shift) * LOG2_E)
+            gl.store(exponentials + at, values, inside, eviction_policy=EVICT)
+            gl.store(chosen + line[:, None] + 0 * column, logits, inside & (column + part * PART == label))
+            if part == 0:
+                total, largest = values, logits
+            else:
+                total, largest = total + values, gl.maximum(largest, logits)
+        at = across.to(gl.int64) * rows + line
+        gl.store(sums + at, gl.sum(total, 1), line < rows)
+        gl.store(maxima + at, gl.max(largest, 1), line < rows)

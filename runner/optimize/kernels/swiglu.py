@@ -1,0 +1,103 @@
+"""SwiGLU: hidden = silu(gate) * up.
+
+The backward pass needs `hidden` for the next product's gradient, and `up` only as up * silu'(gate), which equals
+hidden * (1 / gate + 1 - sigmoid(gate)). So `up` need not be kept, in any format with the range of float32.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from runner.optimize.kernels.launch import raise_peak, tile_at
+
+# Stands in for a gate of zero, whose `hidden` would hold no trace of `up`.
+LEAST_GATE = tl.constexpr(2.0**-40)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _nonzero(gate: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(gate) < LEAST_GATE, LEAST_GATE, gate)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    # These two are one instruction each, where exp and a division add checks of range that are not needed here.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    gate = _nonzero(gate.to(tl.float32))
+    return gate * _sigmoid(gate) * up.to(tl.float32)
+
+
+@triton.jit
+def gated_gradients(
+    incoming: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradients of gate and up. `kept` is `hidden` or `up`."""
+    gate = _nonzero(gate.to(tl.float32))
+    incoming = incoming.to(tl.float32)
+    sigmoid = _sigmoid(gate)
+    slope = (1.0 / gate + 1.0 - sigmoid) if KEPT_HIDDEN else sigmoid * (1.0 + gate * (1.0 - sigmoid))
+    return incoming * (kept.to(tl.float32) * slope), incoming * (gate * sigmoid)
+
+
+@triton.jit
+def largest_slope(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """The larger of the two derivatives, in magnitude."""
+    of_gate, of_up = gated_gradients(tl.cast(1.0, tl.float32), gate, up, False)
+    return tl.maximum(tl.abs(of_gate), tl.abs(of_up))
+
+
+@triton.jit
+def swiglu_kernel(
+    gate: tl.tensor,
+    up: tl.tensor,
+    hidden: tl.tensor,
+    peak: tl.tensor,
+    steepest: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`steepest` gets the largest derivative, which bounds the gradients before any is computed."""
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
+        row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
+        at = row * width + column
+        gates, ups = tl.load(gate + at, inside, 0.0), tl.load(up + at, inside, 0.0)
+        result = gated(gates, ups)
+        tl.store(hidden + at, result, inside)
+        raise_peak(peak, result)
+        if steepest is not None:
+            raise_peak(steepest, largest_slope(gates, ups))
+
+
+@triton.jit
+def swiglu_backward_kernel(
+    incoming: tl.tensor,
+    gate: tl.tensor,
+    kept: tl.tensor,
+    gate_gradient: tl.tensor,
+    up_gradient: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    KEPT_HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
+        row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
+        at = row * width + column
+        of_gate, of_up = gated_gradients(
+            tl.load(incoming + at, inside, 0.0),
+            tl.load(gate + at, inside, 0.0),
+            tl.load(kept + at, inside, 0.0),
+            KEPT_HIDDEN,
+        )
+        tl.store(gate_gradient + at, of_gate, inside)
+        tl.store(up_gradient + at, of_up, inside)

@@ -1,0 +1,1 @@
+"""What a profiler recorded, and where the time went."""

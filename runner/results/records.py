@@ -1,0 +1,272 @@
+"""What is known of one step, whoever measured it. Units are seconds, bytes and FLOPs; what is unknown is None.
+
+Every field has a default, since any stage may be left out and an older release wrote fewer fields.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+Shapes = list[list[int | None]]
+
+
+@dataclass(slots=True)
+class Size:
+    parameters: int | None = None
+    parameter_bytes: int | None = None
+    state_bytes: int | None = None
+    """Weights, gradients and optimizer state, before any sharding."""
+    input_bytes: int | None = None
+    cache_bytes: int | None = None
+    """The KV cache of a decode step."""
+    output_bytes: int | None = None
+    """What the step returns, such as logits."""
+
+
+class Uncounted(TypedDict):
+    op: str
+    calls: int
+    shapes: list[Shapes]
+    """The shapes of the tensor arguments, for the first few calls that differ."""
+
+
+@dataclass(slots=True)
+class OperatorCount:
+    calls: int = 0
+    flops: int = 0
+    hardware: int = 0
+    bytes: int = 0
+    unavoidable_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Count:
+    model: int = 0
+    """The matrix work that the step needs. While `uncounted` is not empty, it is a lower bound."""
+    hardware: int | None = None
+    """All that ran: `model`, recomputation, and work that the model does not need."""
+    unused: int | None = None
+    """The part of `hardware` that reaches no result. A compiler leaves it out."""
+    full_square: int | None = None
+    """`model` as papers give it, with no attention pair hidden."""
+    uncounted: list[Uncounted] = field(default_factory=list)
+    by_dtype: dict[str, int] = field(default_factory=dict)
+    hardware_by_dtype: dict[str, int] | None = None
+    by_phase: dict[str, int] | None = None
+    """Sums to `hardware`."""
+    by_module: dict[str, int] = field(default_factory=dict, repr=False)
+    """Each module's own work, forward and backward, without its children's. Sums to `model`."""
+    by_operator: dict[str, OperatorCount] = field(default_factory=dict, repr=False)
+    bytes: int = 0
+    """Read and written, with no fusion."""
+    unavoidable_bytes: int | None = None
+    """Weights and inputs read once, and results written once."""
+    notes: list[str] = field(default_factory=list)
+    has_dense_mask: bool = False
+    """Whether a fused attention was given a whole mask tensor, which keeps it from skipping hidden pairs."""
+    saw_raw_memory: bool = False
+    """Whether the step read values that no operator wrote, as from a C extension or NumPy. Work may be missing."""
+    counted_on: str | None = None
+    hardware_uncounted: list[Uncounted] = field(default_factory=list)
+    """What only the form that is timed leaves uncounted."""
+    by_call: list[int] | None = None
+    """The model FLOPs of each call, where they keep changing."""
+    trace: str | None = None
+
+
+@dataclass(slots=True)
+class Check:
+    """The verdict on one form's results against another's."""
+
+    passed: bool | None = None
+    """None where nothing was checked."""
+    conclusive: bool = True
+    """False where the reference's own results are too poor to judge by."""
+    reason: str | None = None
+    against: str | None = None
+    tensors: int | None = None
+    not_compared: list[str] = field(default_factory=list)
+    noisy: list[str] = field(default_factory=list)
+    worst: str | None = None
+    error: float | None = None
+    eager_error: float | None = None
+    tolerance: float | None = None
+    jittered_runs: int = 0
+    differs_from_timed: list[str] = field(default_factory=list)
+    work: dict[str, Any] | None = None
+    seconds: float | None = None
+    peak_memory: int | None = None
+
+
+@dataclass(slots=True)
+class Swapped:
+    target: str = ""
+    op: str = ""
+    by: str = ""
+    ran: bool | None = None
+    """None until the form that is timed takes a step."""
+
+
+@dataclass(slots=True)
+class NotSwapped:
+    target: str = ""
+    by: str = ""
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class Float8Layers:
+    converted: int = 0
+    left: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Region:
+    module: str = ""
+    type: str = ""
+    copies: int = 1
+
+
+@dataclass(slots=True)
+class GraphBreak:
+    reason: str | None = None
+    where: str | None = None
+    count: int = 1
+
+
+@dataclass(slots=True)
+class Compilation:
+    strategy: str | None = None
+    why: str | None = None
+    backend: str | None = None
+    compiled: bool | None = None
+    """True only where the timed code was proved to be compiled code."""
+    reason: str | None = None
+    regions: list[Region] = field(default_factory=list)
+    regions_not_called: list[str] = field(default_factory=list)
+    eager_embeddings: list[str] = field(default_factory=list)
+    eager_loops: list[str] = field(default_factory=list)
+    eager_callers: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    first_step_seconds: float | None = None
+    seconds_by_phase: dict[str, float] = field(default_factory=dict)
+    tracing_seconds: float | None = None
+    peak_memory: int | None = None
+    graphs: int | None = None
+    kernels: int | None = None
+    recompiles: int | None = None
+    breaks: list[GraphBreak] = field(default_factory=list)
+    cache: str | None = None
+    cache_hits: int | None = None
+    cache_misses: int | None = None
+    cache_miss_reasons: dict[str, int] = field(default_factory=dict)
+    cache_damage: str | None = None
+    check: Check | None = None
+
+
+@dataclass(slots=True)
+class Warmup:
+    calls: int = 0
+    stopped: str | None = None
+
+
+@dataclass(slots=True)
+class Repeat:
+    median: float | None = None
+    samples: list[float] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Timing:
+    median: float | None = None
+    """With repeats, the median of their medians."""
+    samples: list[float] = field(default_factory=list)
+    """Of each timed call, in order."""
+    interval: list[float] | None = None
+    """The median's 95% confidence interval."""
+    mode: str | None = None
+    equivalent: str | None = None
+    """What stood for the mode, where it could not be used as it is."""
+    stopped: str | None = None
+    warmup: Warmup | None = None
+    spent: float | None = None
+    gauge: dict[str, float] | None = None
+    """On a CPU, the seconds of fixed work done after sampling, by name."""
+    repeats: list[Repeat] = field(default_factory=list)
+    """One for each process."""
+    by_rank: list[float] | None = None
+
+
+@dataclass(slots=True)
+class Ceiling:
+    flops: float | None = None
+    """FLOP/s of a large matmul measured on this device."""
+    dtype: str | None = None
+    size: int | None = None
+
+
+@dataclass(slots=True)
+class Telemetry:
+    clock_hz: float | None = None
+    least_clock_hz: float | None = None
+    power_watts: float | None = None
+    throttling: list[str] | None = None
+    other_processes: int | None = None
+
+
+@dataclass(slots=True)
+class OperatorTime:
+    name: str
+    seconds: float
+    calls: int | None = None
+    flops: int | None = None
+    bytes: int | None = None
+
+
+@dataclass(slots=True)
+class KernelTime:
+    name: str
+    seconds: float
+    calls: int | None = None
+    kind: str | None = None
+
+
+@dataclass(slots=True)
+class Profile:
+    seconds: float | None = None
+    split: dict[str, float] = field(default_factory=dict)
+    """Of one profiled step: matmul, attention, other, communication and idle."""
+    operators: list[OperatorTime] = field(default_factory=list)
+    kernels: list[KernelTime] = field(default_factory=list)
+    trace: str | None = None
+    """A file in the benchmark stage's folder."""
+
+
+@dataclass(slots=True, kw_only=True)
+class StepRecord:
+    """Each field is filled by one stage, and only read by those after it."""
+
+    tokens: int | None = None
+    size: Size | None = None
+    inputs: list[Any] | None = None
+    """An operator's arguments, with each tensor as its shape."""
+    candidate: str | None = None
+    """The user's function that is timed in an operator's place."""
+    fp8: Float8Layers | None = None
+    swaps: list[Swapped] = field(default_factory=list)
+    not_swapped: list[NotSwapped] = field(default_factory=list)
+    flops: Count | None = None
+    compile: Compilation | None = None
+    metrics: list[str] | None = None
+    check: Check | None = None
+    """Of an operator's candidate."""
+    ceiling: Ceiling | None = None
+    seconds: Timing | None = None
+    baseline_seconds: Timing | None = None
+    telemetry: Telemetry | None = None
+    cpu_fallbacks: list[str] = field(default_factory=list)
+    """Operators that left the accelerator."""
+    peak_memory: int | None = None
+    """With repeats, the median of the processes."""
+    energy: float | None = None
+    """Joules for one step."""
+    profile: Profile | None = None

@@ -1,0 +1,42 @@
+"""What a tensor is made of."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The dense tensors that hold the data: a quantised weight's integers and scales, or a DTensor's local shard."""
+    wrapper: Any = tensor
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in wrapper.__tensor_flatten__()[0]:
+            if isinstance(part := getattr(tensor, name), torch.Tensor):
+                yield from plain_parts(part)
+    elif tensor.is_sparse:
+        yield from (tensor._indices(), tensor._values())
+    elif tensor.is_mkldnn:
+        yield tensor.to_dense()
+    elif tensor.is_nested or tensor.layout != torch.strided:
+        yield tensor.values()
+    elif not torch.nn.parameter.is_lazy(tensor):
+        yield tensor
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+    return {part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)}
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    """The memory that they take at least. Views of one storage count for no more than it holds."""
+    viewed: dict[torch.UntypedStorage, int] = {}
+    for tensor in tensors:
+        for part in plain_parts(tensor):
+            storage = part.untyped_storage()
+            viewed[storage] = viewed.get(storage, 0) + part.nbytes
+    return sum(min(nbytes, storage.nbytes()) for storage, nbytes in viewed.items())

@@ -1,0 +1,1 @@
+"""Timers, and the rules for when to stop sampling."""

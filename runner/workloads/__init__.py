@@ -1,0 +1,1 @@
+"""Models, callables and operator suites, each built as a step that can be counted and timed."""

@@ -1,0 +1,175 @@
+"""An open case: the tensors, and the step that is counted and timed."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
+
+import torch
+
+from runner.errors import RunError
+from runner.tensors import tensors_in
+from runner.workloads.optimizer import ScaledTraining, adamw
+
+
+def sum_of_floating_outputs(outputs: object, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> torch.Tensor:
+    sums = [total(output) for output in tensors_in(outputs) if output.is_floating_point()]
+    if not sums:
+        raise RunError("The workload returns no floating-point tensor, so it has no loss. Use workload.step=forward.")
+    return sum(sums[1:], sums[0])
+
+
+def _sum_for_fp16(output: torch.Tensor) -> torch.Tensor:
+    """The gradients of a sum overflow fp16, and those of a mean vanish in it. This lies halfway."""
+    return output.sum(dtype=torch.promote_types(output.dtype, torch.float32)) / math.sqrt(output.numel() or 1)
+
+
+def named_loss(outputs: object) -> torch.Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    return loss if isinstance(loss, torch.Tensor) else None
+
+
+def named_loss_or_sum(outputs: object, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> torch.Tensor:
+    loss = named_loss(outputs)
+    if loss is None or loss.dim():
+        return sum_of_floating_outputs(outputs if loss is None else loss, total)
+    return loss
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+@dataclass
+class Instance:
+    runs_own_backward: ClassVar[bool] = False
+    """Whether the workload's function is the whole step. We then add no loss, backward pass or optimizer."""
+
+    module: Callable[..., Any]
+    """The module or function as built. It owns the parameters."""
+    call: Callable[..., Any]
+    """What the step calls: `module`, until a transform wraps it."""
+    device: str
+    kind: str = "forward"
+    """forward, backward, train or decode."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    loss: Callable[[Any], torch.Tensor] = sum_of_floating_outputs
+    autocast: torch.dtype | None = None
+    rewind: Callable[[], None] = _nothing
+    """Puts the inputs back before each call, such as a KV cache that the last one advanced."""
+    around_step: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
+    """Process-wide changes that hold only while this instance runs, since another form may be open beside it."""
+    seed: int = 0
+    on_outputs: Callable[[Any], None] = _nothing
+    """Sees the outputs of every forward pass."""
+    held_inputs: list[torch.Tensor] = field(default_factory=list)
+    """Tensors that the step reads like inputs, from a closure or from inside an object."""
+    preallocated_bytes: int = 0
+    """What it holds beyond the memory that building it took, such as an input made at import."""
+    calls_are_alike: bool = False
+    """Whether we built it so that every call does the same work. A user's code may keep state."""
+    in_fp16: bool = False
+    """Fixed when it is built, so that the loss stays the same when a check widens the tensors."""
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.kind in ("backward", "train")
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        return list(self.module.parameters()) if isinstance(self.module, torch.nn.Module) else []
+
+    @cached_property
+    def leaves(self) -> list[torch.Tensor]:
+        """The parameters and inputs that get a gradient. Read it only once the transforms are done."""
+        tensors = [*self.parameters(), *tensors_in((self.args, self.kwargs))]
+        return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf}.values())
+
+    def inputs(self) -> list[torch.Tensor]:
+        """What every call must find as the first one did."""
+        trained = {id(weight) for weight in self._trained()} if self.kind == "train" else set()
+        return [each for each in (*tensors_in((self.args, self.kwargs)), *self.held_inputs) if id(each) not in trained]
+
+    @property
+    def adds_optimizer(self) -> bool:
+        return self.kind == "train" and not self.runs_own_backward
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad] or self.leaves
+
+    @cached_property
+    def _scaled_training(self) -> ScaledTraining | None:
+        return ScaledTraining(self._trained()) if self.in_fp16 and self.device != "meta" else None
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._scaled_training.optimizer if self._scaled_training else adamw(self._trained())
+
+    def step(self, inspect: Callable[[Any], None] = _nothing) -> Any:
+        """One step. Returns the loss where we run a backward pass, else the outputs."""
+        if not self.adds_optimizer:
+            return self.evaluate(inspect)
+        if self._scaled_training:
+            return self._scaled_training.step(partial(self._evaluate, inspect))
+        loss = self.evaluate(inspect)
+        self.optimizer.step()
+        return loss
+
+    def evaluate(self, inspect: Callable[[Any], None] = _nothing) -> Any:
+        """The step without our optimizer. `inspect` sees the outputs; gradients stay on `leaves`."""
+        return self._evaluate(inspect, None)
+
+    def _evaluate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
+        self.rewind()
+        with ExitStack() as contexts:
+            for context in self.around_step:
+                contexts.enter_context(context())
+            if self.needs_gradients:
+                return self._differentiate(inspect, loss_scale)
+            with torch.no_grad():
+                return self._forward(inspect)
+
+    def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
+        self._drop_gradients()
+        # The outputs are not kept through the backward pass: logits can take gigabytes.
+        loss = self._loss_of(self._forward(inspect))
+        (loss if loss_scale is None else loss.float() * loss_scale).backward()
+        return loss.detach()
+
+    def _loss_of(self, outputs: Any) -> torch.Tensor:
+        is_ours = self.loss in (sum_of_floating_outputs, named_loss_or_sum)
+        return named_loss_or_sum(outputs, _sum_for_fp16) if is_ours and self.in_fp16 else self.loss(outputs)
+
+    def _forward(self, inspect: Callable[[Any], None]) -> Any:
+        if self.autocast is None or self.device == "meta":  # torch has no autocast on meta
+            outputs = self._call()
+        else:
+            with torch.autocast(torch.device(self.device).type, self.autocast):
+                outputs = self._call()
+        self.on_outputs(outputs)
+        inspect(outputs)
+        return outputs
+
+    def _call(self) -> Any:
+        return self.call(*self.args, **self.kwargs)
+
+    def _drop_gradients(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None
+
+    def reset(self) -> None:
+        """Drop gradients and optimizer state, and seed the random numbers again. Trained weights stay trained."""
+        self._drop_gradients()
+        vars(self).pop("optimizer", None)
+        vars(self).pop("_scaled_training", None)
+        torch.manual_seed(self.seed)
+
+    def twin(self) -> Self:
+        """An instance on the same tensors that transforms can change without changing this one."""
+        return replace(self, kwargs=dict(self.kwargs), around_step=list(self.around_step))
+
+    def release(self) -> None:
+        """Let go of every tensor, even while a `with ... as instance` name lives on."""
+        vars(self).clear()

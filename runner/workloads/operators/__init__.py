@@ -1,0 +1,1 @@
+"""Single operators, with their shapes and inputs."""
