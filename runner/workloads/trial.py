@@ -76,7 +76,7 @@ class _Call:
         with UndoLog() as undo, torch.set_grad_enabled(with_gradients):
             undo.set_attribute(torch.autograd, "_engine_run_backward", note_backward)
             undo.set_attribute(torch.autocast, "__enter__", note_autocast)
-            shares = count(call).hardware_by_dtype
+            shares = count(call).hardware_by_dtype or {}
         most = max(shares.items(), key=itemgetter(1), default=(None, 0))[0]
         # Torch has no autocast on meta.
         most = short_name(autocasts[0]) if most == "fp32" and autocasts else most

@@ -12,6 +12,7 @@ import torch
 from runner.devices.precision import matmul_precision, precision_switches, set_matmul_precision
 from runner.errors import ImpossibleError, InputError, RunError
 from runner.pipeline import Case, Facts, Run, UndoLog
+from runner.results.records import StepRecord
 from runner.stages.workload.callable import CallableWorkload
 from runner.targets import load_target
 from runner.tensors import bytes_of, tensors_in
@@ -41,7 +42,7 @@ def make_case(workload: CallableWorkload, run: Run) -> Case:
         raise
     except Exception:
         log.info("%s cannot be built on meta, so its size is not known yet", workload.target, exc_info=True)
-    return Case(workload.target.rpartition("/")[2], recipe, facts=recipe.facts)
+    return Case(workload.target.rpartition("/")[2], recipe, record=recipe.record, facts=recipe.facts)
 
 
 @dataclass
@@ -51,6 +52,7 @@ class CallableRecipe:
     user_build: Callable[..., Any]
     facts: Facts
     """The case's. Its size is filled in by the first build that works."""
+    record: StepRecord = field(default_factory=StepRecord)
     trial: Trial | None = None
     dtype_name: str | None = None
     """As the workload runs, which may not be as asked."""
@@ -140,7 +142,7 @@ class CallableRecipe:
                 self.own_precision = matmul_precision(self.run.device.kind)
             if self.own_precision:
                 set_matmul_precision(self.own_precision)
-        if self.facts.get("flops") and self.describe()["dtype"] != counted_as:
+        if self.record.flops and self.describe()["dtype"] != counted_as:
             raise InputError(
                 f"{self.workload.target} switches TF32 on the device but not on meta, where it was counted. "
                 f"Set dtype={self.describe()['dtype']}."

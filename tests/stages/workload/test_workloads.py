@@ -8,7 +8,7 @@ from runner.report.headline import describe_work
 from runner.stages.workload import CallableWorkload, HfWorkload
 from runner.workloads.hf.models import load_config
 from runner.workloads.saved_inputs import SavedInputs
-from tests.sample_code import LINEAR, PROBE, QUICK
+from tests.sample_code import LINEAR, PROBE
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**LAYERS, "vocab_size": 99}
@@ -269,6 +269,6 @@ def test_a_model_past_memory_is_refused_with_its_size(case_of):
 
 
 def test_activations_past_memory_fail_the_run_and_not_the_machine(run_here):
-    outcome = run_here(*LINEAR, *PROBE, *QUICK, "probe.then=hog", "probe.after_changes=0")
+    outcome = run_here(*LINEAR, *PROBE, "probe.then=hog", "probe.after_changes=0")
     assert outcome.exit_status == 1
     assert "Out of memory" in outcome.result["error"]["message"]
