@@ -1,0 +1,59 @@
+"""The dispatcher, its modes, and pytrees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from runner.torch_private import find, on_first_use
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+PATHS = {
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "modes_off": "torch.utils._python_dispatch:_disable_current_modes",
+    "push_mode": "torch._C:_push_on_torch_dispatch_stack",
+    "pop_mode": "torch._C:_pop_torch_dispatch_stack",
+    "functorch_off": "torch._C:_DisableFuncTorch",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "COMPOSITE": "torch._C:DispatchKey.CompositeImplicitAutograd",
+    "storage_id": "torch._C:_storage_id",
+    "OpOverload": "torch._ops:OpOverload",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    **{
+        name: f"torch.utils._pytree:{name}"
+        for name in ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten")
+    },
+}
+__getattr__ = on_first_use(globals(), PATHS)
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(op, "_schema", None)
+
+
+def name_of(op: Any) -> str:
+    """`namespace::name`, for an operator in any of its forms. Anything else is taken as text."""
+    op = getattr(op, "_opoverload", op)
+    return str(getattr(getattr(op, "overloadpacket", op), "_qualified_op_name", op))
+
+
+def call_composite(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(find(PATHS["COMPOSITE"]), *args, **kwargs)
+
+
+@contextmanager
+def mode_on_this_thread(mode: object) -> Iterator[None]:
+    """`with mode` would also set flags that all threads share."""
+    push, pop = (globals().get(name) or __getattr__(name) for name in ("push_mode", "pop_mode"))
+    push(mode)
+    try:
+        yield
+    finally:
+        pop(None)
