@@ -26,13 +26,13 @@ class Workload(Stage):
         """Every case, in a fixed order. It never calls a step: custom ops are not loaded yet."""
 
     def warm_up(self) -> None:
-        import runner.workloads.blocks
+        import runner.parallel.sharding
         import runner.workloads.sizes  # noqa: F401
 
     def run(self, run: Run, folder: Path) -> Facts | None:
         from runner.devices.precision import precision_restored
+        from runner.parallel.sharding import shard
         from runner.stages.workload.precision import apply_precision
-        from runner.workloads.blocks import shard_cases
         from runner.workloads.sizes import cap_host_memory
 
         if not run.device.is_accelerator:
@@ -40,6 +40,7 @@ class Workload(Stage):
         run.undo.enter(precision_restored())
         run.add_cases(self.cases(run, folder))
         apply_precision(run)
-        if run.settings.distributed.strategy != "none":
-            shard_cases(run)
+        if (strategy := run.settings.distributed.strategy) != "none":
+            for case in run.cases:
+                case.add_transform("shard", lambda instance, _: shard(instance, strategy))
         return {"cases": len(run.cases)}

@@ -1,0 +1,1 @@
+"""Layouts of a model over several chips, on torch.distributed."""
