@@ -9,6 +9,7 @@ from runner.flops.calls import STATE
 from runner.flops.values import Certainty, remember
 from runner.flops.work import IGNORED_AUTOCAST
 from runner.tensors import tensors_in
+from runner.torch_private import dispatch
 
 
 class MetaFunctions(TorchFunctionMode):
@@ -18,7 +19,7 @@ class MetaFunctions(TorchFunctionMode):
     """
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if torch._C._is_any_autocast_enabled() and STATE.tally:
+        if dispatch.is_any_autocast_enabled() and STATE.tally:
             STATE.tally.notes[IGNORED_AUTOCAST] = None
         if function is torch.Tensor.__getitem__ and args[0].is_meta:
             args = args[0], tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])

@@ -22,6 +22,7 @@ from runner.flops.tally import Shapes, Tally, format_name, format_of, shapes_of
 from runner.flops.traffic import size
 from runner.flops.work import Formula, Work
 from runner.tensors import tensors_in
+from runner.torch_private import autograd
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ KERNEL_WORDS = ("Attention", "Rnn")
 
 class ThreadState(threading.local):
     tally: Tally | None = None
+    is_observed: bool = False
+    """Whether this thread is inside `counting`, or works for one that is."""
     in_whole_call: bool = False
     in_formula: bool = False
     whole_backward: ExitStack | None = None
@@ -107,12 +110,12 @@ def call_as_whole(
             tally.add_uncounted(name, shapes_of(tensors))
             tally.flow.note_whole_call(None, plain_tensors(tensors), [])
         return function(*args, **kwargs)
-    first_node, place = torch.autograd._get_sequence_nr(), place_of(tensors)
+    first_node, place = autograd.next_node_number(), place_of(tensors)
     STATE.in_whole_call = True
     try:
         with profiler_range(name, work, place):
             result = function(*args, **kwargs)
-    except torch.utils.checkpoint._StopRecomputationError:
+    except autograd.StopRecomputation:
         # Checkpointing ends a recomputation once this call has saved the last tensor that is needed.
         if tally:
             tally.add(name, work, _format(tensors))
@@ -127,7 +130,7 @@ def call_as_whole(
         entry = tally.add(name, work, dtype)
         tally.flow.note_whole_call(entry, plain_tensors(tensors), plain_tensors(outputs))
         nodes = _nodes_between(tensors, outputs, first_node)
-        tally.locator.put_down_to(entry, [node._sequence_nr() for node in nodes])
+        tally.locator.put_down_to(entry, [autograd.number_of(node) for node in nodes])
         if nodes and work.backward:
             _count_backward(nodes, f"{name}_backward", _backward_work(work, tensors), dtype, 2 * moved, place)
         elif work.flops:
@@ -145,13 +148,13 @@ def _format(tensors: list[torch.Tensor]) -> str:
 
 def _nodes_between(inputs: list[torch.Tensor], outputs: list[torch.Tensor], first: int) -> list[Any]:
     """The autograd nodes that a call made."""
-    last = torch.autograd._get_sequence_nr()
+    last = autograd.next_node_number()
     found: dict[Any, None] = {}
     earlier = {tensor.grad_fn for tensor in inputs if not any(tensor is output for output in outputs)}
     waiting: list[Any] = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and node not in earlier and first <= node._sequence_nr() < last:
+        if node is not None and node not in found and node not in earlier and first <= autograd.number_of(node) < last:
             found[node] = None
             waiting += [following for following, _ in node.next_functions]
     return list(found)
@@ -168,7 +171,7 @@ def _backward_work(work: Work, inputs: list[torch.Tensor]) -> Callable[[], Work]
 
 def _is_wanted(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)
+        return bool(autograd.will_execute(node))
     except RuntimeError:  # as it does for a leaf whose gradient `torch.autograd.grad` is to return
         return True
 
@@ -184,7 +187,7 @@ def _count_backward(
     def enter(is_main: bool, _: object) -> None:
         if not (tally := STATE.tally) or STATE.in_whole_call:
             return
-        if (task := torch._C._current_graph_task_id()) not in counted_in:
+        if (task := autograd.current_task()) not in counted_in:
             counted_in.add(task)
             tally.ran(name, moved)
             tally.add(name, work(), dtype)

@@ -5,22 +5,23 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from runner.flops import ascend
 from runner.flops.formulas import (
+    ascend,
     attention,
     convolutions,
     flash_attn,
     flex,
     launches,
+    matmuls,
     matrix_free,
-    products,
     recurrent,
 )
 from runner.flops.registry import REGISTERED, names_an_operator
 from runner.flops.work import Formula
+from runner.torch_private import dispatch
 
 POSITIONAL: dict[str, Formula] = (
-    products.FORMULAS | attention.FORMULAS | flex.FORMULAS | flash_attn.FORMULAS | launches.FORMULAS | ascend.FORMULAS
+    matmuls.FORMULAS | attention.FORMULAS | flex.FORMULAS | flash_attn.FORMULAS | launches.FORMULAS | ascend.FORMULAS
 )
 NAMED: dict[str, Formula] = convolutions.NAMED | attention.NAMED | recurrent.NAMED
 """These get every argument by the name that the operator's schema gives it."""
@@ -40,8 +41,9 @@ def formula_of(op: Any) -> Formula | None:
 
 @lru_cache(maxsize=4096)
 def our_formula(op: Any) -> tuple[str, Formula | None]:
-    name = op._schema.name if hasattr(op, "_schema") else f"higher_order::{op.name()}"
+    schema = dispatch.schema_of(op)
+    name = schema.name if schema else f"higher_order::{op.name()}"
     if name not in NAMED:
         return name, POSITIONAL.get(name)
-    formula, names = NAMED[name], [argument.name for argument in op._schema.arguments]
+    formula, names = NAMED[name], [argument.name for argument in schema.arguments]
     return name, lambda *args, **kwargs: formula(**dict(zip(names, args, strict=False)), **kwargs)

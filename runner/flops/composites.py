@@ -14,6 +14,8 @@ import torch.nn.attention.flex_attention as flex
 from runner.flops.calls import STATE, call_as_whole
 from runner.flops.catalog import POSITIONAL, formula_of
 from runner.tensors import tensors_in
+from runner.torch_private import dispatch
+from runner.torch_private.operators import open_library
 from runner.undo import UndoLog
 
 aten = torch.ops.aten
@@ -30,13 +32,11 @@ def intercept_composites(undo: UndoLog) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a vendor's kernel is overridden, which is called all the same
         for op in (ATTENTION, *RECURRENT, *chunked_losses()):
-            library = torch.library.Library(op.namespace, "IMPL")
-            undo.defer("the counter's kernels", library._destroy)
+            library = open_library(op.namespace, "IMPL", undo)
             for key in AUTOGRAD_KEYS:
                 kernel = partial(_counted, op, torch.library.get_kernel(op, key).call_boxed)
                 library.impl(op, kernel, key, with_keyset=True)
-    validate = flex._validate_device
-    undo.set_attribute(flex, "_validate_device", lambda *qkv: None if qkv[0].is_meta else validate(*qkv))
+    dispatch.allow_flex_attention_on_meta(undo)
     undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))
 
 
@@ -62,10 +62,10 @@ def chunked_losses() -> list[Any]:
 
 def _counted(op: Any, original: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
     run: Callable[..., Any] = partial(original, keys)
-    if op is ATTENTION and _has_quick_meta_form(*args, **kwargs):
+    if op is ATTENTION and STATE.is_observed and _has_quick_meta_form(*args, **kwargs):
         run = _attention_on_meta
     formula = STATE.tally and formula_of(op)
-    return call_as_whole(op._schema.name, formula, run, args, kwargs) if formula else run(*args, **kwargs)
+    return call_as_whole(dispatch.name_of(op), formula, run, args, kwargs) if formula else run(*args, **kwargs)
 
 
 def _has_quick_meta_form(
@@ -84,4 +84,4 @@ def _has_quick_meta_form(
 
 def _attention_on_meta(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Any:
     """One operator, which saves what a real kernel saves, in place of the twenty of the plain form."""
-    return aten._scaled_dot_product_flash_attention_for_cpu.default(query, key, value)[0]
+    return dispatch.cpu_flash_attention(query, key, value)[0]

@@ -2,16 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator
-from torch._subclasses import FakeTensor
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from runner.flops.above_dispatcher import MetaFunctions
 from runner.flops.calls import COMPLAINED_OF, STATE, evaluate, leave_whole_backward, place_of, profiler_range
@@ -20,22 +15,24 @@ from runner.flops.composites import intercept_composites
 from runner.flops.hooks import hooks_installed
 from runner.flops.location import is_probing_shapes
 from runner.flops.meta import META, MetaRunner
-from runner.flops.operators import COMPOSITE, Operator, describe, plain_tensors
+from runner.flops.operators import Operator, describe, plain_tensors
 from runner.flops.registry import REGISTERED
 from runner.flops.tally import Count, Tally, format_of, shapes_of
+from runner.flops.threads import follow_threads
 from runner.flops.values import KNOWN
 from runner.flops.work import ASSUMED_ROUTING
 from runner.garbage import full_collections_paused
 from runner.tensors import tensors_in
+from runner.torch_private import autograd, dispatch
 from runner.undo import UndoLog
 
 ONE_AT_A_TIME = threading.RLock()
-"""A counter changes the whole process, so counts in unrelated threads take turns."""
-VIEW, UNSAFE_VIEW = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+"""Hooks and kernels belong to the whole process, so counts in unrelated threads take turns."""
+VIEW = torch.ops.aten.view.default
 RUN_THEIR_BRANCHES = {"cond", "while_loop", "invoke_subgraph", "wrap"}
 
 
-class Observer(TorchDispatchMode):
+class Observer(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -55,20 +52,22 @@ class Observer(TorchDispatchMode):
         for tensor_type in types:
             if hasattr(tensor_type, "__tensor_flatten__"):
                 return NotImplemented  # It unwraps first, and we see the work that is really done.
-            if tensor_type is FakeTensor and is_probing_shapes():
+            if tensor_type is dispatch.FakeTensor and is_probing_shapes():
                 return op(*args, **kwargs)
         if (operator := self._operators.get(id(op))) is None:
-            if isinstance(op, HigherOrderOperator):
+            if isinstance(op, dispatch.HigherOrderOperator):
                 return self._higher_order(op, args, kwargs)
             operator = self._operators[id(op)] = describe(op)
         if operator.is_view:
             # On meta, this one alone has a kernel in Python.
-            return (VIEW if op is UNSAFE_VIEW and args[0].is_meta else op)._op(*args, **kwargs)
+            return (VIEW if operator.name == "aten::_unsafe_view" and args[0].is_meta else operator.call)(
+                *args, **kwargs
+            )
         formula = REGISTERED.get(operator.name, operator.formula)
         # A nested tensor has kernels of its own for many composites.
         if operator.is_composite and not formula and not (args and getattr(args[0], "is_nested", False)):
-            with self._again():
-                return op._op_dk(COMPOSITE, *args, **kwargs)
+            with dispatch.mode_on_this_thread(self):
+                return dispatch.call_composite(op, args, kwargs)
         inputs = plain_tensors((*args, *kwargs.values()) if kwargs else args)
         tally = STATE.tally
         if not tally or STATE.in_formula:
@@ -109,13 +108,13 @@ class Observer(TorchDispatchMode):
             if tally:
                 tally.flow.keep_what_is_alive()
             # Their own kernels refuse to run under a mode, so it goes back on inside each branch.
-            return op(*[self._observed(arg) if callable(arg) else arg for arg in args], **kwargs)
+            return op(*[self.observed(arg) if callable(arg) else arg for arg in args], **kwargs)
         if not tally or STATE.is_covered:
             return op(*args, **kwargs)
         # Its functions may read tensors that are no arguments of it.
         tally.flow.keep_what_is_alive()
-        own_node = torch.autograd._get_sequence_nr() - 1  # The formula may make others.
-        with self._again():
+        own_node = autograd.next_node_number() - 1  # The formula may make others.
+        with dispatch.mode_on_this_thread(self):
             work = evaluate(name, formula, args, kwargs) if formula else None
         inputs = plain_tensors(args)
         if not work:
@@ -127,74 +126,49 @@ class Observer(TorchDispatchMode):
         tally.ran(name, sum(tensor.nbytes for tensor in (*inputs, *tensors_in(result))))
         return result
 
-    @contextmanager
-    def _again(self) -> Iterator[None]:
-        """On this thread's stack alone. `with self` would also save and restore flags that all threads share."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
-    def _observed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def observed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, counted into the present tally on whichever thread it runs."""
         tally = STATE.tally
 
-        def observed(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             with UndoLog() as undo:
                 undo.set_attribute(STATE, "tally", tally)
+                undo.set_attribute(STATE, "is_observed", self.is_open)
                 undo.enter(torch.autograd.set_multithreading_enabled(False))
-                if self not in _get_current_dispatch_mode_stack():
-                    undo.enter(self._again())
+                if self not in dispatch.modes():
+                    undo.enter(dispatch.mode_on_this_thread(self))
                 return function(*args, **kwargs)
 
-        return observed
-
-    def follow_threads(self, undo: UndoLog) -> None:
-        """A dispatch mode holds on one thread only, so hand it to those that the step starts or gives work to."""
-        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
-
-        def start_observed(thread: threading.Thread) -> None:
-            if STATE.tally:
-                thread.run = partial(_run_once, thread, self._observed(thread.run))  # type: ignore[method-assign]
-            start(thread)
-
-        def submit_observed(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            observed = self._observed(function) if STATE.tally else function
-            with UndoLog() as hidden:
-                hidden.set_attribute(STATE, "tally", None)  # The pool's threads outlive the step.
-                return submit(pool, observed, *args, **kwargs)
-
-        undo.set_attribute(threading.Thread, "start", start_observed)
-        undo.set_attribute(ThreadPoolExecutor, "submit", submit_observed)
-
-
-def _run_once(thread: threading.Thread, run: Callable[[], None]) -> None:
-    del thread.run
-    run()
+        return call
 
 
 @contextmanager
 def counting() -> Iterator[Observer]:
     """Set up once for many counts, which also know the values of the meta tensors made inside."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch.modes():
         if isinstance(mode, Observer) and mode.is_open:
             yield mode
             return
+    # Now, since a formula's failure in the middle of a step would only leave its call uncounted.
+    for module in (autograd, dispatch):
+        for name in module.PATHS:
+            getattr(module, name)
     with ONE_AT_A_TIME, UndoLog() as undo:
         observer = Observer()
         undo.defer("what was known", KNOWN.clear)
         undo.defer("complaints", COMPLAINED_OF.clear)
         undo.defer("the observer", lambda: setattr(observer, "is_open", False))
         # A compiled function that is called under a dispatch mode would stay eager ever after.
-        undo.enter(torch.compiler.set_stance("force_eager"))
+        undo.set_attribute(STATE, "is_observed", True)
+        dispatch.run_eagerly_where(lambda: STATE.is_observed, undo)
         # On the calling thread, backward work has the stack that tells recomputation apart.
         undo.enter(torch.autograd.set_multithreading_enabled(False))
-        undo.enter(hooks_installed())
+        undo.enter(hooks_installed(on_every_thread=False))
         undo.enter(full_collections_paused())
         intercept_composites(undo)
-        observer.follow_threads(undo)
-        yield undo.enter(observer)
+        follow_threads(observer.observed, undo)
+        undo.enter(dispatch.mode_on_this_thread(observer))
+        yield observer
 
 
 @contextmanager
@@ -208,7 +182,7 @@ def count(step: Callable[[], object]) -> Count:
     """Call `step()` once, uncompiled, and count its matrix work on whichever device it runs, `meta` included."""
     if not callable(step):
         raise TypeError(f"count takes a function to call, as in count(lambda: model(x)), not {type(step).__name__}.")
-    with counting() as observer, hooks_installed(), UndoLog() as undo:
+    with counting() as observer, hooks_installed(on_every_thread=False), UndoLog() as undo:
         tally = Tally(STATE.tally)
         undo.set_attribute(STATE, "tally", tally)
         undo.defer("the range of a backward pass that raised", leave_whole_backward)

@@ -14,6 +14,7 @@ from runner.flops.plain_attention import Scores
 from runner.flops.routing import Choice, Gate, Routed
 from runner.flops.values import storage_id
 from runner.flops.work import Entry
+from runner.torch_private import autograd
 
 Share = Fraction | int
 WHOLE: frozenset[Gate] = frozenset()
@@ -72,7 +73,7 @@ class Dataflow:
         reads = list(map(storage_id, inputs))
         sources = list(map(self._made.get, reads))
         # Recomputation, unlike the rest of a backward pass, runs with gradients on.
-        if not torch.is_grad_enabled() and torch._C._current_autograd_node() is not None:
+        if not torch.is_grad_enabled() and autograd.current_node() is not None:
             for source in filter(None, sources):
                 source.node.is_read_unseen = True
             return

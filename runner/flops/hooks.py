@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from runner.errors import InputError
-from runner.flops.aliases import Swap, replace_aliases, restore_aliases
-from runner.flops.calls import call_as_whole
+from runner.flops.aliases import hook_aliases
+from runner.flops.calls import STATE, call_as_whole
 from runner.flops.catalog import BUILT_IN_HOOKS
 from runner.flops.formulas.launches import LAUNCHERS, innermost
 from runner.flops.registry import REGISTERED, names_an_operator
@@ -29,16 +29,19 @@ class Hooks:
     installed: dict[str, Formula] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     """Built-in targets that are not here, and why."""
+    on_every_thread: bool = False
+    """Else only the threads that are counted notice them."""
 
 
 IN_PLACE = Hooks()
 
 
 @contextmanager
-def hooks_installed() -> Iterator[Hooks]:
+def hooks_installed(on_every_thread: bool = True) -> Iterator[Hooks]:
     """While it is open, each call of a target opens a profiler range, and adds to the count if one is running."""
     with UndoLog() as undo:
-        swaps: list[Swap] = []
+        undo.set_attribute(IN_PLACE, "on_every_thread", on_every_thread or IN_PLACE.on_every_thread)
+        swaps: list[tuple[Any, Any]] = []
         users = {target: formula for target, formula in REGISTERED.items() if not names_an_operator(target)}
         for target, formula in (BUILT_IN_HOOKS | users).items():
             is_new = target not in IN_PLACE.installed
@@ -49,8 +52,7 @@ def hooks_installed() -> Iterator[Hooks]:
             if is_new:
                 _install(target, swaps, undo)
         if swaps:
-            undo.defer("aliases of hooked functions", lambda: restore_aliases(swaps))
-            replace_aliases(swaps)
+            hook_aliases(swaps, undo)
         yield IN_PLACE
 
 
@@ -70,7 +72,7 @@ def why_absent(target: str) -> str | None:
     return None
 
 
-def _install(target: str, swaps: list[Swap], undo: UndoLog) -> None:
+def _install(target: str, swaps: list[tuple[Any, Any]], undo: UndoLog) -> None:
     module, _, path = target.rpartition(":")
     function = load_target(target)
     parent, _, attribute = path.rpartition(".")
@@ -106,6 +108,8 @@ def _hook(target: str, function: Callable[..., Any], is_kernel: bool = False) ->
     def hook(*args: Any, **kwargs: Any) -> Any:
         # Dynamo traces straight through to the function. An alias that outlived the hook does nothing either.
         if torch.compiler.is_compiling() or (formula := IN_PLACE.installed.get(target)) is None:
+            return function(*args, **kwargs)
+        if not (IN_PLACE.on_every_thread or STATE.is_observed):
             return function(*args, **kwargs)
         if not is_kernel and target not in LAUNCHERS:
             return call_as_whole(name, formula, function, args, kwargs)

@@ -4,6 +4,7 @@ Both are read from the Python stack. Hooks on every module would cost more, and 
 checkpointing ends a forward pass early.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ import torch
 import torch.utils.checkpoint
 
 from runner.flops.work import Entry, Work
+from runner.torch_private import autograd, dispatch
 
 NO_MODULE = "(no module)"
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+# Only public functions, with their documented parameters, are looked for.
+MODULE_CALL = inspect.unwrap(torch.nn.Module.__call__).__code__
+BACKWARD, GRAD = (inspect.unwrap(function).__code__ for function in (torch.autograd.backward, torch.autograd.grad))
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
@@ -26,27 +29,27 @@ def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame
-        frame = None if frame.f_code is ENGINE_CALL else frame.f_back
+        frame = None if frame.f_code is BACKWARD or frame.f_code is GRAD else frame.f_back
 
 
 def is_recomputing() -> bool:
     """Whether this is forward work, done again inside a backward pass."""
-    if torch._C._current_graph_task_id() == -1:
+    if autograd.current_task() == -1:
         return False
     for frame in _frames():
         if (code := frame.f_code) is MODULE_CALL or code.co_filename == CHECKPOINT_FILE:
             return True
     # Other checkpointers turn gradients on, as otherwise only `create_graph` does.
-    return torch.is_grad_enabled() and not (code is ENGINE_CALL and frame.f_locals["args"][2])
+    return torch.is_grad_enabled() and not ((code is BACKWARD or code is GRAD) and frame.f_locals["create_graph"])
 
 
 def _modules() -> Iterator[torch.nn.Module]:
-    return (frame.f_locals["self"] for frame in _frames() if frame.f_code is MODULE_CALL)
+    return (frame.f_locals[MODULE_CALL.co_varnames[0]] for frame in _frames() if frame.f_code is MODULE_CALL)
 
 
 def is_probing_shapes() -> bool:
     """DTensor tries each operator on fake tensors of the global shape, before it runs it on the real shards."""
-    return any(frame.f_code.co_filename.endswith("_sharding_prop.py") for frame in _frames())
+    return any(dispatch.is_dtensor_probing_shapes(frame.f_code) for frame in _frames())
 
 
 class Locator:
@@ -57,10 +60,10 @@ class Locator:
 
     def locate(self, name: str, work: Work, dtype: str) -> Entry:
         """The call with its phase and its innermost module. Backward work belongs to the module that caused it."""
-        node = torch._C._current_autograd_node()
+        node = autograd.current_node()
         if node is not None and not is_recomputing():
             # Each thread numbers its own nodes.
-            owners = self._node_owners.get(node._sequence_nr(), {})
+            owners = self._node_owners.get(autograd.number_of(node), {})
             owner = owners.get(threading.get_ident()) or next(iter(owners.values()), None)
             return Entry(name, work, dtype, "backward", owner.module if owner else NO_MODULE, owner)
         module = next(_modules(), None)
@@ -72,7 +75,7 @@ class Locator:
             phase = "forward"
         entry = Entry(name, work, dtype, phase, NO_MODULE if module is None else self._path(module))
         # The call's node, or that of the autograd.Function around it, was the last one made.
-        self.put_down_to(entry, [torch.autograd._get_sequence_nr() - 1])
+        self.put_down_to(entry, [autograd.next_node_number() - 1])
         return entry
 
     def put_down_to(self, entry: Entry, node_numbers: list[int]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from runner.flops.values import UNMARKED_POINTWISE, Certainty, Replay, Snapshot, values_of
+from runner.torch_private import dispatch
 
 COMPUTED_WHOLE_BYTES = 2**22
 FILLS = {"aten::full", "aten::ones", "aten::zeros"}
@@ -66,7 +67,7 @@ def _call_on_box(call: Replay, shape: tuple[int, ...], starts: list[int], length
             return argument
         return _distinct(_compute(_box(argument, shape, starts, lengths))) if argument.shape else argument.real()
 
-    name = call.op._schema.name
+    name = dispatch.name_of(call.op)
     if name in FILLS:
         filled: torch.Tensor = call.op((), *call.args[1:], **call.kwargs)
         return filled

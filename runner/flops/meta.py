@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from runner.flops.operators import SCALAR_TYPES, Operator, plain_tensors
 from runner.flops.values import (
@@ -20,6 +19,7 @@ from runner.flops.values import (
     values_of,
 )
 from runner.tensors import tensors_in
+from runner.torch_private import dispatch
 
 META = torch.device("meta")
 JOIN_A_BIAS = {"aten::add", "aten::add_", "aten::where", "aten::masked_fill", "aten::masked_fill_"}
@@ -91,10 +91,14 @@ class MetaRunner:
             if any(value is None for value in real.values()):
                 error.add_note(NEEDS_VALUES)
                 raise
-            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: real[id(tensor)], (args, kwargs))
+            args, kwargs = dispatch.tree_map_only(torch.Tensor, lambda tensor: real[id(tensor)], (args, kwargs))
             result = operator.op(*args, **kwargs)
             worst = max(map(certainty_of, inputs))
-            return result if operator.is_copy else tree_map_only(torch.Tensor, lambda t: _on_meta(t, worst), result)
+            return (
+                result
+                if operator.is_copy
+                else dispatch.tree_map_only(torch.Tensor, lambda t: _on_meta(t, worst), result)
+            )
         if replay:
             replay.gives(plain_tensors((result,)))
         return result

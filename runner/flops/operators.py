@@ -1,18 +1,18 @@
 """What the counter must know about an operator, worked out once from its schema and tags."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from runner.flops.catalog import holds_no_matrix_work, our_formula
 from runner.flops.values import UNMARKED_POINTWISE
 from runner.flops.work import Formula
+from runner.torch_private import dispatch
 
 Tag = torch.Tag
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 SCALAR_TYPES = {int, float, bool, type(None)}
 UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::lift_fresh"}
 READ_NO_VALUES = ("_like", "::new_zeros", "::new_ones", "::new_full", "::new_empty", "::new_empty_strided")
@@ -20,7 +20,8 @@ READ_NO_VALUES = ("_like", "::new_zeros", "::new_ones", "::new_full", "::new_emp
 
 @dataclass(eq=False, slots=True)
 class Operator:
-    op: OpOverload
+    op: Any
+    call: Callable[..., Any]
     name: str
     """Without the overload, as in `aten::mm`."""
     formula: Formula | None
@@ -61,8 +62,8 @@ def plain_tensors(values: Any) -> list[torch.Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def describe(op: OpOverload) -> Operator:
-    schema, tags = op._schema, set(op.tags)
+def describe(op: dispatch.OpOverload) -> Operator:
+    schema, tags = dispatch.schema_of(op), set(op.tags)
     name = schema.name
     writes = [
         (position, argument.name)
@@ -71,10 +72,8 @@ def describe(op: OpOverload) -> Operator:
     ]
     is_elementwise = not tags.isdisjoint((Tag.pointwise, Tag.reduction))
     # The operator's own method would also tell of kernels that only the compiler uses.
-    is_dispatched = torch._C._dispatch_has_kernel(op.name())
-    is_composite = (
-        is_dispatched and not is_elementwise and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
-    )
+    is_dispatched = dispatch.has_kernel(op.name())
+    is_composite = is_dispatched and not is_elementwise and dispatch.has_kernel_for_key(op.name(), dispatch.COMPOSITE)
     relays_out = Tag.inplace_view in tags or name.startswith(("aten::resize", "aten::set_"))
     is_view = not is_composite and (op.is_view or name in UNMARKED_VIEWS or relays_out or op.namespace == "prim")
     is_in_place = [position for position, _ in writes] == [0]
@@ -82,6 +81,7 @@ def describe(op: OpOverload) -> Operator:
     is_random = Tag.nondeterministic_seeded in tags or "empty" in name
     return Operator(
         op,
+        dispatch.unwrapped_call(op),
         name,
         our_formula(op)[1],
         is_view,

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from runner.errors import InputError
 from runner.flops.work import Formula, Work
+from runner.torch_private import dispatch
 from runner.undo import UndoLog
 
 SomeFormula = TypeVar("SomeFormula", bound=Formula)
@@ -33,8 +34,7 @@ def register_formula(target: Any, formula: Formula, undo: UndoLog | None = None)
     """
     if not callable(formula):
         raise InputError(f"The FLOP formula for {target} must be a function, not {formula!r}.")
-    operator = getattr(getattr(target, "_opoverload", target), "overloadpacket", target)
-    name = str(getattr(operator, "_qualified_op_name", target))
+    name = dispatch.name_of(target)
     check_target(name)
     if names_an_operator(name):
         name = name.partition(".")[0]

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runner.torch_private import dispatch
 
 Answer = TypeVar("Answer")
-storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+storage_id: Callable[[torch.Tensor], int] = dispatch.storage_id
 
 MOST_BYTES = 2**30
 """Of one value that is computed whole. A larger one can still be read in parts, if pointwise operators made it."""
@@ -123,13 +123,13 @@ def values_of(
     read: Callable[[Snapshot], torch.Tensor] = Snapshot.real,
 ) -> torch.Tensor | None:
     """A real tensor with the same values, or None where they cannot be known. Do not write to it."""
-    if isinstance(tensor, torch._subclasses.FakeTensor):
+    if isinstance(tensor, dispatch.FakeTensor):
         return None
     if not tensor.is_meta:
         return tensor
     if is_known(tensor) and certainty_of(tensor) <= at_worst:
         # The CPU may lack a kernel or the memory, and a long chain of operators may not unwind.
-        with suppress(RuntimeError), _disable_current_modes(), torch._C._DisableFuncTorch():
+        with suppress(RuntimeError), dispatch.modes_off(), dispatch.functorch_off():
             return read(_snapshot(tensor))
     return None
 
@@ -206,12 +206,12 @@ class Replay:
 
     def __call__(self, first: torch.Tensor | None = None) -> Any:
         given = self.args if first is None else (first, *self.args[1:])
-        args, kwargs = tree_map_only(Snapshot, Snapshot.real, (given, self.kwargs))
+        args, kwargs = dispatch.tree_map_only(Snapshot, Snapshot.real, (given, self.kwargs))
         return self.op(*args, **kwargs)
 
     def gives(self, outputs: list[torch.Tensor]) -> None:
         for position, output in enumerate(outputs):
-            remember(output, lambda at=position: tree_leaves(self())[at], self.certainty, self)  # type: ignore[misc]
+            remember(output, lambda at=position: dispatch.tree_leaves(self())[at], self.certainty, self)  # type: ignore[misc]
 
     def writes(self, first: torch.Tensor) -> None:
         """The call changed its first argument in place."""

@@ -1,10 +1,12 @@
 """The dispatcher, its modes, and pytrees."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from runner.torch_private import find, on_first_use
+from runner.torch_private import find, on_first_use, optional
+from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
@@ -22,6 +24,7 @@ PATHS = {
     "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "COMPOSITE": "torch._C:DispatchKey.CompositeImplicitAutograd",
     "storage_id": "torch._C:_storage_id",
+    "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default",
     "OpOverload": "torch._ops:OpOverload",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "FakeTensor": "torch._subclasses:FakeTensor",
@@ -57,3 +60,43 @@ def mode_on_this_thread(mode: object) -> Iterator[None]:
         yield
     finally:
         pop(None)
+
+
+def unwrapped_call(op: Any) -> Any:
+    """The operator's own function, without the Python method around it."""
+    return getattr(op, "_op", op)
+
+
+def stored_values(sparse: Any) -> int:
+    return int((sparse._values() if sparse.is_sparse else sparse.values()).numel())
+
+
+def script_class_name(packed: Any) -> str:
+    return str(packed._type().name())
+
+
+def is_dtensor_probing_shapes(code: CodeType) -> bool:
+    return code.co_filename.endswith("_sharding_prop.py")
+
+
+def run_eagerly_where(holds: Callable[[], bool], undo: UndoLog) -> None:
+    """Compiled functions run uncompiled on the threads where `holds`. torch's own switch is for all threads."""
+    import torch
+
+    with optional("counting beside other threads' compiled code"):
+        others = find("torch._dynamo.eval_frame:_stance")
+
+        class ByThread:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(type(others)("force_eager") if holds() else others, name)
+
+        undo.set_attribute(find("torch._dynamo:eval_frame"), "_stance", ByThread())
+        return
+    undo.enter(torch.compiler.set_stance("force_eager"))
+
+
+def allow_flex_attention_on_meta(undo: UndoLog) -> None:
+    with optional("counting flex attention on meta"):
+        validate = find("torch.nn.attention.flex_attention:_validate_device")
+        flex = find("torch.nn.attention.flex_attention:")
+        undo.set_attribute(flex, "_validate_device", lambda *qkv: None if qkv[0].is_meta else validate(*qkv))

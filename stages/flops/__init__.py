@@ -14,6 +14,7 @@ from runner.flops.registry import check_target, formula_for, register_formula
 from runner.flops.work import Formula, Work
 from runner.pipeline import Facts, Run, Stage
 from runner.results.records import Count
+from runner.torch_private import optional
 
 if TYPE_CHECKING:
     from runner.flops.counter import count, counting, on_meta
@@ -34,6 +35,7 @@ __all__ = [
     "register_formula",
     "visible_pairs",
 ]
+FEATURE = "FLOP counts"
 LAZY = {
     "count": "counter",
     "counting": "counter",
@@ -43,11 +45,11 @@ LAZY = {
     "visible_pairs": "formulas.pairs",
 }
 OUR_FORMULAS = {
-    "matmul": "products",
-    "addmm": "products",
-    "linear": "products",
-    "grouped_mm": "products",
-    "zero": "products",
+    "matmul": "matmuls",
+    "addmm": "matmuls",
+    "linear": "matmuls",
+    "grouped_mm": "matmuls",
+    "zero": "matmuls",
     "convolution": "convolutions",
     "attention": "attention",
     "flash_attention": "flash_attn",
@@ -99,9 +101,12 @@ class FlopsStage(Stage):
         require_choice("flops.where", self.where, ("auto", "meta", "device"))
 
     def warm_up(self) -> None:
-        import_module(f"{__name__}.cases").warm_up()
+        with optional(FEATURE):
+            import_module(f"{__name__}.cases").warm_up()
 
     def run(self, run: Run, folder: Path) -> Facts | None:
-        from runner.stages.flops.cases import count_cases
+        with optional(FEATURE):
+            from runner.stages.flops.cases import count_cases
 
-        return count_cases(self, run, folder)
+            return count_cases(self, run, folder)
+        return None

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.flops.ascend import FORMULAS
+from runner.flops.formulas.ascend import FORMULAS
 from runner.flops.work import UNKNOWN_MASK
 
 HEADS, KV_HEADS, WIDTH, VALUE_WIDTH = 4, 2, 16, 8

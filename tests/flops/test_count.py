@@ -194,6 +194,23 @@ def test_work_on_an_unrelated_thread_is_left_out():
     assert done.is_set()
 
 
+def test_an_unrelated_thread_notices_nothing():
+    compiler, (x,), seen = CompileCounter(), tensors("cpu", (4, 16)), []
+    compiled = torch.compile(lambda x: x.sin(), backend=compiler)
+    methods = threading.Thread.start, ThreadPoolExecutor.submit
+    go, done = threading.Event(), threading.Event()
+
+    def unrelated():
+        go.wait()
+        compiled(x)
+        seen.extend([threading.Thread.start, ThreadPoolExecutor.submit])
+        done.set()
+
+    threading.Thread(target=unrelated).start()
+    count(lambda: (go.set(), done.wait(60)))
+    assert (tuple(seen), compiler.frame_count) == (methods, 1)
+
+
 def test_a_count_inside_a_count_adds_to_both():
     x, weight = tensors("cpu", (4, 16), (16, 16))
     inner = []

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from runner.errors import InputError
-from runner.flops.formulas.products import matmul
+from runner.flops.formulas.matmuls import matmul
 from runner.pipeline import UndoLog
 from runner.stages.flops import Work, count, formula_for, hooks_installed, register_formula
 from tests.flops.devices import backward_of
@@ -108,10 +108,11 @@ def test_aliases_are_hooked_and_put_back(kernels, new_module, undo):
         late = new_module("late_user", "from hooked_kernels import unseen\nclass Layer: kernel = unseen")
         hook = late.unseen
         assert late.Layer.kernel is hook is not original
-        kept = types.SimpleNamespace(kernel=hook, table={"kernel": hook}, kernels=[hook], frozen=(hook,))
-    aliases = kernels.unseen, early.renamed, late.unseen, late.Layer.kernel, kept.kernel, kept.table["kernel"]
-    assert {*aliases, *kept.kernels} == {original}
-    assert ranges_of(lambda: kept.frozen[0](A, B)) == []
+        kept = types.SimpleNamespace(kernel=hook)
+    assert {kernels.unseen, early.renamed, late.unseen, late.Layer.kernel} == {original}
+    # Nobody's object is rewritten. The hook that it keeps only passes the call on.
+    assert kept.kernel is hook
+    assert ranges_of(lambda: kept.kernel(A, B)) == []
 
 
 def test_installing_again_changes_nothing(kernels, undo):

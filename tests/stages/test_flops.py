@@ -4,10 +4,12 @@ import sys
 
 import pytest
 
+from runner import torch_private
 from runner.errors import InputError
 from runner.flops.registry import REGISTERED
 from runner.pipeline import Case
 from runner.stages.flops import FlopsStage
+from runner.torch_private import autograd
 from runner.workloads.instance import Instance
 from tests.flops import workloads
 
@@ -195,3 +197,12 @@ def test_windows_in_plain_attention_and_dense_experts_of_transformers(run_here):
     assert model_flops("gemma2", "sliding_window:16") == expected(window + causal, 1, 0)
     assert model_flops("gpt_oss", f"sliding_window:16,{routed}:2") == expected(window + causal, 2, 8)
     assert model_flops("llama4_text", f"attention_chunk_size:32,{routed}:1") == expected(2 * chunked, 1 + 1, 8)
+
+
+def test_a_torch_that_lacks_a_private_name_loses_only_the_count(run_here, monkeypatch):
+    monkeypatch.delitem(vars(autograd), "current_node", raising=False)
+    monkeypatch.setitem(autograd.PATHS, "current_node", "torch._C:_moved_away")
+    monkeypatch.setattr(torch_private, "UNAVAILABLE", {})
+    outcome = run_here("workload=tiny", "pipeline=[workload,flops,benchmark]", "benchmark=quick")
+    assert (outcome.exit_status, outcome.case["flops"], outcome.case["seconds"]["median"] > 0) == (0, None, True)
+    assert torch_private.UNAVAILABLE == {"FLOP counts": "this torch has no torch._C._moved_away"}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.flops.work import Formula, Work
+from runner.torch_private import dispatch
 
 
 def _once(input: Tensor, weights: Sequence[Tensor]) -> int:
@@ -68,7 +69,7 @@ def _library_backward(input: Tensor, weight: list[Tensor], output_mask: Sequence
 
 def _unpacked(packed: Any) -> list[Tensor]:
     """The two matrices of a dynamically quantised cell, or the one of a quantised linear layer."""
-    if packed._type().name() == "LinearPackedParamsBase":
+    if dispatch.script_class_name(packed) == "LinearPackedParamsBase":
         return [torch.ops.quantized.linear_unpack(packed)[0]]
     return [matrix for part in packed.__getstate__()[0][4] for matrix in _unpacked(part)]
 

@@ -12,7 +12,7 @@ import torch_npu
 from torch_npu.profiler import _flops_formulas as theirs
 from torch_npu.profiler._flops_registry import get_npu_flop_targets
 
-from runner.flops.ascend import FORMULAS, NO_MATRIX_WORK
+from runner.flops.formulas.ascend import FORMULAS, NO_MATRIX_WORK
 from runner.stages.flops import count
 from tests.ascend.test_attention_formulas import COMPRESSED, HEADS, KV_HEADS, LAYOUTS, PER_PAIR, tensors
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.flops.values import values_of
 from runner.flops.work import Formula, Work
+from runner.torch_private import dispatch
 
 
 def _broadcast(*shapes: Any) -> list[int]:
@@ -27,10 +28,6 @@ def _is_sparse(tensor: Tensor) -> bool:
     return tensor.layout is not torch.strided and not tensor.is_mkldnn
 
 
-def _stored(sparse: Tensor) -> int:
-    return (sparse._values() if sparse.is_sparse else sparse.values()).numel()
-
-
 def matmul(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     """With the first two arguments of `torch.matmul`: vectors, matrices, and batches that broadcast."""
     if a.is_nested or b.is_nested:
@@ -41,7 +38,9 @@ def matmul(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     if _is_sparse(a) or _is_sparse(b):
         if _is_sparse(a) and _is_sparse(b):
             raise NotImplementedError("the work of a product of two sparse matrices depends on where their values are")
-        return _per_multiply_add(a.dtype) * (_stored(a) * columns if _is_sparse(a) else rows * _stored(b))
+        return _per_multiply_add(a.dtype) * (
+            dispatch.stored_values(a) * columns if _is_sparse(a) else rows * dispatch.stored_values(b)
+        )
     batch = prod(_broadcast(a.shape[:-2], b.shape[:-2])) if a.dim() > 2 or b.dim() > 2 else 1
     return _per_multiply_add(a.dtype) * batch * rows * a.shape[-1] * columns
 
@@ -124,7 +123,7 @@ def _linear_cross_entropy(x: Tensor, weight: Tensor, *rest: Any) -> Work:
 
 def _out_dtype(op: Any, dtype: torch.dtype, *args: Tensor) -> int | Work | None:
     """It runs one operator with a wider accumulator."""
-    formula = FORMULAS.get(op._schema.name)
+    formula = FORMULAS.get(dispatch.name_of(op))
     return formula(*args) if formula else 0 if torch.Tag.pointwise in op.tags else None
 
 
@@ -159,7 +158,7 @@ FORMULAS: dict[str, Formula] = {
     "aten::_mixed_dtypes_linear": lambda x, _, scale, **__: _projection(x, len(scale)),
     "aten::_dyn_quant_matmul_4bit": _as_int8(lambda x, *rest: _projection(x, rest[-1])),
     "aten::_cdist_backward": lambda grad, x1, x2, p, _: _distances(x1, x2, p),
-    "aten::sparse_sampled_addmm": lambda pattern, a, b, **_: 2 * _stored(pattern) * a.shape[-1],
+    "aten::sparse_sampled_addmm": lambda pattern, a, b, **_: 2 * dispatch.stored_values(pattern) * a.shape[-1],
     "aten::matmul_backward": lambda grad, a, b, needed: matmul(a, b) * sum(needed),
     "aten::linear_backward": lambda x, grad, weight, needed: linear(x, weight) * sum(needed[:2]),
     "aten::mkldnn_linear_backward": lambda x, grad, weight, needed: linear(x, weight) * sum(needed[:2]),

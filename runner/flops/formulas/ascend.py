@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from runner.devices.dtypes import short_name
-from runner.flops.ascend_attention import ATTENTION_FORMULAS
+from runner.flops.formulas.ascend_attention import ATTENTION_FORMULAS
 from runner.flops.formulas.convolutions import convolution, transposed_convolution
-from runner.flops.formulas.products import matmul
+from runner.flops.formulas.matmuls import matmul
 from runner.flops.values import values_of
 from runner.flops.work import Formula, Work
 
