@@ -30,10 +30,10 @@ from runner.config.plan import ENGINE_KEYS, build_section, make_plan
 from runner.config.source import FolderSource, yaml_files
 from runner.config.stage_settings import idle_stages, require_stages_run
 from runner.config.yaml_files import read_yaml
-from runner.devices.soc import Figure, Soc
 from runner.errors import InputError, unknown
 from runner.masking import MASK, Secrets, leaves
 from runner.pipeline.plan import Plan
+from runner.results.presets import Figure, Preset
 from runner.targets import load_target
 
 
@@ -68,7 +68,7 @@ def _is_built_in(key: str) -> bool:
     return key.partition(".")[0] in ENGINE_KEYS or any(key == known for stage in stages for known, _ in stage)
 
 
-def checked_plan(config: DictConfig, settings: dict[str, Any], overrides: Sequence[str], presets: list[Soc]) -> Plan:
+def checked_plan(config: DictConfig, settings: dict[str, Any], overrides: Sequence[str], presets: list[Preset]) -> Plan:
     """`settings` is `config` resolved. Only the latter shows what came from the environment."""
     found = Secrets().learn(settings).learn_arguments(overrides)
     found.learn_variables({key: value for key, value in unresolved(config).items() if key != "hydra"}, _is_built_in)
@@ -144,22 +144,22 @@ class Composer:
             return {str(key): plain(config[key]) for key in config if key != "hydra"}
 
     @cached_property
-    def presets(self) -> list[Soc]:
+    def presets(self) -> list[Preset]:
         folders = [folder / "soc" for folder in (self.config_dir, conf.FOLDER) if folder]
         files = {path.stem.lower(): path for folder in reversed(folders) for path in yaml_files(folder)}
         del files["auto"]
         ranked = sorted(files.values(), key=lambda path: folders.index(path.parent))
         return [self._preset(path) for path in ranked]
 
-    def _preset(self, path: Path) -> Soc:
+    def _preset(self, path: Path) -> Preset:
         content = read_yaml(path)
         if path.is_relative_to(conf.FOLDER):
             # Type checks cost 25 ms a file, and a test holds the built-in ones to them.
-            return Soc(**_with_figures(content))
+            return Preset(**_with_figures(content))
         if isinstance(content, dict) and "defaults" in content:
             content = plain(self.compose([f"soc='{path.stem}'"]).soc)
         try:
-            return build_section(Soc, content, "soc")
+            return build_section(Preset, content, "soc")
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
 

@@ -11,12 +11,12 @@ from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBas
 
 from runner.devices.detect import CLASS_NAMES
 from runner.devices.dtypes import DType
-from runner.devices.soc import Soc
 from runner.errors import InputError, require_choice, unknown
 from runner.masking import Secrets
 from runner.pipeline import Settings, Stage
 from runner.pipeline.plan import Limits, Plan, SweepSettings
 from runner.pipeline.settings import Distributed
+from runner.results.presets import Preset
 from runner.targets import load_target
 
 Section = TypeVar("Section")
@@ -24,7 +24,7 @@ Section = TypeVar("Section")
 ENGINE_KEYS = ("pipeline", "device", "dtype", "soc", "seed", "repeats", "timeout", "distributed", "sweep")
 
 
-def make_plan(config: dict[str, Any], presets: list[Soc]) -> Plan:
+def make_plan(config: dict[str, Any], presets: list[Preset]) -> Plan:
     for key in ENGINE_KEYS:
         if key not in config:
             raise InputError(f"The config has no '{key}'. A primary config of your own needs `defaults: [config]`.")
@@ -42,7 +42,7 @@ def make_plan(config: dict[str, Any], presets: list[Soc]) -> Plan:
         settings=Settings(
             device=_device(config["device"]),
             dtype=build_section(DType, config["dtype"], "dtype"),
-            soc=None if config["soc"] == {"name": "auto"} else build_section(Soc, config["soc"], "soc"),
+            soc=None if config["soc"] == {"name": "auto"} else build_section(Preset, config["soc"], "soc"),
             presets=presets,
             seed=limits.seed,
             distributed=build_section(Distributed, config["distributed"], "distributed"),

@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 from runner.conf import GROUPS
 from runner.config.yaml_files import read_text, read_yaml
 from runner.devices.dtypes import short_name
-from runner.devices.soc import spelling
 from runner.errors import InputError
+from runner.results.presets import spelling
 
 SUFFIXES = (".yaml", ".yml")
 PACKAGE_LINE = re.compile(r"^#\s*@package\s+(\S+)", re.MULTILINE)

@@ -1,1 +1,1 @@
-"""Devices (what is here) and SoC presets (data about chips). Importing this package does not import torch."""
+"""Devices: what is here. Importing this package does not import torch."""

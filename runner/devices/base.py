@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from runner.devices.soc import Soc
+from runner.results.presets import Preset
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Device(ABC):
     def properties(self) -> dict[str, Any]:
         """For `device` in result.json: memory, cores, driver and the like."""
 
-    def match(self, presets: Iterable[Soc]) -> Soc | None:
+    def match(self, presets: Iterable[Preset]) -> Preset | None:
         """The preset of this very chip."""
         return next((soc for soc in presets if soc.kind == self.kind and self.name in soc.device_names), None)
 

@@ -15,8 +15,8 @@ from typing import Any
 from runner.devices import npu_smi
 from runner.devices.accelerator import Accelerator
 from runner.devices.base import Kernel
-from runner.devices.soc import Soc
 from runner.errors import InputError, describe
+from runner.results.presets import Preset
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
 BACKEND_VARIABLE = "TORCHINDUCTOR_NPU_BACKEND"
@@ -97,7 +97,7 @@ class Npu(Accelerator):
             "driver": version_of("DRIVER") or None,
         }
 
-    def match(self, presets: Iterable[Soc]) -> Soc | None:
+    def match(self, presets: Iterable[Preset]) -> Preset | None:
         ours = [soc for soc in presets if soc.kind == self.kind]
         # All 950s share one number, so a number alone finds only a preset that names no particular part.
         by_number = (soc for soc in ours if not soc.device_names and soc.soc_version == self.soc_version)

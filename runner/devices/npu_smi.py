@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import replace
 
-from runner.devices.soc import Figure, Soc
+from runner.results.presets import Figure, Preset
 
 SECONDS_TO_ANSWER = 10
 # The columns of `npu-smi info -m` begin: NPU ID, Chip ID, Chip Logic ID.
@@ -22,7 +22,7 @@ def rated_clock(logical_id: int) -> float | None:
     return None
 
 
-def at_clock(soc: Soc, hertz: float | None) -> Soc:
+def at_clock(soc: Preset, hertz: float | None) -> Preset:
     """The preset with those peaks that follow from its clock worked out again for the chip's own."""
     cubes, listed = soc.cores.get("cube"), soc.clock
     if not (hertz and cubes and listed) or hertz == listed.value:

@@ -18,7 +18,7 @@ from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from runner.devices.base import Device
-    from runner.devices.soc import Soc
+    from runner.results.presets import Preset
 
 SIZE_ASKED = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 
@@ -42,7 +42,7 @@ class Run:
     device: Device
     folder: Path
     undo: UndoLog = field(default_factory=UndoLog)
-    chip: Soc | None = None
+    chip: Preset | None = None
     """The preset of the chip that is present, if there is one."""
     part: Part = field(default_factory=Part)
     cases: list[Case] = field(default_factory=list)

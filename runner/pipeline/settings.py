@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from runner.devices.dtypes import DType
-from runner.devices.soc import Soc
 from runner.errors import ImpossibleError, InputError, require_choice, require_range
+from runner.results.presets import Preset
 
 
 @dataclass
@@ -25,13 +25,13 @@ class Distributed:
 class Settings:
     device: str = "auto"
     dtype: DType = field(default_factory=DType)
-    soc: Soc | None = None
+    soc: Preset | None = None
     """The preset asked for. None is `soc=auto`: the chip that is present."""
-    presets: list[Soc] = field(default_factory=list)
+    presets: list[Preset] = field(default_factory=list)
     """Every preset that the chip present may match, the user's first."""
     seed: int = 0
     distributed: Distributed = field(default_factory=Distributed)
 
-    def require_dtype_on(self, chip: Soc | None) -> None:
+    def require_dtype_on(self, chip: Preset | None) -> None:
         if chip and chip.dtypes and self.dtype.math not in chip.dtypes:
             raise ImpossibleError(f"The {chip.name} has no {self.dtype.math}. It computes in {', '.join(chip.dtypes)}.")

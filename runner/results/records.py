@@ -3,10 +3,16 @@
 Every field has a default, since any stage may be left out and an older release wrote fewer fields.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 Shapes = list[list[int | None]]
+
+
+def is_operator(work: Mapping[str, Any]) -> bool:
+    """Whether a case's `work` is one operator of a suite, and no model."""
+    return work.get("kind") == "operator"
 
 
 @dataclass(slots=True)

@@ -13,7 +13,6 @@ from omegaconf import DictConfig
 
 from runner.config.composer import checked_plan, plain
 from runner.config.hydra_files import save_configs, typed_overrides
-from runner.devices.soc import Soc
 from runner.errors import RunError
 from runner.isolation.ledger import claim
 from runner.isolation.pool import shared_pool
@@ -21,6 +20,7 @@ from runner.isolation.supervisor import Listener
 from runner.launch import run_with_report
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
+from runner.results.presets import Preset
 
 PROBE = ".probe"
 """A point launched into this folder runs no stage, and so tells only which device it would get."""
@@ -36,7 +36,7 @@ class Silence:
 class Task:
     """It is pickled to other hosts."""
 
-    presets: list[Soc]
+    presets: list[Preset]
     hydra_subfolder: str | None
 
     def __call__(self, config: DictConfig) -> None:
@@ -58,7 +58,7 @@ class Task:
 class LocalTask(Task):
     """On this host. With several devices it gives the point to a free one, and returns once another is free."""
 
-    def __init__(self, presets: list[Soc], hydra_subfolder: str | None, listener: Callable[[str], Listener]) -> None:
+    def __init__(self, presets: list[Preset], hydra_subfolder: str | None, listener: Callable[[str], Listener]) -> None:
         super().__init__(presets, hydra_subfolder)
         self._listener = listener
         self._threads = ThreadPoolExecutor(max_workers=1024)

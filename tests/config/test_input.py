@@ -10,8 +10,8 @@ from runner.config.composer import Composer
 from runner.config.plan import build_section
 from runner.config.source import yaml_files
 from runner.config.yaml_files import read_yaml
-from runner.devices.soc import Soc
 from runner.errors import InputError
+from runner.results.presets import Preset
 
 
 def plan_of(*overrides, config_dir=None):
@@ -278,7 +278,7 @@ def test_a_users_chip_is_one_file(tmp_path):
 
 def test_built_in_presets_pass_the_type_checks_that_loading_skips():
     files = [path for path in yaml_files(conf.FOLDER / "soc") if path.stem != "auto"]
-    checked = [asdict(build_section(Soc, read_yaml(path), "soc")) for path in files]
+    checked = [asdict(build_section(Preset, read_yaml(path), "soc")) for path in files]
     assert checked == [asdict(soc) for soc in Composer().presets]
 
 

@@ -12,8 +12,8 @@ import psutil
 
 from runner.devices.base import Device
 from runner.devices.detect import find_kind
-from runner.devices.soc import Soc
 from runner.errors import describe
+from runner.results.presets import Preset
 from runner.scratch import scratch_folder
 from runner.verbs.doctor.ascend import QUICK_COMPILE
 from runner.verbs.doctor.findings import Finding
@@ -22,7 +22,7 @@ DETECTION = "device"
 LINES_OF_OUTPUT = 15
 
 
-def examine(kind: str, presets: list[Soc], *, self_test: bool, patience: float) -> Iterator[Finding]:
+def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: float) -> Iterator[Finding]:
     """After a crash, a new process goes on with the checks that are left."""
     done: set[str] = set()
     with scratch_folder() as scratch:
@@ -68,7 +68,7 @@ def _last_lines(output: Path) -> list[str]:
     return output.read_text(errors="replace").splitlines()[-LINES_OF_OUTPUT:] if output.exists() else []
 
 
-def _work(parent: Connection, kind: str, presets: list[Soc], self_test: bool, done: set[str], scratch: str) -> None:
+def _work(parent: Connection, kind: str, presets: list[Preset], self_test: bool, done: set[str], scratch: str) -> None:
     """Sends the name of each check as it starts, then its finding; None at the end."""
     with Path(scratch, "output").open("w") as output:
         for stream in (1, 2):
@@ -91,7 +91,7 @@ def _work(parent: Connection, kind: str, presets: list[Soc], self_test: bool, do
     parent.send(None)
 
 
-def _preset(device: Device, presets: list[Soc]) -> Finding:
+def _preset(device: Device, presets: list[Preset]) -> Finding:
     chip = device.match(presets)
     if chip is None or not chip.peak:
         known = f"{chip.name} has no peak" if chip else f"None has '{device.name}' in its device_names"

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from runner.config.composer import Composer
 from runner.devices.detect import find_kind
 from runner.devices.npu import Npu
-from runner.devices.soc import Soc
 from runner.errors import InputError
+from runner.results.presets import Preset
 from runner.stages.flops import count
 
 
@@ -31,9 +31,9 @@ def test_detection(npu):
 
 
 def test_a_preset_matches_exactly_or_not_at_all(npu):
-    near = [Soc("a", "npu", ["Ascend910B"]), Soc("b", "npu", ["Ascend910B3X"], soc_version=223)]
-    assert npu.match([*near, Soc("c", "cuda", ["Ascend910B3"]), Soc("d", "npu", soc_version=221)]) is None
-    assert npu.match([*near, Soc("by number", "npu", soc_version=223)]).name == "by number"
+    near = [Preset("a", "npu", ["Ascend910B"]), Preset("b", "npu", ["Ascend910B3X"], soc_version=223)]
+    assert npu.match([*near, Preset("c", "cuda", ["Ascend910B3"]), Preset("d", "npu", soc_version=221)]) is None
+    assert npu.match([*near, Preset("by number", "npu", soc_version=223)]).name == "by number"
 
 
 def test_visible_devices(npu, monkeypatch):

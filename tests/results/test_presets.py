@@ -4,8 +4,8 @@ import pytest
 from torch._inductor.analysis.device_info import _device_mapping
 
 from runner.config.composer import Composer
-from runner.devices.soc import Figure, Soc, spelling
 from runner.errors import InputError
+from runner.results.presets import Figure, Preset, spelling
 
 PRESETS = {soc.name: soc for soc in Composer().presets}
 COUNT_ONLY = ("pipeline=[workload,flops]", "workload=operators", "workload.ops=[mm]", "workload.shapes=[[1,64,64,64]]")
@@ -65,7 +65,7 @@ def test_names_work_as_typed(typed, name):
 
 
 def test_a_users_spellings_are_understood():
-    soc = Soc("mine", "CUDA", dtypes=["BF16"], peak={"torch.bfloat16": Figure(1e12, "a sheet")})
+    soc = Preset("mine", "CUDA", dtypes=["BF16"], peak={"torch.bfloat16": Figure(1e12, "a sheet")})
     assert (soc.kind, soc.dtypes, list(soc.peak)) == ("cuda", ["bf16"], ["bf16"])
 
 

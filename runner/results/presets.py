@@ -1,4 +1,4 @@
-"""SoC presets: sourced figures about a chip, whether or not it is here."""
+"""Presets: sourced figures about a chip, whether or not it is here. The key `soc=` chooses one."""
 
 import math
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Figure:
 
 
 @dataclass
-class Soc:
+class Preset:
     """A file of `conf/soc/`. A figure that nobody has published is None."""
 
     name: str
