@@ -6,6 +6,11 @@ from difflib import get_close_matches
 
 MOST_NAMES_LISTED = 30
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc")
+LIKELY_CAUSES = (
+    "The timed code did less work than was counted. It may keep a result from an earlier call, skip work when it is "
+    "compiled, use a narrower dtype or a fast convolution algorithm, or return before another stream has finished."
+)
+"""Of a rate that the chip cannot reach."""
 
 
 class RunError(Exception):

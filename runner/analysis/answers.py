@@ -5,6 +5,7 @@ from typing import Any
 from runner.analysis.bound import roofline
 from runner.analysis.memory import memory_needed
 from runner.analysis.peaks import Ideal, at_peak, unsourced
+from runner.errors import LIKELY_CAUSES
 from runner.results.fields import field
 
 Record = dict[str, Any]
@@ -12,10 +13,6 @@ Record = dict[str, Any]
 ANSWERS = (
     *("mfu", "hfu", "mfu_full_square", "mfu_is_lower_bound", "peak_flops", "of_ceiling", "bound"),
     *("flops_per_second", "bytes_per_second", "bandwidth_use", "tokens_per_second", "speedup"),
-)
-LIKELY_CAUSES = (
-    "The timed code did less work than was counted. It may keep a result from an earlier call, skip work when it is "
-    "compiled, use a narrower dtype or a fast convolution algorithm, or return before another stream has finished."
 )
 
 

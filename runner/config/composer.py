@@ -29,12 +29,12 @@ from runner.config.overrides import Axis, parse_axis
 from runner.config.plan import ENGINE_KEYS, build_section, make_plan
 from runner.config.source import FolderSource, yaml_files
 from runner.config.stage_settings import idle_stages, require_stages_run
-from runner.config.yaml_files import read_yaml
 from runner.errors import InputError, unknown
 from runner.masking import MASK, Secrets, leaves
 from runner.pipeline.plan import Plan
 from runner.results.presets import Figure, Preset
 from runner.targets import load_target
+from runner.yaml_files import read_yaml
 
 
 def argument_parser() -> argparse.ArgumentParser:

@@ -13,10 +13,10 @@ from hydra.errors import HydraException
 
 from runner.conf import GROUPS
 from runner.config.quoting import quote, with_text_quoted
-from runner.config.yaml_files import MOST_DEPTH
 from runner.errors import InputError
 from runner.masking import MASK, Secrets
 from runner.results.fields import as_label
+from runner.yaml_files import MOST_DEPTH
 
 MOST_POINTS = 100_000
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL | re.ASCII)

@@ -4,8 +4,8 @@ import re
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from runner.config.yaml_files import WHOLE_NUMBER
 from runner.errors import InputError
+from runner.yaml_files import WHOLE_NUMBER
 
 QUOTED = re.compile(r"""\s*('(\\.|[^'\\])*'|"(\\.|[^"\\])*")\s*(?=[,\]})]|$)""", re.DOTALL)
 OPENING = re.compile(r"\s*(\[|\{(?=[^,{}]*:|\s*\})|(choice|range|glob|sort|shuffle|int|float|str|bool)\()")

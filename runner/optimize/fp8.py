@@ -20,8 +20,6 @@ def quantise_cases(run: Run) -> None:
     with run.importing("torchao"):
         import torchao.float8  # noqa: F401
     for case in run.cases:
-        if case.recipe.describe().get("kind") == "operator":
-            raise InputError("dtype=fp8 converts a model's linear layers, so it does not apply to workload=operators.")
         case.add_transform("quantise", partial(_quantise, case))
 
 

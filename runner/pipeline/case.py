@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
@@ -48,6 +48,19 @@ class Verifiable(Protocol):
         """Raises `RunError` on a wrong one."""
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a workload asks of the stages for a case, where their settings leave it open. The defaults suit a model."""
+
+    mode: str = "operator"
+    metrics: Sequence[str] = ("latency", "tflops", "gbps", "mfu", "tokens_per_second", "peak_memory")
+    profile: bool = True
+    short_budget: bool = False
+    """Time it in a burst, as one of hundreds."""
+    fused_layers: bool = True
+    """Whether to look for layers that fused kernels can replace."""
+
+
 @dataclass
 class Case:
     name: str
@@ -55,11 +68,17 @@ class Case:
     role: Role = "measured"
     status: Literal["ok", "failed", "skipped"] = "ok"
     reason: str | None = None
+    needs: Needs = Needs()
     record: StepRecord = field(default_factory=StepRecord)
     facts: Facts = field(default_factory=dict)
     """For a user's stage: each key becomes a field of the case in result.json."""
     transforms: list[tuple[Phase, Transform]] = field(default_factory=list)
     undo: UndoLog = field(default_factory=UndoLog)
+
+    @property
+    def checks_itself(self) -> bool:
+        """Whether the benchmark checks it through its recipe, so that no other stage has to."""
+        return isinstance(self.recipe, Verifiable)
 
     def add_transform(self, phase: Phase, transform: Transform) -> None:
         self.transforms.append((phase, transform))

@@ -7,10 +7,9 @@ from functools import partial
 
 import torch
 
-from runner.analysis.answers import LIKELY_CAUSES
 from runner.devices.base import Device
 from runner.devices.precision import precision_restored, set_matmul_precision
-from runner.errors import RunError
+from runner.errors import LIKELY_CAUSES, RunError
 from runner.pipeline import Facts, Run
 from runner.results.store import write_json
 from runner.timing.timers import Step, operator_timer

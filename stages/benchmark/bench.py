@@ -105,14 +105,13 @@ class Bench:
 
     def _plan(self, case: Case) -> Plan:
         settings, device = self.settings, self.run.device
-        is_operator = case.recipe.describe()["kind"] == "operator"
-        wanted = case.facts.get("metrics", metric_names.OF_A_MODEL) if settings.metrics is None else settings.metrics
-        budget = device.operator_budget if is_operator else device.model_budget
+        wanted = case.needs.metrics if settings.metrics is None else settings.metrics
+        budget = device.operator_budget if case.needs.short_budget else device.model_budget
         return Plan(
-            mode=settings.mode or ("kernel" if is_operator else "operator"),
+            mode=settings.mode or case.needs.mode,
             metrics=metric_names.choose_metrics(wanted, settings.baseline),
             budget=replace(budget, sampling=settings.budget, overtime=0) if settings.budget else budget,
-            profile=not is_operator if settings.profile is None else settings.profile,
+            profile=case.needs.profile if settings.profile is None else settings.profile,
         )
 
     def _open_and_check(self, case: Case, plan: Plan, candidate: Timed, beside: ExitStack) -> list[Timed]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from runner.errors import require_choice
 
 METRICS = ("latency", "latency_base", "speedup", "tflops", "gbps", "mfu", "tokens_per_second", "peak_memory", "energy")
-OF_A_MODEL = ("latency", "tflops", "gbps", "mfu", "tokens_per_second", "peak_memory")
 NEED_BASELINE = {"latency_base", "speedup"}
 OTHER_SPELLINGS = {
     "baseline": "latency_base",

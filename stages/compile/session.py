@@ -74,7 +74,7 @@ class Session:
         }
         peak = self._first_step_despite_damage(case)
         # The benchmark stage checks operators, with or without this one.
-        if self.settings.check and case.recipe.describe().get("kind") != "operator":
+        if self.settings.check and not case.checks_itself:
             self._check(case, peak)
 
     def _first_step_despite_damage(self, case: Case) -> int | None:

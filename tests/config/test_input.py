@@ -9,9 +9,9 @@ from runner.__main__ import main
 from runner.config.composer import Composer
 from runner.config.plan import build_section
 from runner.config.source import yaml_files
-from runner.config.yaml_files import read_yaml
 from runner.errors import InputError
 from runner.results.presets import Preset
+from runner.yaml_files import read_yaml
 
 
 def plan_of(*overrides, config_dir=None):

@@ -11,9 +11,9 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from runner.config.yaml_files import read_text
 from runner.errors import InputError, describe, require_range, unknown
 from runner.stages.workload.hf import HfWorkload
+from runner.yaml_files import read_text
 
 # In the order tried where a config names no architecture. BERT and BART have causal heads too, but are not used so.
 USUAL_TASKS = (

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from runner.config.yaml_files import read_yaml
 from runner.errors import InputError, unknown
 from runner.workloads.operators.declaration import Shape
+from runner.yaml_files import read_yaml
 
 LARGEST_SIZE = 2**40
 ENTRY_FORM = "Write it as `shapes: [[64, 64], [1024, 1024]]`."

@@ -41,7 +41,7 @@ class Fused:
         run, work = self._session.run, case.recipe.describe()
         if not runs_triton(run.device):
             return "on a CPU the model's own code runs"
-        if work.get("kind") == "operator":
+        if not case.needs.fused_layers:
             return "it is a single operator"
         if work.get("step") == "decode":
             return "a decode step is too small for these kernels, and reads a cache"

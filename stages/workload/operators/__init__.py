@@ -71,6 +71,8 @@ class OperatorWorkload(Workload):
     def cases(self, run: Run, folder: Path) -> list[Case]:
         from runner.stages.workload.operators.cases import make_cases
 
+        if run.settings.dtype.math == "fp8":
+            raise InputError("dtype=fp8 converts a model's linear layers, so it does not apply to workload=operators.")
         if self.shape_file is not None:
             run.record_source(self.shape_file)
         with run.importing("workload.modules") if self.modules else nullcontext():

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from runner.errors import InputError, describe
 from runner.pipeline import Case, Run, UndoLog
+from runner.pipeline.case import Needs
 from runner.tensors import tensors_in
 from runner.workloads.instance import Instance
 from runner.workloads.operators.declaration import TORCH_DTYPES, Function, Shape
@@ -29,12 +30,13 @@ def make_cases(selected: Selected, step: str, run: Run) -> Iterator[Case]:
     as_function(operator.reference)
     if isinstance(operator.candidate, str) and not _is_custom_op(operator.candidate):
         as_function(operator.candidate)
+    needs = Needs("kernel", selected.metrics, profile=False, short_budget=True, fused_layers=False)
     for dtype in selected.dtypes:
         first = OperatorRecipe(operator, selected.shapes[0], _precision(dtype, run), step, seed=run.settings.seed)
         why_unsupported = cache(partial(_why_unsupported, first, run))
         for layout, shape in product(selected.layouts, selected.shapes):
             recipe = replace(first, shape=shape, layout=layout)
-            case = Case(_name(recipe), recipe, facts={"metrics": selected.metrics})
+            case = Case(_name(recipe), recipe, needs=needs)
             make = Tensors("meta", recipe.precision.tensors, layout=layout)
             try:
                 args, kwargs = recipe.arguments(make)
@@ -91,8 +93,6 @@ def _why_too_large(arguments: object, step: str, free_memory: int) -> str | None
 def _why_unsupported(recipe: OperatorRecipe, run: Run) -> str | None:
     """Ask torch, at the smallest shape. Any other failure is left to show when the case runs."""
     operator, dtype = recipe.operator, recipe.precision.name
-    if dtype == "fp8":
-        return "fp8 applies to the linear layers of a model. Operators take workload.dtypes."
 
     def failure(step: str, precision: Precision = recipe.precision) -> Exception | None:
         small = replace(recipe, shape=operator.default_shapes.core[0], step=step, precision=precision)

@@ -172,7 +172,7 @@ def test_the_operators_own_entry_wins_then_its_familys(tmp_path):
 def test_comprehensive_adds_shapes_a_layout_and_metrics(cases_of):
     core, more = (cases_of(ops=["mm", "mv"], dtypes="fp32", level=level) for level in ("core", "comprehensive"))
     assert {case.name for case in core} < {case.name for case in more}
-    assert set(core[0].facts["metrics"]) < set(more[0].facts["metrics"])
+    assert set(core[0].needs.metrics) < set(more[0].needs.metrics)
     layouts = Counter((case.recipe.operator.name, case.recipe.layout) for case in more)
     assert layouts["mm", "column_major"] == layouts["mm", "row_major"] and not layouts["mv", "column_major"]
     transposed = next(case for case in more if case.name == "mm fp32 2x64x64x64 column_major")
