@@ -6,8 +6,8 @@ Each forward returns its results and then what its backward needs. Activations a
 import torch
 from torch import Tensor
 
-from runner.optimize.fused.float8 import Float8Products
-from runner.optimize.fused.products import Products
+from runner.optimize.fused.float8 import Float8Matmuls
+from runner.optimize.fused.matmuls import Matmuls
 from runner.optimize.kernels.launch import blocks_in, holds_data
 from runner.optimize.kernels.portable import kernels_for
 
@@ -16,8 +16,8 @@ MOST_CHUNKS = 16
 CHUNK_ALIGNMENT = 128
 
 
-def _products(like: Tensor, float8: bool) -> Products:
-    return (Float8Products if float8 else Products)(kernels_for(like.device))
+def _matmuls(like: Tensor, float8: bool) -> Matmuls:
+    return (Float8Matmuls if float8 else Matmuls)(kernels_for(like.device))
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
@@ -36,71 +36,72 @@ def attention_inputs(
     float8: bool,
 ) -> list[Tensor]:
     x, gain, weight, cos, sin = _dense(x, gain, weight, cos, sin)
-    products = _products(x, float8)
-    residual, peak = torch.empty_like(x), products.new_peak(x)
-    normed, _, inverse_rms = products.kernels.rms_norm(x, None, gain, eps, weight.dtype, residual, peak)
-    merged, *saved = products.linear(normed, peak, weight, bias)
-    return [*products.kernels.rope(merged, cos, sin, key_width), residual, inverse_rms, *saved]
+    matmuls = _matmuls(x, float8)
+    residual, amax = torch.empty_like(x), matmuls.new_amax(x)
+    normed, _, inverse_rms = matmuls.kernels.rms_norm(x, None, gain, eps, weight.dtype, residual, amax)
+    merged, *saved = matmuls.linear(normed, amax, weight, bias)
+    return [*matmuls.kernels.rope(merged, cos, sin, key_width), residual, inverse_rms, *saved]
 
 
 def attention_inputs_backward(
-    incoming: list[Tensor],
+    grad_out: list[Tensor],
     x: Tensor,
     gain: Tensor,
     weight: Tensor,
     cos: Tensor,
     sin: Tensor,
     saved: list[Tensor],
-    of_weight: bool,
-    of_bias: bool,
+    needs_dw: bool,
+    needs_db: bool,
     float8: bool,
 ) -> list[Tensor]:
-    *separate, bypass = _dense(*incoming)
+    *separate, grad_skip = _dense(*grad_out)
     x, gain, weight, cos, sin = _dense(x, gain, weight, cos, sin)
-    products = _products(x, float8)
-    peak = products.new_peak(x)
-    merged = products.kernels.rope_backward(separate, cos, sin, peak)
-    of_normed, *of_weights = products.linear_backward(merged, peak, weight, saved[1:], of_weight)
-    of_x, of_gain = products.kernels.rms_norm_backward(of_normed, bypass, x, gain, saved[0])
-    return [of_x, of_gain, *of_weights, *([merged.sum(0)] if of_bias else [])]
+    matmuls = _matmuls(x, float8)
+    amax = matmuls.new_amax(x)
+    merged = matmuls.kernels.rope_backward(separate, cos, sin, amax)
+    inverse_rms, *kept = saved
+    grad_normed, *grad_weights = matmuls.linear_backward(merged, amax, weight, kept, needs_dw)
+    grad_x, grad_gain = matmuls.kernels.rms_norm_backward(grad_normed, grad_skip, x, gain, inverse_rms)
+    return [grad_x, grad_gain, *grad_weights, *([merged.sum(0)] if needs_db else [])]
 
 
 def feed_forward(
     residual: Tensor, branch: Tensor, gain: Tensor, eps: float, gate: Tensor, up: Tensor, down: Tensor, float8: bool
 ) -> list[Tensor]:
     residual, branch, gain, *weights = _dense(residual, branch, gain, gate, up, down)
-    products = _products(residual, float8)
-    into = torch.empty_like(residual) if products.accumulates(residual, down) else None
-    peak = products.new_peak(residual)
-    normed, total, inverse_rms = products.kernels.rms_norm(residual, branch, gain, eps, down.dtype, into, peak)
-    result, *saved = products.mlp(normed, peak, weights, into)
+    matmuls = _matmuls(residual, float8)
+    into = torch.empty_like(residual) if matmuls.accumulates(residual, down) else None
+    amax = matmuls.new_amax(residual)
+    normed, total, inverse_rms = matmuls.kernels.rms_norm(residual, branch, gain, eps, down.dtype, into, amax)
+    result, *saved = matmuls.mlp(normed, amax, weights, into)
     return [total + result if into is None else result, total, inverse_rms, *saved]
 
 
 def feed_forward_backward(
-    incoming: Tensor,
+    grad_out: Tensor,
     gain: Tensor,
     gate: Tensor,
     up: Tensor,
     down: Tensor,
     saved: list[Tensor],
-    of_weights: bool,
+    needs_dw: bool,
     float8: bool,
 ) -> list[Tensor]:
-    incoming, gain, *weights = _dense(incoming, gain, gate, up, down)
-    products = _products(incoming, float8)
+    grad_out, gain, *weights = _dense(grad_out, gain, gate, up, down)
+    matmuls = _matmuls(grad_out, float8)
     total, inverse_rms, *kept = saved
-    of_normed, *gradients = products.mlp_backward(incoming.to(down.dtype), weights, kept, of_weights)
-    return [*products.kernels.rms_norm_backward(of_normed, incoming, total, gain, inverse_rms), *gradients]
+    grad_normed, *grads = matmuls.mlp_backward(grad_out.to(down.dtype), weights, kept, needs_dw)
+    return [*matmuls.kernels.rms_norm_backward(grad_normed, grad_out, total, gain, inverse_rms), *grads]
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, of_x: bool, of_weight: bool, float8: bool
+    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, needs_dx: bool, needs_dw: bool, float8: bool
 ) -> list[Tensor]:
     """The gradients are found at once, while each chunk of logits exists."""
     x, weight, labels = _dense(x, weight, labels)
-    gradients = [torch.empty_like(x) if of_x else None, torch.empty_like(weight) if of_weight else None]
-    saved = [x.new_empty(0) if gradient is None else gradient for gradient in gradients]
+    grads = [torch.empty_like(x) if needs_dx else None, torch.empty_like(weight) if needs_dw else None]
+    saved = [x.new_empty(0) if grad is None else grad for grad in grads]
     if not holds_data(x):
         return [x.new_empty((), dtype=torch.float32), *saved]
     kernels = kernels_for(x.device)
@@ -108,5 +109,5 @@ def linear_cross_entropy(
     count = min(blocks_in(logit_bytes, kernels.loss_bytes), MOST_CHUNKS)
     size = blocks_in(blocks_in(len(x), count), CHUNK_ALIGNMENT) * CHUNK_ALIGNMENT
     chunks = [slice(start, start + size) for start in range(0, len(x), size)]
-    losses = _products(x, float8).cross_entropy(x, weight, labels, ignored, scale, chunks, *gradients)
+    losses = _matmuls(x, float8).cross_entropy(x, weight, labels, ignored, scale, chunks, *grads)
     return [losses.sum() * scale, *saved]

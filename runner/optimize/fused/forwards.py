@@ -17,7 +17,7 @@ def _is_float8(*linears: nn.Module) -> bool:
     return all(type(linear).__name__ == "Float8Linear" for linear in linears)
 
 
-def _for_product(tensor: Tensor) -> Tensor:
+def _for_matmul(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     is_autocast = device != "meta" and torch.is_autocast_enabled(device)
     return tensor.to(torch.get_autocast_dtype(device)) if is_autocast else tensor
@@ -33,8 +33,8 @@ def _attention_inputs(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> t
         query, key, value = (linear(normed).view(by_head) for linear in linears)
         query, key = attention.q_norm(query).transpose(1, 2), attention.k_norm(key).transpose(1, 2)
         return *modeling_llama.apply_rotary_pos_emb(query, key, cos, sin), value.transpose(1, 2), hidden.flatten(0, 1)
-    weight = _for_product(torch.cat([linear.weight for linear in linears]))
-    bias = None if linears[0].bias is None else _for_product(torch.cat([linear.bias for linear in linears]))
+    weight = _for_matmul(torch.cat([linear.weight for linear in linears]))
+    bias = None if linears[0].bias is None else _for_matmul(torch.cat([linear.bias for linear in linears]))
     *heads, residual = ops.attention_inputs(
         hidden.flatten(0, 1), norm.weight, norm.variance_epsilon, weight, bias,
         cos.flatten(0, 1), sin.flatten(0, 1), linears[1].out_features, _is_float8(*linears),
@@ -68,7 +68,7 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
     )  # fmt: skip
     branch = attention.o_proj(attended.reshape(len(residual), -1))
     linears = [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-    weights = [_for_product(linear.weight) for linear in linears]
+    weights = [_for_matmul(linear.weight) for linear in linears]
     result = ops.feed_forward(residual, branch, norm.weight, norm.variance_epsilon, *weights, _is_float8(*linears))
     return result.view(hidden_states.shape)
 
@@ -85,7 +85,7 @@ def fused_layer_class(original: Any, attention_kind: type, fuse_from: int) -> ty
 
 
 def _mean_loss(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    hidden, weight = _for_product(hidden), _for_product(head.weight)
+    hidden, weight = _for_matmul(hidden), _for_matmul(head.weight)
     scale = 1 / (targets != llama.IGNORED_LABEL).sum()
     wanted = [torch.is_grad_enabled() and each.requires_grad for each in (hidden, weight)]
     loss: Tensor = ops.linear_cross_entropy(

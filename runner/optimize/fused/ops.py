@@ -15,32 +15,32 @@ __all__ = ["attention_inputs", "feed_forward", "linear_cross_entropy"]
 
 DEVICES = [kind for kind in CLASS_NAMES if kind != "cpu" or is_interpreting()]
 
-Gradients = dict[str, Tensor]
+Grads = dict[str, Tensor]
 
 
 def _declare(kernel: Function, **parts: Any) -> Function:
     return declare(kernel.__name__, kernels=dict.fromkeys(DEVICES, kernel), fake=kernel, **parts)
 
 
-def _work(x: Tensor, weight: Tensor, products: int, float8: bool) -> Work:
+def _work(x: Tensor, weight: Tensor, matmuls: int, float8: bool) -> Work:
     dtype = "fp8" if float8 else short_name(weight.dtype)
-    return Work(2 * x.shape[0] * weight.numel() * products, dtype=dtype)
+    return Work(2 * x.shape[0] * weight.numel() * matmuls, dtype=dtype)
 
 
 _attention_inputs_backward = _declare(
     blocks.attention_inputs_backward,
-    flops=lambda _, x, gain, weight, cos, sin, saved, of_weight, of_bias, float8: _work(
-        x, weight, 1 + of_weight, float8
+    flops=lambda _, x, gain, weight, cos, sin, saved, needs_dw, needs_db, float8: _work(
+        x, weight, 1 + needs_dw, float8
     ),
 )
 _feed_forward_backward = _declare(
     blocks.feed_forward_backward,
-    flops=lambda x, gain, gate, up, down, saved, of_weights, float8: _work(x, down, 3 + 3 * of_weights, float8),
+    flops=lambda x, gain, gate, up, down, saved, needs_dw, float8: _work(x, down, 3 + 3 * needs_dw, float8),
 )
 
 
-def _attention_gradients(
-    incoming: list[Tensor],
+def _attention_grads(
+    grad_out: list[Tensor],
     x: Tensor,
     gain: Tensor,
     weight: Tensor,
@@ -49,14 +49,14 @@ def _attention_gradients(
     float8: bool,
     saved: list[Tensor],
     needed: set[str],
-) -> Gradients:
+) -> Grads:
     wanted = {name: name in needed for name in ("weight", "bias")}
-    found = _attention_inputs_backward(incoming, x, gain, weight, cos, sin, saved, *wanted.values(), float8)
+    found = _attention_inputs_backward(grad_out, x, gain, weight, cos, sin, saved, *wanted.values(), float8)
     return dict(zip(["x", "gain", *filter(wanted.get, wanted)], found, strict=True))
 
 
-def _feed_forward_gradients(
-    incoming: Tensor,
+def _feed_forward_grads(
+    grad_out: Tensor,
     gain: Tensor,
     gate: Tensor,
     up: Tensor,
@@ -64,15 +64,15 @@ def _feed_forward_gradients(
     float8: bool,
     saved: list[Tensor],
     needed: set[str],
-) -> Gradients:
-    of_weights = not needed.isdisjoint(["gate", "up", "down"])
-    of_total, of_gain, *rest = _feed_forward_backward(incoming, gain, gate, up, down, saved, of_weights, float8)
-    weights = {"down": rest[0], "gate": rest[1][0], "up": rest[1][1]} if of_weights else {}
-    return {"residual": of_total, "branch": of_total, "gain": of_gain, **weights}
+) -> Grads:
+    needs_dw = not needed.isdisjoint(["gate", "up", "down"])
+    grad_total, grad_gain, *rest = _feed_forward_backward(grad_out, gain, gate, up, down, saved, needs_dw, float8)
+    weights = {"down": rest[0], "gate": rest[1][0], "up": rest[1][1]} if needs_dw else {}
+    return {"residual": grad_total, "branch": grad_total, "gain": grad_gain, **weights}
 
 
-def _loss_gradients(incoming: Tensor, saved: list[Tensor], needed: set[str]) -> Gradients:
-    return {name: found * incoming for name, found in zip(["x", "weight"], saved, strict=True) if name in needed}
+def _loss_grads(grad_out: Tensor, saved: list[Tensor], needed: set[str]) -> Grads:
+    return {name: found * grad_out for name, found in zip(["x", "weight"], saved, strict=True) if name in needed}
 
 
 attention_inputs = _declare(
@@ -80,7 +80,7 @@ attention_inputs = _declare(
     reference=references.attention_inputs,
     example=references.attention_example,
     results=4,
-    backward=_attention_gradients,
+    backward=_attention_grads,
     flops=lambda x, gain, eps, weight, bias, cos, sin, key_width, float8: _work(x, weight, 1, float8),
 )
 feed_forward = _declare(
@@ -88,7 +88,7 @@ feed_forward = _declare(
     reference=references.feed_forward,
     example=references.feed_forward_example,
     results=1,
-    backward=_feed_forward_gradients,
+    backward=_feed_forward_grads,
     flops=lambda x, branch, gain, eps, gate, up, down, float8: _work(x, down, 3, float8),
 )
 linear_cross_entropy = _declare(
@@ -96,8 +96,8 @@ linear_cross_entropy = _declare(
     reference=references.linear_cross_entropy,
     example=references.loss_example,
     results=1,
-    backward=_loss_gradients,
-    flops=lambda x, weight, labels, scale, ignored, of_x, of_weight, float8: _work(
-        x, weight, 1 + of_x + of_weight, float8
+    backward=_loss_grads,
+    flops=lambda x, weight, labels, scale, ignored, needs_dx, needs_dw, float8: _work(
+        x, weight, 1 + needs_dx + needs_dw, float8
     ),
 )

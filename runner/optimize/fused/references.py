@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, linear, rms_norm, silu
 TOKENS, WIDTH, HEAD_WIDTH, INNER_WIDTH, CLASSES = 144, 160, 32, 272, 336
 
 
-def _product(x: Tensor, weight: Tensor, float8: bool) -> Tensor:
+def _matmul(x: Tensor, weight: Tensor, float8: bool) -> Tensor:
     # A check widens the inputs to learn the exact answer, which must not be quantised again.
     if not float8 or x.dtype != torch.bfloat16:
         return linear(x, weight)
@@ -45,8 +45,8 @@ def attention_inputs(
     key_width: int,
     float8: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """RMSNorm, one product for queries, keys and values, and RoPE. Gives those three and x, for the residual."""
-    merged = _product(_normed(x, gain, eps, weight.dtype), weight, float8)
+    """RMSNorm, one matmul for queries, keys and values, and RoPE. Gives those three and x, for the residual."""
+    merged = _matmul(_normed(x, gain, eps, weight.dtype), weight, float8)
     merged = merged if bias is None else merged + bias
     query, key, value = merged.split([len(weight) - 2 * key_width, key_width, key_width], 1)
     return _rotated(query, cos, sin), _rotated(key, cos, sin), value, x
@@ -58,14 +58,14 @@ def feed_forward(
     """The residual sum, RMSNorm, a SwiGLU MLP and the next residual sum."""
     total = residual + branch
     normed = _normed(total, gain, eps, down.dtype)
-    return total + _product(silu(_product(normed, gate, float8)) * _product(normed, up, float8), down, float8)
+    return total + _matmul(silu(_matmul(normed, gate, float8)) * _matmul(normed, up, float8), down, float8)
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, of_x: bool, of_weight: bool, float8: bool
+    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, needs_dx: bool, needs_dw: bool, float8: bool
 ) -> Tensor:
-    """`scale` times the summed cross-entropy of x @ weight.T. `of_x` and `of_weight` say which need a gradient."""
-    logits = _product(x, weight, float8).to(torch.promote_types(x.dtype, torch.float32))
+    """`scale` times the summed cross-entropy of x @ weight.T. `needs_dx` and `needs_dw` say which need a gradient."""
+    logits = _matmul(x, weight, float8).to(torch.promote_types(x.dtype, torch.float32))
     return cross_entropy(logits, labels, ignore_index=ignored, reduction="sum") * scale
 
 

@@ -2,7 +2,7 @@
 
 Softmax needs a row's sum before it can write the row, which takes two reads. Here one read does: a row is written as
 exp(logit - the label's logit), and its 1 / sum is applied to the much smaller matrices on the other side of the
-products that follow. A row whose label lies far below its largest logit is done again, from the largest.
+matmuls that follow. A row whose label lies far below its largest logit is done again, from the largest.
 """
 
 import triton
@@ -39,7 +39,7 @@ def cross_entropy_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
     losses: tl.tensor,
-    gradients: tl.tensor,
+    grads: tl.tensor,
     factors: tl.tensor,
     rows: tl.tensor,
     ignored: tl.tensor,
@@ -47,7 +47,7 @@ def cross_entropy_kernel(
     BLOCK: tl.constexpr,
     NORMALISE: tl.constexpr,
 ) -> None:
-    """The gradient of row i is factors[i] * gradients[i]. NORMALISE keeps it within ±1, for a format of short range.
+    """The gradient of row i is factors[i] * grads[i]. NORMALISE keeps it within ±1, for a format of short range.
 
     A label out of range gives a loss of NaN.
     """
@@ -59,20 +59,20 @@ def cross_entropy_kernel(
         label = tl.where(known, label, 0)
         chosen = tl.load(source + label).to(tl.float32)
         shift = chosen
-        if gradients is None or NORMALISE:
+        if grads is None or NORMALISE:
             total = _exponentiate(source, None, shift, CLASSES, BLOCK)
         else:
-            total = _exponentiate(source, gradients + tl.cast(row, tl.int64) * CLASSES, shift, CLASSES, BLOCK)
+            total = _exponentiate(source, grads + tl.cast(row, tl.int64) * CLASSES, shift, CLASSES, BLOCK)
         if not total < LARGEST_SUM:
             shift = _largest(source, CLASSES, BLOCK)
-            if gradients is None or NORMALISE:
+            if grads is None or NORMALISE:
                 total = _exponentiate(source, None, shift, CLASSES, BLOCK)
             else:
-                total = _exponentiate(source, gradients + tl.cast(row, tl.int64) * CLASSES, shift, CLASSES, BLOCK)
+                total = _exponentiate(source, grads + tl.cast(row, tl.int64) * CLASSES, shift, CLASSES, BLOCK)
         loss = tl.log(total) + (shift - chosen)
         tl.store(losses + row, tl.where(counts, tl.where(known, loss, float("nan")), 0.0))
-        if gradients is not None:
-            target = gradients + tl.cast(row, tl.int64) * CLASSES
+        if grads is not None:
+            target = grads + tl.cast(row, tl.int64) * CLASSES
             if NORMALISE:
                 shift += tl.log(total)
                 _exponentiate(source, target, shift, CLASSES, BLOCK)
@@ -84,8 +84,8 @@ def cross_entropy_kernel(
 
 
 @triton.jit
-def label_gradient_kernel(
-    gradients: tl.tensor,
+def label_grad_kernel(
+    grads: tl.tensor,
     labels: tl.tensor,
     chosen: tl.tensor,
     shifts: tl.tensor,
@@ -104,6 +104,6 @@ def label_gradient_kernel(
         label, total = tl.load(labels + row, inside, 0), tl.load(totals + row, inside, 1.0)
         known = inside & (label >= 0) & (label < classes)
         exponent = tl.load(chosen + row, known, float("nan")) - tl.load(shifts + row, inside, 0.0)
-        tl.store(gradients + row.to(tl.int64) * classes + label, tl.exp(exponent) - total, known)
+        tl.store(grads + row.to(tl.int64) * classes + label, tl.exp(exponent) - total, known)
         tl.store(losses + row, tl.where(label != ignored, tl.log(total) - exponent, 0.0), inside)
         tl.store(factors + row, tl.where(label != ignored, 1.0 / total, 0.0), inside)

@@ -1,4 +1,4 @@
-"""Sizes for NVIDIA GPUs, and on Hopper the products that do their own elementwise work."""
+"""Sizes for NVIDIA GPUs, and on Hopper the matmuls that do their own elementwise work."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,16 +9,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from runner.optimize.kernels import hopper
-from runner.optimize.kernels.cross_entropy import label_gradient_kernel
+from runner.optimize.kernels.cross_entropy import label_grad_kernel
 from runner.optimize.kernels.launch import blocks_in, holds_data, launch
 from runner.optimize.kernels.portable import Kernels, Scales
 
 TILE_ROWS, TILE_COLUMNS, SLICE_BYTES = hopper.TILE_ROWS.value, hopper.TILE_COLUMNS.value, hopper.SLICE_BYTES.value
-GATED, GATED_GRADIENTS, EXPONENTIALS = hopper.GATED.value, hopper.GATED_GRADIENTS.value, hopper.EXPONENTIALS.value
+GATED, GATED_GRADS, EXPONENTIALS = hopper.GATED.value, hopper.GATED_GRADS.value, hopper.EXPONENTIALS.value
 # How much of x stays in the cache while the weight streams past it. The gradients' own traffic leaves less room.
-BAND_BYTES = {GATED: 2**23, GATED_GRADIENTS: 2**22, EXPONENTIALS: 2**23}
+BAND_BYTES = {GATED: 2**23, GATED_GRADS: 2**22, EXPONENTIALS: 2**23}
 LEAST_BAND = 8
-# exp of this, and its inverse, leave room in float32 for a sum over the classes and for the products that follow.
+# exp of this, and its inverse, leave room in float32 for a sum over the classes and for the matmuls that follow.
 LARGEST_UNSHIFTED_LOGIT = 50
 
 
@@ -26,40 +26,40 @@ LARGEST_UNSHIFTED_LOGIT = 50
 class HopperKernels(Kernels):
     multiprocessors: int = 132
 
-    def gated_product(
-        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), peaks: tuple[Tensor, ...] = ()
+    def gated_matmul(
+        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), amaxes: tuple[Tensor, ...] = ()
     ) -> list[Tensor]:
-        if not _suits_copy_engine(x, gate_weight, up_weight):
-            return super().gated_product(x, gate_weight, up_weight, scales, peaks)
+        if not _supports_tma(x, gate_weight, up_weight):
+            return super().gated_matmul(x, gate_weight, up_weight, scales, amaxes)
         kept = [x.new_empty((x.shape[0], gate_weight.shape[0]), dtype=torch.bfloat16) for _ in range(2)]
         weights = [_sliced(each, hopper.PART.value) for each in (gate_weight, up_weight)]
-        self._multiply(GATED, x, weights, (*kept, *peaks), scales)
+        self._multiply(GATED, x, weights, (*kept, *amaxes), scales)
         return kept
 
-    def gated_gradients(self, incoming: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
-        if not _suits_copy_engine(incoming, down_weight):
-            return super().gated_gradients(incoming, down_weight, kept)
-        of_gate, of_up = torch.empty_like(kept[0]), torch.empty_like(kept[0])
+    def gated_grads(self, grad_out: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
+        if not _supports_tma(grad_out, down_weight):
+            return super().gated_grads(grad_out, down_weight, kept)
+        grad_gate, grad_up = torch.empty_like(kept[0]), torch.empty_like(kept[0])
         weight = TensorDescriptor.from_tensor(down_weight, [SLICE_BYTES // 2, TILE_COLUMNS], _layout(2))
-        self._multiply(GATED_GRADIENTS, incoming, [weight], (*kept, of_gate, of_up))
-        return of_gate, of_up
+        self._multiply(GATED_GRADS, grad_out, [weight], (*kept, grad_gate, grad_up))
+        return grad_gate, grad_up
 
     def copies_of_logits(self, x: Tensor, weight: Tensor) -> int:
-        return 1 if _suits_copy_engine(x, weight) else super().copies_of_logits(x, weight)
+        return 1 if _supports_tma(x, weight) else super().copies_of_logits(x, weight)
 
-    def logit_gradients(
+    def logit_grads(
         self, x: Tensor, weight: Tensor, labels: Tensor, ignored: int, losses: Tensor, scales: Scales = ()
     ) -> tuple[Tensor, Tensor]:
-        """The product writes exp(logit). If that leaves a row's range, it runs again, from each row's largest."""
-        if not _suits_copy_engine(x, weight):
-            return super().logit_gradients(x, weight, labels, ignored, losses, scales)
+        """The matmul writes exp(logit). If that leaves a row's range, it runs again, from each row's largest."""
+        if not _supports_tma(x, weight):
+            return super().logit_grads(x, weight, labels, ignored, losses, scales)
         rows, classes = len(x), len(weight)
-        gradients, weights = x.new_empty((rows, classes), dtype=torch.bfloat16), [_sliced(weight, TILE_COLUMNS)]
+        grads, weights = x.new_empty((rows, classes), dtype=torch.bfloat16), [_sliced(weight, TILE_COLUMNS)]
         chosen, factors = torch.empty_like(losses), torch.empty_like(losses)
         sums, maxima = (losses.new_empty((blocks_in(classes, TILE_COLUMNS), rows)) for _ in range(2))
 
         def exponentiate(shifts: Tensor, wanted: Tensor | None) -> None:
-            self._multiply(EXPONENTIALS, x, weights, (gradients, labels, shifts, chosen, sums, maxima), scales, wanted)
+            self._multiply(EXPONENTIALS, x, weights, (grads, labels, shifts, chosen, sums, maxima), scales, wanted)
 
         exponentiate(torch.zeros_like(losses), None)
         largest = maxima.amax(0)
@@ -67,10 +67,10 @@ class HopperKernels(Kernels):
         shifts = largest * overflows
         exponentiate(shifts, overflows)
         launch(
-            label_gradient_kernel, blocks_in(rows, 128),
-            gradients, labels, chosen, shifts, sums.sum(0), losses, factors, rows, classes, ignored, BLOCK=128,
+            label_grad_kernel, blocks_in(rows, 128),
+            grads, labels, chosen, shifts, sums.sum(0), losses, factors, rows, classes, ignored, BLOCK=128,
         )  # fmt: skip
-        return gradients, factors
+        return grads, factors
 
     def _multiply(
         self,
@@ -90,7 +90,7 @@ class HopperKernels(Kernels):
         )  # fmt: skip
 
 
-def _suits_copy_engine(*matrices: Tensor) -> bool:
+def _supports_tma(*matrices: Tensor) -> bool:
     return all(
         holds_data(each)
         and each.dtype in (torch.bfloat16, torch.float8_e4m3fn)

@@ -1,4 +1,4 @@
-"""Matrix products for NVIDIA's Hopper that apply SwiGLU, its gradient or exp before the result leaves the chip.
+"""Matmuls for NVIDIA's Hopper that apply SwiGLU, its gradient or exp before the result leaves the chip.
 
 Written in Gluon, the dialect of Triton with explicit warp roles. Two warpgroups each multiply half of a tile and hand
 it over in shared memory; a third does the elementwise work and the stores while they go on to the next tile.
@@ -20,7 +20,7 @@ from runner.optimize.kernels.hopper_stores import (
     STRIP_ROWS,
     store_exponentials,
     store_gated,
-    store_gradients,
+    store_grads,
 )
 
 TILE_ROWS = gl.constexpr(128)
@@ -30,7 +30,7 @@ TILE_COLUMNS = gl.constexpr(256)
 SLICE_BYTES = gl.constexpr(128)
 STAGES = gl.constexpr(4)
 # The jobs. A tile of GATED is half x @ weight.T and half x @ second.T; of EXPONENTIALS x @ weight.T; else x @ weight.
-GATED, GATED_GRADIENTS, EXPONENTIALS = map(gl.constexpr, range(3))
+GATED, GATED_GRADS, EXPONENTIALS = map(gl.constexpr, range(3))
 
 
 @gluon.jit
@@ -106,7 +106,7 @@ def _multiply(
         for k in range(0, extent[2], DEPTH):
             stage = count % STAGES
             mbarrier.wait(loaded.index(stage), count // STAGES & 1)
-            right = weight_ring.index(stage) if JOB == GATED_GRADIENTS else weight_ring.index(stage).permute((1, 0))
+            right = weight_ring.index(stage) if JOB == GATED_GRADS else weight_ring.index(stage).permute((1, 0))
             pending = warpgroup_mma(x_halves.index(2 * stage + HALF), right, total, use_acc=k > 0, is_async=True)
             total = warpgroup_mma_wait(1, deps=(pending,))
             if k > 0:
@@ -145,7 +145,7 @@ def _finish(
             elif JOB == EXPONENTIALS:
                 store_exponentials(strips, tensors, row, column, rows, width, across)
             else:
-                store_gradients(strips, tensors, row, column, rows, width)
+                store_grads(strips, tensors, row, column, rows, width)
         turn ^= 1
 
 
@@ -177,7 +177,7 @@ def matmul_and_finish_kernel(
         if not gl.load(wanted):
             return
     DEPTH: gl.constexpr = x.block_type.shape[1]
-    RIGHT: gl.constexpr = [STAGES, DEPTH, TILE_COLUMNS] if JOB == GATED_GRADIENTS else [STAGES, TILE_COLUMNS, DEPTH]
+    RIGHT: gl.constexpr = [STAGES, DEPTH, TILE_COLUMNS] if JOB == GATED_GRADS else [STAGES, TILE_COLUMNS, DEPTH]
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, TILE_ROWS, DEPTH], x.layout)
     weight_ring = gl.allocate_shared_memory(x.dtype, RIGHT, weight.layout)
     result = gl.allocate_shared_memory(gl.bfloat16, [HALF_ROWS, TILE_COLUMNS], gl.NVMMASharedLayout(128, 16))

@@ -1,9 +1,9 @@
-"""What the finishing warps of a Hopper product do with half a tile, held as strips of rows, in two parts each."""
+"""What the finishing warps of a Hopper matmul do with half a tile, held as strips of rows, in two parts each."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from runner.optimize.kernels.swiglu import LOG2_E, gated, gated_gradients, largest_slope
+from runner.optimize.kernels.swiglu import LOG2_E, gated, gated_grads, largest_slope
 
 # The rows that the finishing warps work on at a time: what their registers hold.
 STRIP_ROWS = gl.constexpr(8)
@@ -18,18 +18,18 @@ def store_gated(
 ) -> None:
     hidden, gate = tensors[:2]
     largest = gl.zeros_like(strips[0][0], dtype=gl.float32)
-    steepest = largest
+    slope_amax = largest
     for strip in gl.static_range(len(strips)):
         at, inside = _place(2 * strip, row, column, rows, width)
         values = gated(strips[strip][0], strips[strip][1])
         gl.store(gate + at, strips[strip][0], inside, eviction_policy=EVICT)
         gl.store(hidden + at, values, inside, eviction_policy=EVICT)
         largest = gl.maximum(largest, gl.abs(values))
-        steepest = gl.maximum(steepest, largest_slope(strips[strip][0], strips[strip][1]))
+        slope_amax = gl.maximum(slope_amax, largest_slope(strips[strip][0], strips[strip][1]))
     # For a float8 cast, as in swiglu_kernel.
     if len(tensors) > 2:
         gl.atomic_max(tensors[2], gl.max(gl.max(largest, 1), 0), sem="relaxed")
-        gl.atomic_max(tensors[3], gl.max(gl.max(steepest, 1), 0), sem="relaxed")
+        gl.atomic_max(tensors[3], gl.max(gl.max(slope_amax, 1), 0), sem="relaxed")
 
 
 @gluon.jit
@@ -39,10 +39,10 @@ def _place(piece: gl.constexpr, row: gl.tensor, column: gl.tensor, rows: gl.tens
 
 
 @gluon.jit
-def store_gradients(
+def store_grads(
     strips: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor
 ) -> None:
-    hidden, gate, gate_gradient, up_gradient = tensors
+    hidden, gate, grad_gate_ptr, grad_up_ptr = tensors
     PIECES: gl.constexpr = 2 * len(strips)
     # Loads run this many pieces ahead of their use, since no other warps are there to hide the wait for memory.
     AHEAD: gl.constexpr = 4
@@ -54,10 +54,10 @@ def store_gradients(
             saved += ((gates, gl.load(hidden + at, inside, eviction_policy=EVICT)),)
         if piece >= AHEAD:
             at, inside = _place(piece - AHEAD, row, column, rows, width)
-            incoming = strips[(piece - AHEAD) // 2][(piece - AHEAD) % 2]
-            of_gate, of_up = gated_gradients(incoming, saved[piece - AHEAD][0], saved[piece - AHEAD][1], True)
-            gl.store(gate_gradient + at, of_gate, inside, eviction_policy=EVICT)
-            gl.store(up_gradient + at, of_up, inside, eviction_policy=EVICT)
+            grad_out = strips[(piece - AHEAD) // 2][(piece - AHEAD) % 2]
+            grad_gate, grad_up = gated_grads(grad_out, saved[piece - AHEAD][0], saved[piece - AHEAD][1], True)
+            gl.store(grad_gate_ptr + at, grad_gate, inside, eviction_policy=EVICT)
+            gl.store(grad_up_ptr + at, grad_up, inside, eviction_policy=EVICT)
 
 
 @gluon.jit

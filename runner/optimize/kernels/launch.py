@@ -30,10 +30,10 @@ def blocks_in(size: int, block: int) -> int:
 
 
 @triton.jit
-def raise_peak(peak: tl.tensor, values: tl.tensor) -> None:
-    """Keep the largest magnitude written, where a float8 cast follows and would otherwise read it all again."""
-    if peak is not None:
-        tl.atomic_max(peak, tl.max(tl.abs(values)), sem="relaxed")
+def update_amax(amax: tl.tensor, values: tl.tensor) -> None:
+    """Keep the amax of what is written, where a float8 cast follows and would otherwise read it all again."""
+    if amax is not None:
+        tl.atomic_max(amax, tl.max(tl.abs(values)), sem="relaxed")
 
 
 @triton.jit

@@ -24,10 +24,10 @@ class AscendKernels(Kernels):
         eps: float,
         dtype: torch.dtype,
         copy: Tensor | None = None,
-        peak: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> Normed:
-        if peak is not None or not holds_data(x) or not x.dtype == weight.dtype == dtype:
-            return super().rms_norm(x, branch, weight, eps, dtype, copy, peak)
+        if amax is not None or not holds_data(x) or not x.dtype == weight.dtype == dtype:
+            return super().rms_norm(x, branch, weight, eps, dtype, copy, amax)
         if branch is None:
             total, (normed, inverse_rms) = x, torch.ops.npu.npu_rms_norm(x, weight, eps)
         else:
@@ -37,43 +37,43 @@ class AscendKernels(Kernels):
         return Normed(normed, total, inverse_rms.flatten())
 
     def rms_norm_backward(
-        self, incoming: Tensor, bypass: Tensor, total: Tensor, weight: Tensor, inverse_rms: Tensor
+        self, grad_out: Tensor, grad_skip: Tensor, total: Tensor, weight: Tensor, inverse_rms: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if not holds_data(total) or not incoming.dtype == total.dtype == weight.dtype:
-            return super().rms_norm_backward(incoming, bypass, total, weight, inverse_rms)
-        gradient, of_weight = torch.ops.npu.npu_rms_norm_backward(incoming, total, weight, inverse_rms[:, None])
-        return gradient.add_(bypass), of_weight.to(weight.dtype)
+        if not holds_data(total) or not grad_out.dtype == total.dtype == weight.dtype:
+            return super().rms_norm_backward(grad_out, grad_skip, total, weight, inverse_rms)
+        grad, grad_weight = torch.ops.npu.npu_rms_norm_backward(grad_out, total, weight, inverse_rms[:, None])
+        return grad.add_(grad_skip), grad_weight.to(weight.dtype)
 
     def rope(self, merged: Tensor, cos: Tensor, sin: Tensor, key_width: int) -> list[Tensor]:
-        if not _suits_rotary_mul(merged, cos):
+        if not _supports_rotary_mul(merged, cos):
             return super().rope(merged, cos, sin, key_width)
         query, key, value = merged.split([merged.shape[1] - 2 * key_width, key_width, key_width], 1)
         return [_rotary_mul(query, cos, sin), _rotary_mul(key, cos, sin), value.contiguous()]
 
-    def rope_backward(self, separate: list[Tensor], cos: Tensor, sin: Tensor, peak: Tensor | None) -> Tensor:
+    def rope_backward(self, separate: list[Tensor], cos: Tensor, sin: Tensor, amax: Tensor | None) -> Tensor:
         query, key, value = separate
-        if peak is not None or not _suits_rotary_mul(query, cos):
-            return super().rope_backward(separate, cos, sin, peak)
+        if amax is not None or not _supports_rotary_mul(query, cos):
+            return super().rope_backward(separate, cos, sin, amax)
         # The transpose of the rotation is a rotation too, with the sine's halves exchanged and negated.
         back = -sin.roll(sin.shape[1] // 2, 1)
         return torch.cat([_rotary_mul(query, cos, back), _rotary_mul(key, cos, back), value], 1)
 
-    def gated_product(
-        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), peaks: tuple[Tensor, ...] = ()
+    def gated_matmul(
+        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), amaxes: tuple[Tensor, ...] = ()
     ) -> list[Tensor]:
         if scales:
-            return super().gated_product(x, gate_weight, up_weight, scales, peaks)
+            return super().gated_matmul(x, gate_weight, up_weight, scales, amaxes)
         both = x @ torch.cat([gate_weight, up_weight]).T
         return [torch.ops.npu.npu_swiglu(both) if holds_data(x) else x.new_empty((len(x), len(up_weight))), both]
 
-    def gated_gradients(self, incoming: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
-        of_hidden, both = incoming @ down_weight, kept[1]
-        gradients = torch.ops.npu.npu_swiglu_backward(of_hidden, both) if holds_data(both) else torch.empty_like(both)
-        of_gate, of_up = gradients.chunk(2, 1)
-        return of_gate, of_up
+    def gated_grads(self, grad_out: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
+        grad_hidden, both = grad_out @ down_weight, kept[1]
+        grads = torch.ops.npu.npu_swiglu_backward(grad_hidden, both) if holds_data(both) else torch.empty_like(both)
+        grad_gate, grad_up = grads.chunk(2, 1)
+        return grad_gate, grad_up
 
 
-def _suits_rotary_mul(x: Tensor, cos: Tensor) -> bool:
+def _supports_rotary_mul(x: Tensor, cos: Tensor) -> bool:
     sequences, heads = len(x) // len(cos), x.shape[1] // cos.shape[1]
     return holds_data(x) and x.dtype == cos.dtype and max(sequences, heads) < ROTARY_MUL_LIMIT
 

@@ -25,8 +25,8 @@ class Normed(NamedTuple):
     inverse_rms: Tensor
 
 
-def product(x: Tensor, weight: Tensor, scales: Scales = (), fast: bool = True, **out: Tensor) -> Tensor:
-    """x @ weight.T. `fast` lets a float8 product accumulate in less than float32."""
+def matmul(x: Tensor, weight: Tensor, scales: Scales = (), fast: bool = True, **out: Tensor) -> Tensor:
+    """x @ weight.T. `fast` lets a float8 matmul accumulate in less than float32."""
     if not scales:
         return x @ weight.T
     return torch._scaled_mm(x, weight.T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast, **out)
@@ -59,7 +59,7 @@ class Kernels:
         eps: float,
         dtype: torch.dtype,
         copy: Tensor | None = None,
-        peak: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> Normed:
         """The norm of x + branch, in `dtype`. `copy` is filled with that sum too."""
         rows, width = x.shape
@@ -67,25 +67,25 @@ class Kernels:
         normed = torch.empty_like(x, dtype=dtype)
         inverse_rms = x.new_empty(rows, dtype=torch.float32)
         launch(
-            rms_norm_kernel, rows, x, branch, weight, normed, total, copy, inverse_rms, peak, rows, eps,
+            rms_norm_kernel, rows, x, branch, weight, normed, total, copy, inverse_rms, amax, rows, eps,
             **self._row_options(width),
         )  # fmt: skip
         return Normed(normed, total, inverse_rms)
 
     def rms_norm_backward(
-        self, incoming: Tensor, bypass: Tensor, total: Tensor, weight: Tensor, inverse_rms: Tensor
+        self, grad_out: Tensor, grad_skip: Tensor, total: Tensor, weight: Tensor, inverse_rms: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of `total`, with `bypass` added, and of the weight."""
+        """The gradients of `total`, with `grad_skip` added, and of the weight."""
         rows, width = total.shape
-        gradient = torch.empty_like(total)
+        grad = torch.empty_like(total)
         shares = total.new_empty((self.norm_programs, width), dtype=torch.float32)
         launch(
             rms_norm_backward_kernel, self.norm_programs,
-            incoming, bypass, total, weight, inverse_rms, gradient, shares, rows, **self._row_options(width),
+            grad_out, grad_skip, total, weight, inverse_rms, grad, shares, rows, **self._row_options(width),
         )  # fmt: skip
-        of_weight = torch.empty_like(weight)
-        launch(sum_rows_kernel, blocks_in(width, 16), shares, of_weight, *shares.shape, ROWS=256, COLUMNS=16)
-        return gradient, of_weight
+        grad_weight = torch.empty_like(weight)
+        launch(sum_rows_kernel, blocks_in(width, 16), shares, grad_weight, *shares.shape, ROWS=256, COLUMNS=16)
+        return grad, grad_weight
 
     def _row_options(self, width: int) -> dict[str, int]:
         block = block_for(width)
@@ -98,48 +98,48 @@ class Kernels:
         self._rotate(merged, separate, cos, sin, None, backward=False)
         return separate
 
-    def rope_backward(self, separate: list[Tensor], cos: Tensor, sin: Tensor, peak: Tensor | None) -> Tensor:
+    def rope_backward(self, separate: list[Tensor], cos: Tensor, sin: Tensor, amax: Tensor | None) -> Tensor:
         merged = separate[0].new_empty((separate[0].shape[0], sum(each.shape[1] for each in separate)))
-        self._rotate(merged, separate, cos, sin, peak, backward=True)
+        self._rotate(merged, separate, cos, sin, amax, backward=True)
         return merged
 
     def _rotate(
-        self, merged: Tensor, separate: list[Tensor], cos: Tensor, sin: Tensor, peak: Tensor | None, backward: bool
+        self, merged: Tensor, separate: list[Tensor], cos: Tensor, sin: Tensor, amax: Tensor | None, backward: bool
     ) -> None:
         tokens, (positions, head_width) = merged.shape[0], cos.shape
         half_block = block_for(head_width // 2)
         launch(
-            rope_kernel, tokens, merged, *separate, cos, sin, peak, tokens, positions,
+            rope_kernel, tokens, merged, *separate, cos, sin, amax, tokens, positions,
             QUERY_HEADS=separate[0].shape[1] // head_width, KEY_HEADS=separate[1].shape[1] // head_width,
             HALF=head_width // 2, HALF_BLOCK=half_block, HEAD_BLOCK=max(self.rope_elements // half_block, 1),
             BACKWARD=backward, num_warps=max(self.rope_elements // 256, 1),
         )  # fmt: skip
 
-    def swiglu(self, gate: Tensor, up: Tensor, peak: Tensor | None = None, steepest: Tensor | None = None) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor, amax: Tensor | None = None, slope_amax: Tensor | None = None) -> Tensor:
         hidden = torch.empty_like(gate)
         tiles, options = self._tiles(gate)
-        launch(swiglu_kernel, tiles, gate, up, hidden, peak, steepest, *gate.shape, **options)
+        launch(swiglu_kernel, tiles, gate, up, hidden, amax, slope_amax, *gate.shape, **options)
         return hidden
 
-    def gated_product(
-        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), peaks: tuple[Tensor, ...] = ()
+    def gated_matmul(
+        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), amaxes: tuple[Tensor, ...] = ()
     ) -> list[Tensor]:
-        """silu(x @ gate_weight.T) * (x @ up_weight.T), and then what else `gated_gradients` needs."""
-        gate, up = product(x, gate_weight, scales), product(x, up_weight, scales)
-        hidden = self.swiglu(gate, up, *peaks)
+        """silu(x @ gate_weight.T) * (x @ up_weight.T), and then what else `gated_grads` needs."""
+        gate, up = matmul(x, gate_weight, scales), matmul(x, up_weight, scales)
+        hidden = self.swiglu(gate, up, *amaxes)
         return [hidden, gate] if has_wide_range(x.dtype) else [hidden, gate, up]
 
-    def gated_gradients(self, incoming: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def gated_grads(self, grad_out: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The gradients of gate and up, from that of hidden @ down_weight.T."""
         hidden, gate, *up = kept
-        of_hidden = incoming @ down_weight
-        of_gate, of_up = of_hidden, torch.empty_like(of_hidden)
+        grad_hidden = grad_out @ down_weight
+        grad_gate, grad_up = grad_hidden, torch.empty_like(grad_hidden)
         tiles, options = self._tiles(gate)
         launch(
-            swiglu_backward_kernel, tiles, of_hidden, gate, up[0] if up else hidden, of_gate, of_up, *gate.shape,
+            swiglu_backward_kernel, tiles, grad_hidden, gate, up[0] if up else hidden, grad_gate, grad_up, *gate.shape,
             KEPT_HIDDEN=not up, **options,
         )  # fmt: skip
-        return of_gate, of_up
+        return grad_gate, grad_up
 
     def _tiles(self, matrix: Tensor) -> tuple[int, dict[str, int]]:
         rows, columns = self.swiglu_tile
@@ -147,29 +147,29 @@ class Kernels:
         return tiles, {"ROWS": rows, "COLUMNS": columns}
 
     def cross_entropy(
-        self, logits: Tensor, labels: Tensor, ignored: int, losses: Tensor, gradients: Tensor | None
+        self, logits: Tensor, labels: Tensor, ignored: int, losses: Tensor, grads: Tensor | None
     ) -> Tensor:
-        """Fills `losses`, and `gradients` if given. Gives the factor that each row of those still needs."""
+        """Fills `losses`, and `grads` if given. Gives the factor that each row of those still needs."""
         rows, classes = logits.shape
         factors = torch.empty_like(losses)
         launch(
-            cross_entropy_kernel, rows, logits, labels, losses, gradients, factors, rows, ignored,
+            cross_entropy_kernel, rows, logits, labels, losses, grads, factors, rows, ignored,
             CLASSES=classes, BLOCK=min(self.loss_block, block_for(classes)),
             NORMALISE=not has_wide_range(logits.dtype), num_warps=self.loss_warps,
         )  # fmt: skip
         return factors
 
     def copies_of_logits(self, x: Tensor, weight: Tensor) -> int:
-        """How many matrices of that size `logit_gradients` holds."""
+        """How many matrices of that size `logit_grads` holds."""
         return 2
 
-    def logit_gradients(
+    def logit_grads(
         self, x: Tensor, weight: Tensor, labels: Tensor, ignored: int, losses: Tensor, scales: Scales = ()
     ) -> tuple[Tensor, Tensor]:
         """Fills `losses`. Gives the gradients of x @ weight.T, and the factor that each of their rows still needs."""
-        logits = product(x, weight, scales)
-        gradients = torch.empty_like(logits)
-        return gradients, self.cross_entropy(logits, labels, ignored, losses, gradients)
+        logits = matmul(x, weight, scales)
+        grads = torch.empty_like(logits)
+        return grads, self.cross_entropy(logits, labels, ignored, losses, grads)
 
     def scale_rows(self, x: Tensor, factors: Tensor, result: Tensor) -> Tensor:
         tiles, options = self._tiles(x)

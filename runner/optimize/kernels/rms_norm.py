@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from runner.optimize.kernels.launch import raise_peak
+from runner.optimize.kernels.launch import update_amax
 
 
 @triton.jit
@@ -15,13 +15,13 @@ def rms_norm_kernel(
     total: tl.tensor,
     copy: tl.tensor,
     inverse_rms: tl.tensor,
-    peak: tl.tensor,
+    amax: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """total = x + branch, where there is a branch; `copy` gets the same, for a product to accumulate into."""
+    """total = x + branch, where there is a branch; `copy` gets the same, for a matmul to accumulate into."""
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
@@ -38,35 +38,35 @@ def rms_norm_kernel(
         result = wide * inverse * gain
         tl.store(inverse_rms + row, inverse)
         tl.store(normed + at, result, inside)
-        raise_peak(peak, result)
+        update_amax(amax, result)
 
 
 @triton.jit
 def rms_norm_backward_kernel(
-    normed_gradient: tl.tensor,
-    residual_gradient: tl.tensor,
+    grad_normed: tl.tensor,
+    grad_residual: tl.tensor,
     total: tl.tensor,
     weight: tl.tensor,
     inverse_rms: tl.tensor,
-    gradient: tl.tensor,
-    weight_gradients: tl.tensor,
+    grad: tl.tensor,
+    grad_weights: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each program leaves its rows' share of the weight's gradient in its own row of `weight_gradients`."""
+    """Each program leaves its rows' share of the weight's gradient in its own row of `grad_weights`."""
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     share = tl.zeros((BLOCK,), tl.float32)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         at = tl.cast(row, tl.int64) * WIDTH + column
-        incoming = tl.load(normed_gradient + at, inside, 0.0).to(tl.float32)
-        bypass = tl.load(residual_gradient + at, inside, 0.0)
+        grad_out = tl.load(grad_normed + at, inside, 0.0).to(tl.float32)
+        grad_skip = tl.load(grad_residual + at, inside, 0.0)
         inverse = tl.load(inverse_rms + row)
         unit = tl.load(total + at, inside, 0.0).to(tl.float32) * inverse
-        share += incoming * unit
-        scaled = incoming * gain
-        result = (scaled - unit * (tl.sum(scaled * unit) / WIDTH)) * inverse + bypass.to(tl.float32)
-        tl.store(gradient + at, result, inside)
-    tl.store(weight_gradients + tl.program_id(0) * WIDTH + column, share, inside)
+        share += grad_out * unit
+        scaled = grad_out * gain
+        result = (scaled - unit * (tl.sum(scaled * unit) / WIDTH)) * inverse + grad_skip.to(tl.float32)
+        tl.store(grad + at, result, inside)
+    tl.store(grad_weights + tl.program_id(0) * WIDTH + column, share, inside)

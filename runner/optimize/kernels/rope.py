@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from runner.optimize.kernels.launch import raise_peak
+from runner.optimize.kernels.launch import update_amax
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def rope_kernel(
     value: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    peak: tl.tensor,
+    amax: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     QUERY_HEADS: tl.constexpr,
@@ -82,4 +82,4 @@ def rope_kernel(
             row + QUERIES + KEYS, value + token * KEYS, None, None, largest,
             KEY_HEADS, HALF, HEAD_BLOCK, HALF_BLOCK, BACKWARD,
         )  # fmt: skip
-    raise_peak(peak, largest)
+    update_amax(amax, largest)

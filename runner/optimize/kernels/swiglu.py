@@ -1,6 +1,6 @@
 """SwiGLU: hidden = silu(gate) * up.
 
-The backward pass needs `hidden` for the next product's gradient, and `up` only as up * silu'(gate), which equals
+The backward pass needs `hidden` for the next matmul's gradient, and `up` only as up * silu'(gate), which equals
 hidden * (1 / gate + 1 - sigmoid(gate)). So `up` need not be kept, in any format with the range of float32.
 """
 
@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from runner.optimize.kernels.launch import raise_peak, tile_at
+from runner.optimize.kernels.launch import tile_at, update_amax
 
 # Stands in for a gate of zero, whose `hidden` would hold no trace of `up`.
 LEAST_GATE = tl.constexpr(2.0**-40)
@@ -35,22 +35,22 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gated_gradients(
-    incoming: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr
+def gated_grads(
+    grad_out: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of gate and up. `kept` is `hidden` or `up`."""
     gate = _nonzero(gate.to(tl.float32))
-    incoming = incoming.to(tl.float32)
+    grad_out = grad_out.to(tl.float32)
     sigmoid = _sigmoid(gate)
     slope = (1.0 / gate + 1.0 - sigmoid) if KEPT_HIDDEN else sigmoid * (1.0 + gate * (1.0 - sigmoid))
-    return incoming * (kept.to(tl.float32) * slope), incoming * (gate * sigmoid)
+    return grad_out * (kept.to(tl.float32) * slope), grad_out * (gate * sigmoid)
 
 
 @triton.jit
 def largest_slope(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     """The larger of the two derivatives, in magnitude."""
-    of_gate, of_up = gated_gradients(tl.cast(1.0, tl.float32), gate, up, False)
-    return tl.maximum(tl.abs(of_gate), tl.abs(of_up))
+    grad_gate, grad_up = gated_grads(tl.cast(1.0, tl.float32), gate, up, False)
+    return tl.maximum(tl.abs(grad_gate), tl.abs(grad_up))
 
 
 @triton.jit
@@ -58,32 +58,32 @@ def swiglu_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     hidden: tl.tensor,
-    peak: tl.tensor,
-    steepest: tl.tensor,
+    amax: tl.tensor,
+    slope_amax: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`steepest` gets the largest derivative, which bounds the gradients before any is computed."""
+    """`slope_amax` gets the largest derivative, which bounds the gradients before any is computed."""
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
         row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
         at = row * width + column
         gates, ups = tl.load(gate + at, inside, 0.0), tl.load(up + at, inside, 0.0)
         result = gated(gates, ups)
         tl.store(hidden + at, result, inside)
-        raise_peak(peak, result)
-        if steepest is not None:
-            raise_peak(steepest, largest_slope(gates, ups))
+        update_amax(amax, result)
+        if slope_amax is not None:
+            update_amax(slope_amax, largest_slope(gates, ups))
 
 
 @triton.jit
 def swiglu_backward_kernel(
-    incoming: tl.tensor,
+    grad_out: tl.tensor,
     gate: tl.tensor,
     kept: tl.tensor,
-    gate_gradient: tl.tensor,
-    up_gradient: tl.tensor,
+    grad_gate_ptr: tl.tensor,
+    grad_up_ptr: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     KEPT_HIDDEN: tl.constexpr,
@@ -93,11 +93,11 @@ def swiglu_backward_kernel(
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
         row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
         at = row * width + column
-        of_gate, of_up = gated_gradients(
-            tl.load(incoming + at, inside, 0.0),
+        grad_gate, grad_up = gated_grads(
+            tl.load(grad_out + at, inside, 0.0),
             tl.load(gate + at, inside, 0.0),
             tl.load(kept + at, inside, 0.0),
             KEPT_HIDDEN,
         )
-        tl.store(gate_gradient + at, of_gate, inside)
-        tl.store(up_gradient + at, of_up, inside)
+        tl.store(grad_gate_ptr + at, grad_gate, inside)
+        tl.store(grad_up_ptr + at, grad_up, inside)

@@ -179,7 +179,7 @@ def test_float8_blocks():
 if DEVICE != "cpu":
 
     @pytest.mark.parametrize("sizes", [(1, 8, 8), (129, 72, 264), (1000, 520, 1400), (3001, 1024, 4104)])
-    def test_products_of_many_tiles(sizes):
+    def test_matmuls_of_many_tiles(sizes):
         check_feed_forward(torch.bfloat16, *sizes)
 
     @pytest.mark.parametrize("sizes", [(2, 8, 9), (129, 72, 263), (1000, 520, 50257)])
@@ -192,7 +192,7 @@ if DEVICE != "cpu":
         logits = (torch.randint(-20, 20, (64, 304)) + offset).to(DEVICE, torch.bfloat16)
         labels, losses = torch.randint(304, (64,)).to(DEVICE), torch.empty(64, device=DEVICE)
         identity = torch.eye(304, device=DEVICE, dtype=torch.bfloat16)
-        gradients, factors = kernels_for(logits.device).logit_gradients(logits, identity, labels, -100, losses)
+        gradients, factors = kernels_for(logits.device).logit_grads(logits, identity, labels, -100, losses)
         exact = logits.cpu().double().requires_grad_()
         expected = cross_entropy(exact, labels.cpu(), reduction="none")
         assert_near(losses, expected, 1e-5)
@@ -220,8 +220,8 @@ if DEVICE != "cpu":
             lambda x: kernels.rms_norm_backward(x, x, x, gain, x.new_ones(len(x), dtype=torch.float32))[0],
             lambda x: kernels.rope(x, angles, angles, 128)[0],
             lambda x: kernels.swiglu(x, x),
-            lambda x: kernels.gated_product(x[:, :64].contiguous(), weight, weight)[0],
-            lambda x: kernels.gated_gradients(x[:, :64].contiguous(), weight.T.contiguous(), [x, x])[0],
+            lambda x: kernels.gated_matmul(x[:, :64].contiguous(), weight, weight)[0],
+            lambda x: kernels.gated_grads(x[:, :64].contiguous(), weight.T.contiguous(), [x, x])[0],
             loss,
         ]
         for index, work in enumerate(works):

@@ -30,7 +30,7 @@ def compile_only(kernel, *arguments, warmup, **options):
 triton.runtime.driver.set_active(NoDriver())
 run, triton.JITFunction.run = triton.JITFunction.run, compile_only
 kernels, x = HopperKernels(), torch.empty(256, 256, dtype=torch.bfloat16)
-kernels.gated_gradients(x, x, kernels.gated_product(x, x, x))
-kernels.logit_gradients(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256))
+kernels.gated_grads(x, x, kernels.gated_matmul(x, x, x))
+kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256))
 narrow, pair = x.to(torch.float8_e4m3fn), (torch.ones(()), torch.ones(()))
-kernels.gated_product(narrow, narrow, narrow, pair, pair)
+kernels.gated_matmul(narrow, narrow, narrow, pair, pair)
