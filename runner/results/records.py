@@ -98,6 +98,12 @@ class Check:
     tolerance: float | None = None
     jittered_runs: int = 0
     differs_from_timed: list[str] = field(default_factory=list)
+    dtype: str | None = None
+    """The format at which a custom op was checked."""
+    opcheck: list[str] = field(default_factory=list)
+    """The operators that passed torch's `opcheck`."""
+    remembered: bool = False
+    """Whether an earlier run made this check."""
     work: dict[str, Any] | None = None
     seconds: float | None = None
     peak_memory: int | None = None

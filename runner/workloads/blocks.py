@@ -1,30 +1,91 @@
-"""What is done to a model block by block: checkpointing."""
+"""Finds a model's repeated blocks. Checkpointing, sharding, fusing and regional compiling all work on them."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
-import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    CheckpointWrapper,
-    apply_activation_checkpointing,
-)
+from torch import nn
 
 from runner.errors import InputError
+from runner.torch_private import autograd
+from runner.workloads.holder import Holder
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+LISTS = (*CONTAINERS, nn.Sequential)
 
 
-def blocks_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The members, with weights, of the outermost lists of layers."""
-    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
-    for child in module.children():
-        if is_list and not isinstance(child, torch.nn.ModuleList) and next(child.parameters(), None) is not None:
-            yield child
-        else:
-            yield from blocks_of(child)
+class BlockFinder:
+    """It remembers its answers, so the model must not change meanwhile."""
+
+    def __init__(self) -> None:
+        self.structure = cache(self._structure)
+        """Equal for modules of one class with the same weight shapes throughout."""
+        self.holds_blocks = cache(self._holds_blocks)
+
+    def twins_in(self, parent: nn.Module) -> list[nn.Module]:
+        """The children that repeat. Twin models, such as a student and its teacher, are no blocks."""
+        candidates = _large_children(parent)
+        copies = Counter(map(self.structure, candidates))
+        twins = [child for child in candidates if copies[self.structure(child)] > 1]
+        return twins if isinstance(parent, LISTS) else [child for child in twins if not self._has_a_stack(child)]
+
+    def outermost(self, parent: nn.Module) -> Iterator[nn.Module]:
+        # A function calls its models itself, so one that is wrapped in the holder would never run.
+        twins = [] if isinstance(parent, Holder) else self.twins_in(parent)
+        is_list = isinstance(parent, nn.ModuleList | nn.Sequential)
+        for child in parent.children():
+            is_member = is_list and has_weights(child) and not isinstance(child, nn.ModuleList)
+            if child in twins or (is_member and (twins or _is_stack(parent) or not self.holds_blocks(child))):
+                yield child
+            else:
+                yield from self.outermost(child)
+
+    def _structure(self, module: nn.Module) -> tuple[object, ...]:
+        own = tuple((name, weight.shape, weight.dtype) for name, weight in module.named_parameters(recurse=False))
+        return type(module), own, tuple((name, self.structure(child)) for name, child in module.named_children())
+
+    def _has_a_stack(self, module: nn.Module) -> bool:
+        return any(isinstance(each, LISTS) and self.twins_in(each) for each in module.modules())
+
+    def _holds_blocks(self, module: nn.Module) -> bool:
+        return _is_stack(module) or bool(self.twins_in(module)) or any(map(self.holds_blocks, module.children()))
 
 
-def checkpoint_blocks(module: object) -> None:
-    blocks = set(blocks_of(module)) if isinstance(module, torch.nn.Module) else set()
+def blocks_of(model: object) -> list[nn.Module]:
+    """The outermost modules that repeat, and the other layers with weights in the model's lists."""
+    return list(BlockFinder().outermost(model)) if isinstance(model, nn.Module) else []
+
+
+def checkpoint_blocks(model: object) -> None:
+    blocks = blocks_of(model)
     if not blocks:
         raise InputError("workload.checkpointing needs a module whose layers are in a ModuleList or Sequential.")
     # A model that was made at import comes back from every build.
-    unwrapped = {block for block in blocks if not isinstance(block, CheckpointWrapper)}
-    apply_activation_checkpointing(module, check_fn=unwrapped.__contains__)
+    unwrapped = {block for block in blocks if not isinstance(block, autograd.CheckpointWrapper)}
+    autograd.apply_checkpointing(model, check_fn=unwrapped.__contains__)
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Blocks of one class may differ, as T5's first does, and still share parts."""
+    is_long = isinstance(module, nn.ModuleList) and len(_large_children(module)) > 1
+    return is_long and len(set(map(type, module.children()))) == 1
+
+
+def _large_children(parent: nn.Module) -> list[nn.Module]:
+    """A pair of norms or a stack of linear layers is too small to count as repeating."""
+    in_list = isinstance(parent, LISTS)
+    return [
+        child
+        for child in parent.children()
+        if has_weights(child)
+        and not isinstance(child, CONTAINERS)
+        and (any(map(has_weights, child.children())) or (in_list and not _is_torch_layer(child)))
+    ]
+
+
+def _is_torch_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")

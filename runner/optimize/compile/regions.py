@@ -1,18 +1,16 @@
-"""Finds a model's repeated blocks, and divides the model into regions around them."""
+"""Divides a model into regions around its repeated blocks."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from runner.undo import UndoLog
+from runner.workloads.blocks import CONTAINERS, LISTS, BlockFinder, has_weights
 
-CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-LISTS = (*CONTAINERS, nn.Sequential)
 ROOT = ""
 PACKAGES_OF_WRAPPERS = ("peft", "torch")
 
@@ -48,12 +46,12 @@ def plan_regions(root: object) -> Plan | None:
     """None where nothing repeats."""
     if not isinstance(root, nn.Module):
         return None
-    planner = _Planner()
-    if not planner.holds_blocks(root):
+    divider = _Divider()
+    if not divider.holds_blocks(root):
         return None
-    planner.add_model(root, ROOT)
-    planner.plan.regions = list(planner.by_structure.values())
-    return planner.plan
+    divider.add_model(root, ROOT)
+    divider.plan.regions = list(divider.by_structure.values())
+    return divider.plan
 
 
 def _above(path: str) -> list[str]:
@@ -61,38 +59,17 @@ def _above(path: str) -> list[str]:
     return [".".join(names[:count]) for count in range(len(names))]
 
 
-class _Planner:
+class _Divider(BlockFinder):
     def __init__(self) -> None:
+        super().__init__()
         self.plan = Plan()
         self.by_structure: dict[object, list[str]] = defaultdict(list)
-        self.structure = cache(self._structure)
-        self.holds_blocks = cache(self._holds_blocks)
         self._placed: set[nn.Module] = set()
-
-    def _structure(self, module: nn.Module) -> tuple[object, ...]:
-        own = tuple((name, weight.shape, weight.dtype) for name, weight in module.named_parameters(recurse=False))
-        return type(module), own, tuple((name, self.structure(child)) for name, child in module.named_children())
-
-    def blocks_of(self, parent: nn.Module) -> list[nn.Module]:
-        """The children that have a twin. Twin models, such as a student and its teacher, are no blocks."""
-        candidates = _large_children(parent)
-        copies = Counter(map(self.structure, candidates))
-        twins = [child for child in candidates if copies[self.structure(child)] > 1]
-        return twins if isinstance(parent, LISTS) else [child for child in twins if not self._has_a_stack(child)]
-
-    def _has_a_stack(self, module: nn.Module) -> bool:
-        return any(isinstance(each, LISTS) and self.blocks_of(each) for each in module.modules())
-
-    def _holds_blocks(self, module: nn.Module) -> bool:
-        # Blocks of one class may differ, as T5's first does, and still share parts.
-        is_stack = isinstance(module, nn.ModuleList) and len(_large_children(module)) > 1
-        is_stack = is_stack and len(set(map(type, module.children()))) == 1
-        return is_stack or bool(self.blocks_of(module)) or any(map(self.holds_blocks, module.children()))
 
     def add_model(self, model: nn.Module, path: str) -> None:
         """A model in a wrapper is divided as it would be alone."""
         has_a_list = isinstance(model, LISTS) or any(isinstance(child, CONTAINERS) for child in model.children())
-        if has_a_list or self.blocks_of(model):
+        if has_a_list or self.twins_in(model):
             self.open(model, path, is_model=True)
             return
         inner = {name: child for name, child in model.named_children() if self.holds_blocks(child)}
@@ -113,7 +90,7 @@ class _Planner:
         """Leave this module's own code eager, and make regions of its children."""
         if not isinstance(module, CONTAINERS):
             self.plan.loops.append(path)
-        blocks = self.blocks_of(module)
+        blocks = self.twins_in(module)
         for name, child in module.named_children():
             child_path = f"{path}.{name}".removeprefix(".")
             if child in self._placed:
@@ -122,28 +99,8 @@ class _Planner:
             if _only_lists_modules(child) or (child not in blocks and self.holds_blocks(child)):
                 self.open(child, child_path)
             # A graph of its own gains nothing for a dropout or a position table. A model's children include the loss.
-            elif _has_weights(child) or is_model:
+            elif has_weights(child) or is_model:
                 self.by_structure[self.structure(child)].append(child_path)
-
-
-def _large_children(parent: nn.Module) -> list[nn.Module]:
-    """A pair of norms or a stack of linear layers is too small to count as blocks."""
-    in_list = isinstance(parent, LISTS)
-    return [
-        child
-        for child in parent.children()
-        if _has_weights(child)
-        and not isinstance(child, CONTAINERS)
-        and (any(map(_has_weights, child.children())) or (in_list and not _is_torch_layer(child)))
-    ]
-
-
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
-def _is_torch_layer(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
 
 
 def _only_lists_modules(module: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from runner.optimize.swaps import modules_of, patch_forward
 from runner.pipeline import Case
 from runner.stages.custom_ops.witness import Witness
 from runner.undo import UndoLog
+from runner.workloads.blocks import blocks_of
 from runner.workloads.instance import Instance
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 WIDEST_HEAD = 256
+
+
+def _layers_in(blocks: list[nn.Module]) -> list[Any]:
+    return [module for block in blocks for module in block.modules() if hasattr(module, "self_attn")]
 
 
 class Installer:
@@ -42,7 +47,7 @@ class Installer:
 
     def install(self, instance: Instance, undo: UndoLog) -> None:
         name, fuse_from = type(instance.module).__name__, self._session.settings.fuse_from
-        layers: list[Any] = [module for module in modules_of(instance) if hasattr(module, "self_attn")]
+        layers = _layers_in(blocks_of(instance.module)) or _layers_in(modules_of(instance)[:1])
         if not layers:
             self._witness.pass_over(name, self._provider, "it has no Llama-style layers")
             return
