@@ -27,15 +27,20 @@ def _parts(value: object) -> list[tuple[object, object]]:
         return []
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
+    return list(enumerate(value)) if isinstance(value, list | tuple) else list(parts_of(value))
+
+
+def parts_of(value: object) -> list[tuple[str, object]]:
+    """What a callable has bound, or else an object's attributes."""
     if isinstance(value, partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+        return [("function", value.func), ("argument", value.args), *value.keywords.items()]
     if isinstance(value, MethodType):
-        return [("func", value.__func__), ("self", value.__self__)]
+        return [("self", value.__self__), ("function", value.__func__)]
     if isinstance(value, FunctionType):
-        return [("defaults", value.__defaults__), ("keywords", value.__kwdefaults__), *closure_of(value).items()]
-    return list(getattr(value, "__dict__", {}).items())
+        names = value.__code__.co_varnames[: value.__code__.co_argcount]
+        defaults = zip(reversed(names), reversed(value.__defaults__ or ()), strict=False)
+        return [*(value.__kwdefaults__ or {}).items(), *defaults, *closure_of(value).items()]
+    return list(vars(value).items()) if type(value).__dictoffset__ else []
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from runner.torch_private import dispatch
+from runner.torch_private import tensors as private
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in dispatch.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -19,7 +21,7 @@ def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             if isinstance(part := getattr(tensor, name), torch.Tensor):
                 yield from plain_parts(part)
     elif tensor.is_sparse:
-        yield from (tensor._indices(), tensor._values())
+        yield from (private.sparse_indices(tensor), private.sparse_values(tensor))
     elif tensor.is_mkldnn:
         yield tensor.to_dense()
     elif tensor.is_nested or tensor.layout != torch.strided:

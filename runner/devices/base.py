@@ -6,26 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from runner.results.presets import Preset
 
-
-@dataclass(frozen=True)
-class Kernel:
-    """One record of the profiler."""
-
-    name: str
-    start: float
-    """Seconds, from any fixed point."""
-    seconds: float
-    operator: str | None = None
-    """The torch operator that launched it, where the profiler tells."""
-    call: int | None = None
-    """The same for all kernels of one call of that operator."""
-    kind: str | None = None
-    """matmul, attention or communication, where the vendor's name for the kernel tells."""
+Quantity = Literal["clock_hz", "power_watts", "energy_joules", "throttling", "other_processes"]
 
 
 @dataclass(frozen=True)
@@ -119,10 +104,6 @@ class Device(ABC):
         """The size of the last-level cache, for flushing it."""
 
     @abstractmethod
-    def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        """Profile `work`: its kernels in order of start. With `trace`, write a Perfetto file and name operators."""
-
-    @abstractmethod
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         """Capture warmed-up work and give what replays it. Raises `InputError` on a device without graphs."""
 
@@ -130,8 +111,8 @@ class Device(ABC):
     def profiler_range(self, message: str) -> AbstractContextManager[object]:
         """A range that the vendor's profiler shows."""
 
-    def telemetry(self) -> dict[str, Any]:
-        """What the vendor's library tells now: clock_hz, power_watts, energy_joules, throttling, other_processes."""
+    def telemetry(self) -> dict[Quantity, Any]:
+        """What the vendor's library tells now."""
         return {}
 
     def watch_fallbacks(self) -> AbstractContextManager[list[str]]:

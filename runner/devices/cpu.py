@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from runner.devices.base import Budget, Device, Kernel
+from runner.devices.base import Budget, Device
 from runner.errors import InputError
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -78,11 +78,6 @@ class Cpu(Device):
     def cache_bytes(self) -> int:
         sizes = [int(file.read_text().strip().removesuffix("K")) * 1024 for file in CACHES.glob("index*/size")]
         return max(sizes, default=CACHE_BYTES_IF_UNTOLD)
-
-    def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.profiles import kineto
-
-        return kineto.host_kernels(kineto.record(work, None, trace))
 
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         raise InputError("A CPU has no device graphs. Use benchmark.mode=operator.")

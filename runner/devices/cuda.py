@@ -1,31 +1,18 @@
 """NVIDIA GPUs."""
 
 import ctypes
-import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from runner.devices.accelerator import Accelerator
-from runner.devices.base import Kernel
+from runner.devices.base import Quantity
 from runner.errors import RunError
 
-# In this order: cuDNN's and CUTLASS's attention kernels also carry the words of a matrix product.
-KERNEL_WORDS = {
-    "communication": re.compile("nccl"),
-    "attention": re.compile("^(?!triton_(poi|red|per)).*(flash|fmha|sdpa)"),
-    "matmul": re.compile("gemm|gemv|nvjet|xmma|cutlass|cublas"),
-}
 # NVML's nvmlClocksEventReason bits, less those that say the card is idle or set by hand.
 THROTTLE_BITS = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "thermal", 0x40: "overheated", 0x80: "power brake"}
-
-
-@cache
-def kernel_kind(name: str) -> str | None:
-    return next((kind for kind, words in KERNEL_WORDS.items() if words.search(name.lower())), None)
 
 
 class Cuda(Accelerator):
@@ -66,13 +53,6 @@ class Cuda(Accelerator):
             "power_limit_watts": self._ask(lambda nvml, card: nvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1e3),
         }
 
-    def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.profiles import kineto
-
-        self.synchronize()
-        results = kineto.record(work, self.kind, trace)
-        return kineto.device_kernels(results, kernel_kind, name_operators=trace is not None)
-
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         # A capture that fails halfway leaves the stream and the random generator unusable, so try the work first.
         before = self.api.get_sync_debug_mode()
@@ -91,8 +71,8 @@ class Cuda(Accelerator):
         found: AbstractContextManager[object] = self.api.nvtx.range("{}", message)
         return found
 
-    def telemetry(self) -> dict[str, Any]:
-        questions: dict[str, Callable[[Any, Any], Any]] = {
+    def telemetry(self) -> dict[Quantity, Any]:
+        questions: dict[Quantity, Callable[[Any, Any], Any]] = {
             "energy_joules": lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3,
             "clock_hz": lambda nvml, card: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM) * 1e6,
             "power_watts": lambda nvml, card: nvml.nvmlDeviceGetPowerUsage(card) / 1e3,

@@ -30,7 +30,7 @@ class DType:
     weights: str = "bfloat16"
     """The torch dtype of parameters and floating-point inputs."""
     math: str = "bf16"
-    """The format of the matrix products, as a preset names it."""
+    """The format of the matmuls, as a preset names it."""
     autocast: str | None = None
     """The torch dtype that the forward pass is autocast to."""
     matmul_precision: str = "highest"

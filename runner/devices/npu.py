@@ -14,7 +14,6 @@ from typing import Any
 
 from runner.devices import npu_smi
 from runner.devices.accelerator import Accelerator
-from runner.devices.base import Kernel
 from runner.errors import InputError, describe
 from runner.results.presets import Preset
 
@@ -116,12 +115,6 @@ class Npu(Accelerator):
                 "To measure eager code, use pipeline=[workload,flops,benchmark]."
             )
         import_module("torch_npu._inductor.config")
-
-    def record_kernels(self, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-        from runner.profiles import npu_profiler
-
-        self.synchronize()
-        return npu_profiler.record(work, trace)
 
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":

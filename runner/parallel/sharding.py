@@ -4,7 +4,7 @@ import torch
 
 from runner.errors import InputError
 from runner.workloads.blocks import blocks_of
-from runner.workloads.holder import Holder
+from runner.workloads.callables.holder import Holder
 from runner.workloads.instance import Instance
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 from runner.pipeline.stage import Facts
 from runner.results.records import StepRecord
 from runner.undo import UndoLog
+from runner.workloads.recipe import Recipe
 
 if TYPE_CHECKING:
     from runner.workloads.instance import Instance
@@ -27,17 +28,6 @@ PHASES_OF_FORM: dict[Form, tuple[Phase, ...]] = {
 
 Transform = Callable[["Instance", UndoLog], None]
 """Changes an instance in place. The log closes with the form, and must give the module back as it was built."""
-
-
-class Recipe(Protocol):
-    def build(self, device: str, undo: UndoLog) -> Instance:
-        """The reference form on a torch device, `meta` included, with the same weights and inputs every time."""
-
-    def describe(self) -> Facts:
-        """What work this is. `compare` pairs cases by it, so it holds nothing about how the work is run."""
-
-    def smaller(self) -> Recipe | None:
-        """The same work in less memory, for a check that does not fit at full size."""
 
 
 @runtime_checkable

@@ -1,6 +1,6 @@
 """What one worker reports: the facts of its part, as JSON data."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from runner.pipeline.case import Case
@@ -29,4 +29,5 @@ def new_record(plan: Plan) -> dict[str, Any]:
 
 def record_case(case: Case) -> dict[str, Any]:
     known = {"name": case.name, "status": case.status, "reason": case.reason, "role": case.role}
-    return {**known, "work": case.recipe.describe(), **asdict(case.record), **case.facts}
+    record = replace(case.record, size=case.recipe.size)
+    return {**known, "work": case.recipe.describe(), **asdict(record), **case.facts}

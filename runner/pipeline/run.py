@@ -96,7 +96,7 @@ class Run:
     def _explain(self, error: Exception, case: Case) -> str:
         if isinstance(error, RunError) or not is_out_of_memory(error):
             return describe(error)
-        state = (case.facts.get("size") or {}).get("state_bytes")
+        state = case.recipe.size and case.recipe.size.state_bytes
         estimate = f" Weights, gradients and optimizer state take {state / 2**30:,.1f} GiB." if state else ""
         asked = "".join(f" It failed to allocate {size}." for size in SIZE_ASKED.findall(str(error))[:1])
         return (

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner.results.provenance import is_installed
+from runner.torch_private import optional, process
 from runner.undo import ABSENT
 
-CONFIG_MODULES = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config", "torch.compiler.config")
 PATCHED_MODULES = ("torch", "torch.nn", "torch.nn.functional", "torch.linalg", "torch.autograd")
 MOST_CHANGES_RECORDED = 50
-OPS = "registered op"
+OPS, OPS_CHECK = "registered op", "the teardown check of registered operators"
 KERNEL_LOADER_VARIABLE = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
 """Inductor sets it each time it loads a C++ kernel, for whoever compiles."""
 
@@ -52,9 +52,13 @@ class Watch:
         """Names alone: an environment variable's value may be a secret."""
         now = _snapshot()
         if new_ops := {key for section, key in self._unexplained(now) if section == OPS}:
-            # Torch and its kin import parts of themselves on first use, out of any stage's sight.
-            for name in sorted(sys.modules.keys() - self._modules):
-                self._accept(name, [(OPS, op) for op in sorted(new_ops) if _defines(sys.modules[name], op)], now)
+            # Torch and its libraries import parts of themselves on first use, out of any stage's sight.
+            ops = now.pop(OPS)
+            with optional(OPS_CHECK):
+                for name in sorted(sys.modules.keys() - self._modules):
+                    defined = [(OPS, op) for op in sorted(new_ops) if _defines(sys.modules[name], op)]
+                    self._accept(name, defined, {OPS: ops})
+                now[OPS] = ops
         return [f"{section} {key}" for section, key in self._unexplained(now)]
 
     def _unexplained(self, now: Snapshot) -> list[tuple[str, str]]:
@@ -67,15 +71,8 @@ class Watch:
 
 def _defines(module: object, op: str) -> bool:
     """Whether an installed module holds the op's definition in a global, as one does that defines it on import."""
-    import torch
-
     names = getattr(module, "__dict__", {})
-    return is_installed(names.get("__file__") or "") and any(
-        (type(value) is torch.library.CustomOpDef and value._qualname == op)
-        or (type(value) is torch._ops.OpOverload and value.name() == op)
-        or (type(value) is torch.library.Library and op in value._op_defs)
-        for value in list(names.values())
-    )
+    return is_installed(names.get("__file__") or "") and any(process.defines(v, op) for v in list(names.values()))
 
 
 def _same(one: object, other: object) -> bool:
@@ -98,8 +95,10 @@ def _snapshot() -> Snapshot:
         return snapshot
     import torch
 
-    for name in filter(sys.modules.__contains__, CONFIG_MODULES):
-        snapshot[name] = {key: _content(value) for key, value in sys.modules[name].get_config_copy().items()}
+    for name in process.CONFIG_MODULES:
+        with optional(f"the teardown check of {name}"):
+            if config := process.config_of(name):
+                snapshot[name] = {key: _content(value) for key, value in config.items()}
     snapshot["torch's"] = {name: repr(value) for name, value in _global_state().items()}
     for name in PATCHED_MODULES:
         snapshot[f"attribute of {name}:"] = _callables(sys.modules[name])
@@ -107,7 +106,8 @@ def _snapshot() -> Snapshot:
         # Classes made on the fly, as for a parametrised or traced module, come and go under one name.
         if getattr(sys.modules.get(owner.__module__), "__dict__", {}).get(owner.__qualname__) is owner:
             snapshot[f"attribute of {owner.__module__}.{owner.__qualname__}:"] = _callables(owner)
-    snapshot[OPS] = dict.fromkeys(torch._C._dispatch_get_all_op_names(), True)
+    with optional(OPS_CHECK):
+        snapshot[OPS] = dict.fromkeys(process.operator_names(), True)
     return snapshot
 
 
@@ -118,22 +118,22 @@ def _content(value: object) -> str:
 
 def _global_state() -> dict[str, object]:
     import torch
-    from torch.nn.modules import module
 
     from runner.devices.precision import precision_switches
 
     switches = precision_switches()
-    return {
+    state = {
         "matmul precision": [value for (_, op), value in switches.items() if op == "matmul"],
         "convolution precision": [value for (_, op), value in switches.items() if op in ("conv", "rnn")],
         "default dtype": torch.get_default_dtype(),
         "grad mode": torch.is_grad_enabled(),
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "thread count": torch.get_num_threads(),
-        "dispatch modes": torch._C._len_torch_dispatch_stack(),
-        "function modes": torch._C._len_torch_function_stack(),
-        "global module hooks": len(module._global_forward_hooks) + len(module._global_forward_pre_hooks),
     }
+    for name, count in process.COUNTS.items():
+        with optional(f"the teardown check of {name}"):
+            state[name] = count()
+    return state
 
 
 def _callables(owner: object) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from runner.devices.cpu import Cpu
-from runner.timing.timers import Step, operator_timer
+from runner.timing.modes import Step, operator_timer
 
 SIDE = 384
 BYTES_READ = 64 * 2**20

@@ -11,10 +11,12 @@ import numpy
 from scipy.special import bdtr
 
 from runner.devices.base import Budget
-from runner.pipeline import Facts
+from runner.results.records import Warmup
 
 Take = Callable[[int], list[list[float]]]
 """Takes so many samples of each step, in alternation: one list of seconds for each step."""
+Agree = Callable[[bool], bool]
+"""From this rank's wish to stop, whether any rank wants to."""
 
 CONFIDENCE = 0.95
 STEADY_WITHIN = 0.03
@@ -34,11 +36,11 @@ def _rank_of_lower_end(count: int) -> int:
     return int(numpy.searchsorted(bdtr(numpy.arange(count), count, 0.5), (1 - CONFIDENCE) / 2, side="right"))
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
+def median_interval(samples: Sequence[float]) -> list[float] | None:
     """The 95% confidence interval from order statistics, which assumes no distribution. It needs six samples."""
     rank = _rank_of_lower_end(len(samples))
     ordered = sorted(samples)
-    return (ordered[rank - 1], ordered[-rank]) if rank else None
+    return [ordered[rank - 1], ordered[-rank]] if rank else None
 
 
 def _reach(samples: Sequence[float]) -> float:
@@ -49,31 +51,28 @@ def _reach(samples: Sequence[float]) -> float:
     return max(middle - interval[0], interval[1] - middle) / middle if middle else 0.0
 
 
-def summarise(samples: list[float]) -> Facts:
-    interval = median_interval(samples)
-    return {"median": median(samples), "samples": samples, "interval": interval and list(interval)}
-
-
 @dataclass
 class Sampler:
     budget: Budget
     precision: float = 0.01
     warmup: int | None = None
     iters: int | None = None
-    agree: Callable[[bool], bool] | None = None
-    """With several ranks, whether any wants to stop. Their clocks differ, so each round is then agreed on."""
+    agree: Agree | None = None
+    """For several ranks. Their clocks differ, so each round is then agreed on."""
     now: Callable[[], float] = time.perf_counter
+    began: float = field(default=0.0, init=False)
+    """When the first sample was taken."""
     _round_seconds: float = field(default=math.inf, init=False)
     """What a sample of every step costs, as the warm-up found. It sizes the first batch."""
 
-    def warm_up(self, take: Take, calls: int) -> Facts:
+    def warm_up(self, take: Take, calls: int) -> Warmup:
         """Call until two windows in a row agree. `calls` were made already, and count towards a fixed number."""
         started = self.now()
         if self.warmup is not None:
             if self.warmup > calls:
                 take(self.warmup - calls)
                 self._round_seconds = (self.now() - started) / (self.warmup - calls)
-            return {"calls": max(calls, self.warmup), "stopped": "count"}
+            return Warmup(max(calls, self.warmup), "count")
         window, typical = min(self.budget.warmup / WINDOWS_IN_A_WARM_UP, self.budget.sustain / 4 or 1), math.inf
         while True:
             opened, rounds = self.now(), [take(1)]
@@ -85,13 +84,14 @@ class Sampler:
             elapsed = self.now() - started
             steady = abs(typical - before) <= STEADY_WITHIN * typical
             if self._all(steady and elapsed >= self.budget.sustain):
-                return {"calls": calls, "stopped": "steady"}
+                return Warmup(calls, "steady")
             if self._any(elapsed >= self.budget.warmup):
-                return {"calls": calls, "stopped": "budget"}
+                return Warmup(calls, "budget")
 
     def sample(self, take: Take, steps: int) -> tuple[list[list[float]], str]:
         """The samples of each step, and what ended them."""
         series: list[list[float]] = [[] for _ in range(steps)]
+        self.began = self.now()
 
         def extend(count: int) -> int:
             for samples, more in zip(series, take(count), strict=True):
@@ -103,11 +103,11 @@ class Sampler:
                 extend(min(LARGEST_BATCH, self.iters - done))
             return series, "count"
 
-        started, allowed = self.now(), self.budget.sampling * steps
+        allowed = self.budget.sampling * steps
         first = min(FIRST_BATCH, max(LEAST_SAMPLES, int(allowed * FIRST_BATCH_SHARE / self._round_seconds)))
         taken = extend(LEAST_SAMPLES if self.agree else first)
         while True:
-            elapsed = self.now() - started
+            elapsed = self.now() - self.began
             excess = max(map(_reach, series)) / self.precision
             precise, overtime = excess <= 1, self.budget.overtime * steps if excess > WIDE else 0
             until = min(self.budget.sustain, allowed) if precise else allowed + overtime

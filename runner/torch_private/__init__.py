@@ -42,3 +42,12 @@ def optional(feature: str) -> Iterator[None]:
         yield
     except MissingNameError as error:
         UNAVAILABLE[feature] = str(error)
+
+
+@contextmanager
+def attributes_required() -> Iterator[None]:
+    """For a block or function that reads private attributes of torch's objects."""
+    try:
+        yield
+    except AttributeError as error:
+        raise MissingNameError(f"this torch has no {type(error.obj).__name__}.{error.name}") from error

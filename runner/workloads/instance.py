@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from runner.devices.dtypes import DType
 from runner.errors import RunError
 from runner.tensors import tensors_in
 from runner.workloads.optimizer import ScaledTraining, adamw
@@ -36,6 +37,10 @@ def named_loss_or_sum(outputs: object, total: Callable[[torch.Tensor], torch.Ten
     if loss is None or loss.dim():
         return sum_of_floating_outputs(outputs if loss is None else loss, total)
     return loss
+
+
+def autocast_of(dtype: DType) -> torch.dtype | None:
+    return getattr(torch, dtype.autocast) if dtype.autocast else None
 
 
 def _nothing(*_: object) -> None:
@@ -84,8 +89,8 @@ class Instance:
     @cached_property
     def leaves(self) -> list[torch.Tensor]:
         """The parameters and inputs that get a gradient. Read it only once the transforms are done."""
-        tensors = [*self.parameters(), *tensors_in((self.args, self.kwargs))]
-        return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf}.values())
+        tensors = dict.fromkeys((*self.parameters(), *tensors_in((self.args, self.kwargs))))
+        return [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
 
     def inputs(self) -> list[torch.Tensor]:
         """What every call must find as the first one did."""
@@ -112,27 +117,27 @@ class Instance:
         if not self.adds_optimizer:
             return self.evaluate(inspect)
         if self._scaled_training:
-            return self._scaled_training.step(partial(self._evaluate, inspect))
+            return self._scaled_training.step(partial(self.evaluate, inspect))
         loss = self.evaluate(inspect)
         self.optimizer.step()
         return loss
 
-    def evaluate(self, inspect: Callable[[Any], None] = _nothing) -> Any:
+    def evaluate(self, inspect: Callable[[Any], None] = _nothing, loss_scale: float | None = None) -> Any:
         """The step without our optimizer. `inspect` sees the outputs; gradients stay on `leaves`."""
-        return self._evaluate(inspect, None)
-
-    def _evaluate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
         self.rewind()
+        if not self.around_step:  # An ExitStack costs as much as a small operator.
+            return self._run(inspect, loss_scale)
         with ExitStack() as contexts:
             for context in self.around_step:
                 contexts.enter_context(context())
-            if self.needs_gradients:
-                return self._differentiate(inspect, loss_scale)
-            with torch.no_grad():
-                return self._forward(inspect)
+            return self._run(inspect, loss_scale)
+
+    def _run(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
+        with torch.set_grad_enabled(needs_gradients := self.needs_gradients):
+            return self._differentiate(inspect, loss_scale) if needs_gradients else self._forward(inspect)
 
     def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
-        self._drop_gradients()
+        self.drop_gradients()
         # The outputs are not kept through the backward pass: logits can take gigabytes.
         loss = self._loss_of(self._forward(inspect))
         (loss if loss_scale is None else loss.float() * loss_scale).backward()
@@ -155,13 +160,13 @@ class Instance:
     def _call(self) -> Any:
         return self.call(*self.args, **self.kwargs)
 
-    def _drop_gradients(self) -> None:
+    def drop_gradients(self) -> None:
         for leaf in self.leaves:
             leaf.grad = None
 
     def reset(self) -> None:
         """Drop gradients and optimizer state, and seed the random numbers again. Trained weights stay trained."""
-        self._drop_gradients()
+        self.drop_gradients()
         vars(self).pop("optimizer", None)
         vars(self).pop("_scaled_training", None)
         torch.manual_seed(self.seed)

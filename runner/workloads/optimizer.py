@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from runner.errors import RunError
+from runner.torch_private import tensors
 
 FIRST_LOSS_SCALE = 2.0**10
 LEAST_LOSS_SCALE = 2.0**-14
@@ -45,7 +46,7 @@ class ScaledTraining:
                 master.grad = weight.grad.to(master.dtype)
                 grads.append(master.grad)
                 copied += [(weight, master)] if master is not weight else []
-        torch._foreach_mul_(grads, 1 / self.scale)
+        tensors.foreach_mul_(grads, 1 / self.scale)
         norm = torch.nn.utils.get_total_norm(grads)
         # A captured graph cannot ask the host. It keeps the scale that the calls before it have found.
         is_finite = self.optimizer.param_groups[0]["capturable"] or bool(norm.isfinite())

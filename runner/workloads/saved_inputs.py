@@ -2,15 +2,21 @@
 
 from collections.abc import Iterable
 
+import numpy
 import torch
 
 from runner.tensors import plain_parts
+from runner.torch_private.tensors import version_of
 
 
 class SavedInputs:
-    def __init__(self, tensors: Iterable[torch.Tensor], *, on_host: bool = False) -> None:
-        parts = {id(part): part for tensor in tensors for part in plain_parts(tensor)}
-        self._saved = [_Saved(part, on_host) for part in parts.values() if not part.is_meta]
+    def __init__(
+        self, tensors: Iterable[torch.Tensor], originals: Iterable[torch.Tensor] | None = None, *, on_host: bool = False
+    ) -> None:
+        """`originals` hold the same values, and must until `keep_written`. Only what is written is then copied."""
+        parts = _parts(tensors)
+        pairs = zip(parts, parts if originals is None else _parts(originals), strict=True)
+        self._saved = [_Saved(part, original, on_host) for part, original in pairs]
 
     def __bool__(self) -> bool:
         return bool(self._saved)
@@ -24,21 +30,34 @@ class SavedInputs:
     def keep_written(self) -> None:
         """Let go of the inputs that the calls so far have left alone."""
         self._saved = [saved for saved in self._saved if saved.was_written()]
+        for saved in self._saved:
+            saved.own_the_copy()
 
     def restore(self) -> None:
         for saved in self._saved:
             saved.restore()
 
 
+def _parts(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(part): part for tensor in tensors for part in plain_parts(tensor) if not part.is_meta}.values())
+
+
 class _Saved:
-    def __init__(self, tensor: torch.Tensor, on_host: bool) -> None:
-        self.tensor, self._as_given, self._version = tensor, tensor.detach(), _version_of(tensor)
-        self.copy = _unexpanded(self._as_given).to("cpu" if on_host else tensor.device, copy=True)
+    def __init__(self, tensor: torch.Tensor, original: torch.Tensor, on_host: bool) -> None:
+        self.tensor, self._as_given, self._version = tensor, tensor.detach(), version_of(tensor)
+        self.copy, self._is_lent, self._on_host = _unexpanded(original.detach()), True, on_host
+        if original.untyped_storage() is tensor.untyped_storage():
+            self.own_the_copy()
+
+    def own_the_copy(self) -> None:
+        if self._is_lent:
+            self.copy, self._is_lent = self.copy.to("cpu" if self._on_host else self.copy.device, copy=True), False
 
     def was_written(self) -> bool:
+        if version_of(self.tensor) != self._version or self.tensor.shape != self._as_given.shape:
+            return True
         # A Triton kernel, or a write through `.data`, leaves the version as it was.
-        now = _unexpanded(self._as_given).to(self.copy.device)
-        return _version_of(self.tensor) != self._version or not torch.equal(_bits(now), _bits(self.copy))
+        return not _same_bits(_unexpanded(self._as_given).to(self.copy.device), self.copy)
 
     def restore(self) -> None:
         with torch.inference_mode(self._as_given.is_inference()):
@@ -47,14 +66,13 @@ class _Saved:
             self.tensor.data = self._as_given
 
 
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Floats as integers, so that a NaN equals itself."""
-    return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")) if tensor.is_floating_point() else tensor
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.is_complex() or one.is_quantized:
+        return torch.equal(one, other)
+    # As integers, so that a NaN equals itself. On a CPU, NumPy compares ten times as fast as torch.
+    one, other = (each.view(getattr(torch, f"int{8 * each.itemsize}")) for each in (one, other))
+    return numpy.array_equal(one.numpy(), other.numpy()) if one.is_cpu else torch.equal(one, other)

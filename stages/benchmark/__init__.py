@@ -1,5 +1,6 @@
 """The benchmark stage: times each case, and says where the time went."""
 
+import logging
 import os
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,6 +16,8 @@ __all__ = ["METRICS", "MODES", "RECORD_FILE", "BenchmarkStage", "write_record_lo
 
 MODES = ("kernel", "operator", "wrapper", "graph")
 MOST_CALLS = 1_000_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,9 +69,16 @@ class BenchmarkStage(Stage):
         return self.parallel
 
     def run(self, run: Run, folder: Path) -> Facts | None:
-        from runner.stages.benchmark.bench import measure_cases
+        from runner.stages.benchmark.bench import Bench
+        from runner.timing.telemetry import Monitor
 
-        return measure_cases(self, run, folder)
+        run.device.empty_cache()
+        with Monitor(run.device) as monitor:
+            run.for_each_case(Bench(self, run, folder, monitor).measure)
+        chosen = {name for case in run.cases if case.record.seconds for name in case.record.metrics or ()}
+        if "energy" in chosen and not monitor.tells_energy:
+            log.warning("Energy is unknown: no library of the vendor's reads an energy counter on this device.")
+        return {"metrics": [name for name in METRICS if name in chosen]}
 
     def finish(self, result: Facts, folder: Path) -> None:
         if self.record == "log":

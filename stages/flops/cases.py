@@ -15,6 +15,7 @@ from runner.flops.registry import names_an_operator, register_formula, with_back
 from runner.flops.work import GUESSES
 from runner.pipeline import Case, Facts, Run, UndoLog
 from runner.pipeline.case import PHASES_OF_FORM
+from runner.profiles.recording import record_kernels
 from runner.results.records import Count
 from runner.stages.flops import FlopsStage
 from runner.targets import load_module, load_target
@@ -104,6 +105,6 @@ def _count_on(device: str, case: Case, needs_both_forms: bool) -> Count:
 
 def _profile(run: Run, case: Case, trace: Path) -> None:
     with case.open(run.device.torch_device, "uncompiled") as instance:
-        run.device.record_kernels(lambda: count(instance.evaluate), trace)
+        record_kernels(run.device, lambda: count(instance.evaluate), trace)
     if case.record.flops:
         case.record.flops.trace = trace.name

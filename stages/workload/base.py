@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runner.errors import require_choice
 from runner.pipeline import Case, Facts, Run, Stage
+from runner.workloads.recipe import BuildOptions
 
 STEPS = ("forward", "backward", "train", "decode")
 
@@ -36,7 +37,7 @@ class Workload(Stage):
         from runner.workloads.sizes import cap_host_memory
 
         if not run.device.is_accelerator:
-            cap_host_memory(run)
+            cap_host_memory(run.device.free_memory() // run.part.ranks, run.undo)
         run.undo.enter(precision_restored())
         run.add_cases(self.cases(run, folder))
         apply_precision(run)
@@ -44,3 +45,8 @@ class Workload(Stage):
             for case in run.cases:
                 case.add_transform("shard", lambda instance, _: shard(instance, strategy))
         return {"cases": len(run.cases)}
+
+
+def build_options(run: Run) -> BuildOptions:
+    sharers = run.part.ranks if run.settings.distributed.strategy == "fsdp2" else 1
+    return BuildOptions(run.settings.dtype, run.settings.seed, run.device, sharers, run.importing)

@@ -9,7 +9,9 @@ from omegaconf import MISSING
 
 from runner.errors import InputError, require_range
 from runner.pipeline import Case, Run
-from runner.stages.workload.base import Workload
+from runner.results.records import StepRecord
+from runner.stages.workload.base import Workload, build_options
+from runner.targets import load_target
 
 
 @dataclass
@@ -36,9 +38,18 @@ class CallableWorkload(Workload):
 
     def warm_up(self) -> None:
         super().warm_up()
-        import_module("runner.stages.workload.callable_recipe")
+        import_module("runner.workloads.callables.recipe")
 
     def cases(self, run: Run, folder: Path) -> list[Case]:
-        from runner.stages.workload.callable_recipe import make_case
+        from runner.devices.precision import set_matmul_precision
+        from runner.workloads.callables.recipe import CallableRecipe
 
-        return [make_case(self, run)]
+        with run.importing(self.target):
+            build = load_target(self.target)
+            run.record_imported_sources()
+        if not callable(build):
+            raise InputError(f"workload.target={self.target} is not a function.")
+        # A switch that the target's file sets on import yields to the run's dtype.
+        set_matmul_precision(run.settings.dtype.matmul_precision)
+        recipe = CallableRecipe(build, self.target, self.step, build_options(run), self.arguments, self.checkpointing)
+        return [Case(self.target.rpartition("/")[2], recipe, record=StepRecord(tokens=self.tokens))]

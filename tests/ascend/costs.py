@@ -11,7 +11,7 @@ from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.cpu import Cpu
 from runner.pipeline import Run, Settings, UndoLog
-from runner.profiles.npu_profiler import KERNELS, TRACE, read_kernels
+from runner.profiles.npu import KERNELS, TRACE, read_kernels
 
 
 def cpu_seconds(work):

@@ -21,6 +21,7 @@ from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.detect import find_kind
 from runner.pipeline import Run, UndoLog
+from runner.profiles.recording import record_kernels
 from runner.tensors import tensors_in
 from tests.benchmarks.compile_trial import compile_by_hand
 from tests.benchmarks.harness import Comparison
@@ -102,7 +103,7 @@ def observe(instance, device):
     seconds = sustained_seconds(instance.step, device)
     peak = device.peak_memory()
     # Clocks recover while the profiler starts, so only the second half counts.
-    records = device.record_kernels(lambda: [instance.step() for _ in range(2 * PROFILED_STEPS)])
+    records = record_kernels(device, lambda: [instance.step() for _ in range(2 * PROFILED_STEPS)])
     kernels = Counter()
     for record in records[len(records) // 2 :]:
         kernels[record.name] += record.seconds / PROFILED_STEPS

@@ -6,17 +6,15 @@ from functools import partial
 import torch
 
 from runner.devices.detect import find_kind
-from runner.timing.sampling import Sampler, summarise
-from runner.timing.timers import KernelTimers, operator_timer
+from runner.timing.sampling import Sampler
+from runner.timing.timer import Timer
 from tests.benchmarks.harness import Comparison, seconds_of
 
 MICROSECONDS = (2, 5, 20, 100, 1000)
 
 
-def median_by(device, take, work):
-    sampler = Sampler(device.operator_budget)
-    sampler.warm_up(operator_timer(device, [work]), calls=1)
-    return summarise(sampler.sample(take, 1)[0][0])["median"]
+def median_by(device, timer, work):
+    return timer.time(work, sampler=Sampler(device.operator_budget))[0].median
 
 
 def on_cuda(device):
@@ -24,11 +22,11 @@ def on_cuda(device):
 
     from tests.stages.benchmark.spin_cuda import spin
 
-    timers = KernelTimers(device)
+    timer = Timer(device, "kernel")
     for length in MICROSECONDS:
         work = partial(spin, length * 1e-6)
         work()
-        ours = abs(median_by(device, timers([work]), work) * 1e6 - length)
+        ours = abs(median_by(device, timer, work) * 1e6 - length)
         peer = abs(do_bench(work, return_mode="median") * 1e3 - length)
         yield Comparison(f"error on a {length} µs kernel", ours, unit="µs", target=max(1, 0.02 * length))
         yield Comparison(f"error on a {length} µs kernel", ours, peer, "do_bench", "µs")
@@ -41,12 +39,12 @@ def spin_on_host(seconds):
 
 
 def on_host(device):
-    from torch.utils.benchmark import Timer
+    from torch.utils import benchmark
 
     for length in (100, 1000):
         work = partial(spin_on_host, length * 1e-6)
-        ours = partial(median_by, device, operator_timer(device, [work]), work)
-        peer = Timer("work()", globals={"work": work}, num_threads=torch.get_num_threads()).blocked_autorange
+        ours = partial(median_by, device, Timer(device), work)
+        peer = benchmark.Timer("work()", globals={"work": work}, num_threads=torch.get_num_threads()).blocked_autorange
         errors = abs(ours() * 1e6 - length), abs(peer().median * 1e6 - length)
         yield Comparison(f"error on a {length} µs call, operator mode", *errors, "blocked_autorange", "µs")
         yield Comparison(f"time to time a {length} µs call", seconds_of(ours), seconds_of(peer), "blocked_autorange")

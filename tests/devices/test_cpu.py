@@ -37,16 +37,3 @@ def test_peak_memory_sees_what_was_freed_and_forgets_it_at_a_reset():
     assert cpu.peak_memory() - before == pytest.approx(64 * MEBIBYTE, abs=8 * MEBIBYTE)
     cpu.reset_peak_memory()
     assert cpu.peak_memory() - before < 8 * MEBIBYTE
-
-
-def test_kernels_are_the_operators_that_a_count_sees():
-    x = torch.ones(8, 8)
-    kernels = Cpu().record_kernels(lambda: torch.nn.functional.linear(x, x, x[0]).relu())
-    assert [kernel.operator for kernel in kernels] == ["aten::select", "aten::t", "aten::addmm", "aten::relu"]
-    assert all(a.start + a.seconds <= b.start for a, b in zip(kernels, kernels[1:], strict=False))  # noqa: RUF007
-
-
-def test_generated_code_is_a_kernel_too():
-    compiled, x = torch.compile(lambda x: (x @ x).sin()), torch.ones(64, 64)
-    compiled(x)
-    assert {"aten::mm", "generated code"} <= {kernel.name for kernel in Cpu().record_kernels(lambda: compiled(x))}

@@ -5,23 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from runner.devices.cuda import Cuda, kernel_kind
+from runner.devices.cuda import Cuda
 from runner.errors import RunError
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT", "matmul"),
-        ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc", "matmul"),
-        ("fmha_cutlassF_f32_aligned_64x64_rf_sm80", "attention"),
-        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
-        ("ncclDevKernel_AllReduce_Sum_bf16_RING_LL", "communication"),
-        ("triton_poi_fused__scaled_dot_product_flash_attention_3", None),
-    ],
-)
-def test_kernel_kinds(name, kind):
-    assert kernel_kind(name) == kind
 
 
 @pytest.mark.parametrize(("has_call", "expected"), [(True, {"throttling": ["power cap"]}), (False, {})])
@@ -41,14 +26,6 @@ def test_counting_leaves_the_process_fit_to_fork():
         "assert not Cuda.can_fork()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.cuda
-def test_kernels_name_their_operators(tmp_path):
-    x = torch.ones(256, 256, device="cuda")
-    kernels = Cuda().record_kernels(lambda: torch.nn.functional.linear(x, x).relu(), tmp_path / "trace.json")
-    assert (kernels[-1].operator, kernels[0].operator) == ("aten::relu", "aten::mm")
-    assert all(0 < kernel.seconds < 0.1 for kernel in kernels)
 
 
 @pytest.mark.cuda

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from runner.devices.base import Device
 from runner.errors import RunError
+from runner.profiles.recording import record_kernels
 from runner.scratch import scratch_folder
 
 SIZE = 512
@@ -100,7 +101,7 @@ def profiler(device: Device) -> str:
     work()
     with scratch_folder() as folder:
         trace = Path(folder, "trace.json")
-        kernels = device.record_kernels(work, trace)
+        kernels = record_kernels(device, work, trace)
         _require(trace.exists(), "The profiler wrote no trace.")
     products = [kernel for kernel in kernels if kernel.operator == "aten::mm"]
     seen = len({kernel.call for kernel in products})

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from runner.errors import InputError
+from runner.reach import tensors_reached
 from runner.tensors import bytes_of
 from runner.workloads.instance import Instance
-from runner.workloads.reach import reachable
 
 PREFILL_CHUNK = 2048
 # By the version of transformers and the kind of model.
@@ -75,4 +75,4 @@ def _fill_cache(instance: Instance, chunks: Iterable[torch.Tensor]) -> Any:
 
 
 def _tensors_of(cache: object) -> list[torch.Tensor]:
-    return [item for _, item in reachable(cache) if isinstance(item, torch.Tensor) and item.dim()]
+    return [tensor for tensor in tensors_reached(cache) if tensor.dim()]

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from runner.errors import InputError, describe, require_range, unknown
-from runner.stages.workload.hf import HfWorkload
+from runner.workloads.hf.settings import HfModel
 from runner.yaml_files import read_text
 
 # In the order tried where a config names no architecture. BERT and BART have causal heads too, but are not used so.
@@ -40,7 +40,7 @@ def import_architecture(model_type: str) -> None:
     transformers.PreTrainedModel(transformers.PretrainedConfig()).initialize_weights()
 
 
-def load_config(workload: HfWorkload) -> Any:
+def load_config(workload: HfModel) -> Any:
     base = _named_config(workload) if workload.model else _default_config(str(workload.model_type))
     if not workload.config:
         return _checked(base)
@@ -63,7 +63,7 @@ def load_config(workload: HfWorkload) -> Any:
         raise InputError(f"workload.config does not suit {base.model_type}: {_one_line(error)}") from error
 
 
-def find_class(config: Any, workload: HfWorkload) -> Any:
+def find_class(config: Any, workload: HfModel) -> Any:
     """A model class, or an Auto class where the model brings its own code."""
     if workload.model_class:
         if not hasattr(transformers, workload.model_class):
@@ -100,7 +100,7 @@ def local_config_file(model: str) -> Path | None:
     return path / "config.json" if path.is_dir() else path if path.exists() else None
 
 
-def local_files(workload: HfWorkload) -> list[Path]:
+def local_files(workload: HfModel) -> list[Path]:
     """Those that say what the model is."""
     config = local_config_file(workload.model) if workload.model else None
     if config is None:
@@ -108,7 +108,7 @@ def local_files(workload: HfWorkload) -> list[Path]:
     return [config, *(sorted(config.parent.glob("*.py")) if workload.trust_remote_code else ())]
 
 
-def _given_fields(workload: HfWorkload) -> dict[str, Any]:
+def _given_fields(workload: HfModel) -> dict[str, Any]:
     file = local_config_file(str(workload.model)) or _download_config(str(workload.model))
     try:
         fields = json.loads(read_text(file), object_hook=_special_float)
@@ -138,7 +138,7 @@ def _download_config(hub_id: str) -> Path:
         raise InputError(f"The hub gave no config for {hub_id} ({cause}). Check the id and login. {way_out}") from error
 
 
-def _named_config(workload: HfWorkload) -> Any:
+def _named_config(workload: HfModel) -> Any:
     fields = _given_fields(workload)
     _check_sizes(fields, least=-1)  # A saved config may mark a part that it lacks with 0 or -1.
     is_known = fields["model_type"] in transformers.CONFIG_MAPPING

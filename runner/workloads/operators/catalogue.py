@@ -139,10 +139,10 @@ NORMALISATION = [
     ),
 ]
 BLAS = [
-    *each("blas", TORCH, "mm", inputs.product()),
-    *each("blas", TORCH, "addmm", inputs.product(added=True)),
-    *each("blas", TORCH, "bmm", inputs.product(batched=True)),
-    *each("blas", TORCH, "baddbmm", inputs.product(batched=True, added=True)),
+    *each("blas", TORCH, "mm", inputs.matmul()),
+    *each("blas", TORCH, "addmm", inputs.matmul(added=True)),
+    *each("blas", TORCH, "bmm", inputs.matmul(batched=True)),
+    *each("blas", TORCH, "baddbmm", inputs.matmul(batched=True, added=True)),
     *each("blas", FUNCTIONAL, "linear", inputs.linear),
     *each("blas", TORCH, "mv", inputs.matrix_and_vector, shapes=MATRIX_SIDES),
     *each("blas", TORCH, "outer", inputs.two_vectors, shapes=MATRIX_SIDES),

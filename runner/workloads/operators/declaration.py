@@ -158,15 +158,15 @@ class Operator:
             raise InputError(f"Operator {self.name} needs at least one shape and one dtype. None takes the family's.")
 
     @property
-    def kin(self) -> Family:
+    def family_defaults(self) -> Family:
         return FAMILIES[family_name(self.family)]
 
     @property
     def default_shapes(self) -> Shapes:
         if self.shapes is None:
-            return self.kin.shapes
+            return self.family_defaults.shapes
         return self.shapes if isinstance(self.shapes, Shapes) else Shapes(self.shapes)
 
     @property
     def default_dtypes(self) -> list[str]:
-        return [dtype_name(dtype) for dtype in (self.kin.dtypes if self.dtypes is None else self.dtypes)]
+        return [dtype_name(dtype) for dtype in (self.family_defaults.dtypes if self.dtypes is None else self.dtypes)]

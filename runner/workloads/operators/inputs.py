@@ -79,7 +79,7 @@ def per_channel_norm(make: Tensors, shape: Shape) -> Arguments:
     return make(shape), None, None, make([shape[1]]), make([shape[1]]), True
 
 
-def product(*, batched: bool = False, added: bool = False) -> Inputs:
+def matmul(*, batched: bool = False, added: bool = False) -> Inputs:
     def inputs(make: Tensors, shape: Shape) -> Arguments:
         b, m, n, k = shape
         batch = [b] * batched

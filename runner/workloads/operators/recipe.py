@@ -1,37 +1,28 @@
 """One operator at one shape and dtype, as a case."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from runner.accuracy import operators as check
 from runner.accuracy.finite import require_finite
 from runner.errors import RunError
-from runner.pipeline import Facts
 from runner.targets import load_target
 from runner.tensors import tensors_in
+from runner.torch_private import dispatch
 from runner.undo import UndoLog
 from runner.workloads.instance import Instance
 from runner.workloads.operators.declaration import Function, Operator, Shape, family_name
 from runner.workloads.operators.shape_file import as_lists
 from runner.workloads.operators.tensors import Tensors
-
-
-class NoGradientError(RunError):
-    """The operator has no backward pass."""
+from runner.workloads.recipe import Recipe
 
 
 def as_function(function: Function) -> Callable[..., Any]:
     found: Callable[..., Any] = load_target(function) if isinstance(function, str) else function
     return found
-
-
-def _is_differentiable(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 @dataclass
@@ -42,28 +33,18 @@ class OperatorInstance(Instance):
     cotangents: list[torch.Tensor] = field(default_factory=list)
     """The gradients of the outputs, made at the first backward pass."""
 
-    def evaluate(self, inspect: Callable[[Any], None] | None = None) -> Any:
-        if not self.around_step:  # An ExitStack costs as much as a small operator.
-            return self._run(inspect)
-        with ExitStack() as contexts:
-            for context in self.around_step:
-                contexts.enter_context(context())
-            return self._run(inspect)
-
-    def _run(self, inspect: Callable[[Any], None] | None) -> Any:
-        with torch.set_grad_enabled(self.needs_gradients):
-            outputs = self._forward(inspect or id)  # type: ignore[arg-type]
-        if self.needs_gradients:
-            self._backward([output for output in tensors_in(outputs) if output.requires_grad])
+    def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
+        outputs = self._forward(inspect)
+        self._backward([output for output in tensors_in(outputs) if output.requires_grad])
         return outputs
 
     def _backward(self, outputs: list[torch.Tensor]) -> None:
         if not outputs:
-            raise NoGradientError("No output depends on an input that has a gradient.")
+            raise RunError("No output depends on an input that has a gradient.")
         if not self.cotangents:
             make = Tensors(self.device, outputs[0].dtype, self.seed + 1)
             self.cotangents += [make(output.shape, output.dtype) for output in outputs]
-        self._drop_gradients()
+        self.drop_gradients()
         gradients = torch.autograd.grad(outputs, self.leaves, self.cotangents, allow_unused=True)
         for leaf, gradient in zip(self.leaves, gradients, strict=True):
             leaf.grad = gradient
@@ -77,7 +58,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class OperatorRecipe:
+class OperatorRecipe(Recipe):
     operator: Operator
     shape: Shape
     precision: Precision
@@ -98,17 +79,17 @@ class OperatorRecipe:
         make = Tensors(device, self.precision.tensors, self.seed, self.layout)
 
         def prepare(tensor: torch.Tensor) -> torch.Tensor:
-            if not _is_differentiable(tensor):
+            if not (tensor.is_floating_point() or tensor.is_complex()):
                 return tensor
             is_constant = any(tensor is constant for constant in make.constants)
             return convert(tensor).detach().requires_grad_(self.step == "backward" and not is_constant)
 
-        args, kwargs = tree_map_only(torch.Tensor, prepare, self.arguments(make))
+        args, kwargs = dispatch.tree_map_only(torch.Tensor, prepare, self.arguments(make))
         function = as_function(self.operator.reference)
         autocast = self.precision.autocast
         return OperatorInstance(function, function, device, self.step, args, kwargs, autocast=autocast, seed=self.seed)
 
-    def describe(self) -> Facts:
+    def describe(self) -> dict[str, Any]:
         return {
             "kind": "operator",
             "op": self.operator.name,
@@ -119,10 +100,7 @@ class OperatorRecipe:
             "layout": self.layout,
         }
 
-    def smaller(self) -> None:
-        return None
-
-    def verify(self, reference: Instance, candidate: Instance) -> Facts:
+    def verify(self, reference: Instance, candidate: Instance) -> dict[str, Any]:
         assert isinstance(reference, OperatorInstance)
 
         def precise() -> list[check.Result]:

@@ -80,7 +80,8 @@ def _keys(operator: Operator) -> Iterator[str]:
     yield operator.name
     yield from (key for key in shapes.keys if key != "Benchmark")
     # A family's shapes have one form, which a member such as `mv` or `conv3d` does not take.
-    if operator.kin.shapes.desc.endswith(shapes.desc) or shapes.desc.endswith(operator.kin.shapes.desc):
+    form = operator.family_defaults.shapes.desc
+    if form.endswith(shapes.desc) or shapes.desc.endswith(form):
         yield family
     yield from (key for key in shapes.keys if key == "Benchmark")
 
@@ -99,7 +100,7 @@ def select(
     operator: Operator, entries: Mapping[str, Entry], level: str, dtypes: Sequence[str], *, large_too: bool
 ) -> Selected:
     """The operator's own entry wins, then its family's, then the defaults. Entries are never merged."""
-    defaults, family, is_core = operator.default_shapes, operator.kin, level == "core"
+    defaults, family, is_core = operator.default_shapes, operator.family_defaults, level == "core"
     key = next((key for key in _keys(operator) if key in entries), None)
     entry = entries[key] if key else Entry([])
     shapes = entry.shapes or [*defaults.core, *(defaults.large if large_too else ())]

@@ -40,7 +40,7 @@ class Tensors:
         return tensor.random_(1, 2 if self.dtype == torch.bool else LARGEST_INTEGER, generator=self._generator)
 
     def matrix(self, size: Size) -> torch.Tensor:
-        """The right-hand side of a product, in the case's layout."""
+        """The right-hand side of a matmul, in the case's layout."""
         self.has_layout = True
         return self(size) if self._layout == "row_major" else self((*size[:-2], size[-1], size[-2])).mT
 

@@ -12,6 +12,7 @@ from runner.config.composer import Composer
 from runner.devices.detect import find_kind
 from runner.devices.npu import Npu
 from runner.errors import InputError
+from runner.profiles.recording import record_kernels
 from runner.results.presets import Preset
 from runner.stages.flops import count
 
@@ -82,7 +83,7 @@ def test_kernels_come_through_torch_npus_own_parser(npu, matrix, tmp_path):
         matrix + matrix
 
     start_method = multiprocessing.get_start_method(allow_none=True)
-    kernels = npu.record_kernels(work, tmp_path / "trace.json")
+    kernels = record_kernels(npu, work, tmp_path / "trace.json")
     assert [(kernel.name, kernel.operator, kernel.kind, kernel.seconds) for kernel in kernels] == [
         ("aclnnMatmul", "aten::matmul", "matmul", 1e-6),
         *[("aclnnAdd", "aten::add", None, 1e-6)] * 2,
@@ -90,13 +91,13 @@ def test_kernels_come_through_torch_npus_own_parser(npu, matrix, tmp_path):
     assert len({kernel.call for kernel in kernels}) == 3
     assert "aten::linear" in {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())}
     assert (tmp_path / "trace_ascend_pt/profiler_info.json").exists()
-    assert [kernel.name for kernel in npu.record_kernels(work)] == [kernel.name for kernel in kernels]
+    assert [kernel.name for kernel in record_kernels(npu, work)] == [kernel.name for kernel in kernels]
     assert multiprocessing.get_start_method(allow_none=True) == start_method
 
 
 def test_without_msprof_there_are_no_kernels_and_a_warning(npu, matrix, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", os.defpath)
-    assert npu.record_kernels(lambda: matrix + matrix, tmp_path / "trace.json") == []
+    assert record_kernels(npu, lambda: matrix + matrix, tmp_path / "trace.json") == []
     assert "msprof" in caplog.text
 
 
@@ -121,7 +122,7 @@ def test_a_llama_step_counts_the_same_as_on_the_cpu(npu):
 
 def test_flops_ranges_reach_mstx(npu, calls, tmp_path):
     step, counts = llama_step(npu.torch_device), []
-    npu.record_kernels(lambda: counts.append(count(step)), tmp_path / "trace.json")
+    record_kernels(npu, lambda: counts.append(count(step)), tmp_path / "trace.json")
     ranges = [message for domain, message in calls("range_start") if domain == "mfu_flops"]
     assert sum(int(message.partition("-")[0]) for message in ranges) == counts[0].model
     assert len(ranges) == calls("range_end").count(("mfu_flops", ""))

@@ -6,7 +6,6 @@ import torch
 
 from runner.errors import InputError
 from runner.stages.benchmark import BenchmarkStage
-from runner.timing.ceiling import Ceilings
 from tests.stages.benchmark import workloads
 from tests.stages.benchmark.workloads import MEBIBYTE
 
@@ -94,15 +93,6 @@ def test_the_profile_says_where_the_time_went(time_it, device):
     assert any(event.get("name") == "aten::addmm" and event["ph"] == "X" for event in events)
     assert outcome.case["ceiling"]["dtype"] == "fp32" and outcome.case["of_ceiling"] > 0
     assert outcome.result["teardown"]["leaks"] == []
-
-
-def test_the_ceiling_is_measured_once_in_a_sweep(make_run, tmp_path):
-    first, second = make_run(), make_run()
-    first.sweep_folder = second.sweep_folder = tmp_path
-    measured = Ceilings(first).get("fp32")
-    assert 1e8 < measured["flops"] < 1e14
-    assert Ceilings(second).get("fp32") == measured
-    assert Ceilings(second).get("int32") is None
 
 
 def test_ranks_take_the_same_number_of_steps(run_command):

@@ -70,7 +70,7 @@ def test_decode_gives_the_last_position_of_a_forward_pass_every_time(case_of, na
     with case_of(family(name, "forward")).open("cpu", "reference") as instance:
         expected = instance.step().logits[:, -1:]
     case = case_of(family(name, "decode"))
-    assert case.facts["tokens"] == 2
+    assert case.record.tokens == 2
     with case.open("cpu", "reference") as instance:
         for _ in range(3):
             torch.testing.assert_close(instance.step().logits, expected, rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ from statistics import median
 import pytest
 
 from runner.devices.base import Budget
+from runner.results.records import Warmup
 from runner.timing.sampling import Sampler, median_interval
 
 
@@ -32,7 +33,7 @@ def noisy(seconds, spread, seed=0):
 # From the binomial distribution with p = 1/2: the largest k with P(X < k) <= 0.025.
 @pytest.mark.parametrize(("count", "ranks"), [(6, (1, 6)), (10, (2, 9)), (20, (6, 15)), (100, (40, 61))])
 def test_the_interval_is_between_the_order_statistics_of_the_sign_test(count, ranks):
-    assert median_interval(range(count, 0, -1)) == ranks
+    assert median_interval(range(count, 0, -1)) == list(ranks)
 
 
 def test_five_samples_have_no_interval():
@@ -82,7 +83,7 @@ def test_a_step_longer_than_the_budget_gets_three_samples():
 def test_fixed_counts_are_exact():
     work = FakeWork(noisy(1, 0.3))
     sampler = work.sampler(Budget(1, 1, sustain=1), warmup=7, iters=2345)
-    assert sampler.warm_up(work.take, calls=1) == {"calls": 7, "stopped": "count"}
+    assert sampler.warm_up(work.take, calls=1) == Warmup(7, "count")
     (samples,), stopped = sampler.sample(work.take, 1)
     assert (len(samples), stopped, work.rounds) == (2345, "count", 6 + 2345)
 
@@ -91,12 +92,12 @@ def test_warm_up_outlasts_a_slow_start():
     slow_start = [0.1 * 0.9**call + 0.01 for call in range(40)]
     work = FakeWork(itertools.chain(slow_start, itertools.repeat(0.01)))
     warmup = work.sampler(Budget(5, 1)).warm_up(work.take, calls=0)
-    assert warmup["stopped"] == "steady" and warmup["calls"] == work.rounds > len(slow_start)
+    assert warmup.stopped == "steady" and warmup.calls == work.rounds > len(slow_start)
 
 
 def test_warm_up_says_when_the_time_never_settled():
     work = FakeWork(0.01 * 1.05**call for call in itertools.count())
-    assert work.sampler(Budget(5, 1)).warm_up(work.take, calls=0)["stopped"] == "budget"
+    assert work.sampler(Budget(5, 1)).warm_up(work.take, calls=0).stopped == "budget"
 
 
 def test_steady_work_is_still_kept_up_until_the_clocks_have_settled():

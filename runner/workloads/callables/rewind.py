@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from runner.workloads.holder import TRAINING_STATE
-from runner.workloads.reach import reachable
+from runner.reach import reachable
+from runner.workloads.callables.holder import TRAINING_STATE
 
 # These are meant to move on from call to call.
 STATEFUL: tuple[Any, ...] = (Callable, Iterator, ModuleType, torch.Tensor, *TRAINING_STATE)

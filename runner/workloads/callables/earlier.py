@@ -6,7 +6,7 @@ import torch
 
 from runner.tensors import bytes_of, storages_of
 from runner.undo import UndoLog
-from runner.workloads.holder import Held, find_held
+from runner.workloads.callables.holder import Held, find_held
 from runner.workloads.saved_inputs import SavedInputs
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.torch_private.tensors import redirect_calls
 from runner.workloads.instance import Instance
 
 # A GradScaler starts so high that its first steps overflow, which would leave a check nothing to compare.
@@ -27,9 +28,8 @@ class OwnStep(Instance):
 
     def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
         if self.kind == "backward":
-            self._drop_gradients()
-        with torch.enable_grad():
-            return self._forward(inspect)
+            self.drop_gradients()
+        return self._forward(inspect)
 
     def _call(self) -> Any:
         if self.function is None or not isinstance(self.module, nn.Module):
@@ -53,17 +53,14 @@ class _Detour:
     """While it is entered, each call of one of the models is made as `call(model, ...)`."""
 
     def __init__(self, models: Iterable[nn.Module], call: Callable[..., Any]) -> None:
-        # `Module.__call__` looks here first. It is where `Module.compile` puts the compiled call.
-        self._before = {model: model._compiled_call_impl for model in models}
-        self._call = call
+        self._models, self._call = list(models), call
 
     def __enter__(self) -> None:
-        for model in self._before:
-            vars(model)["_compiled_call_impl"] = partial(self._through, model)
+        self._before = [redirect_calls(model, partial(self._through, model)) for model in self._models]
 
     def __exit__(self, *_: object) -> None:
-        for model, before in self._before.items():
-            vars(model)["_compiled_call_impl"] = before
+        for model, before in zip(self._models, self._before, strict=True):
+            redirect_calls(model, before)
 
     def _through(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self.__exit__()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from runner.contents import parts_of
 from runner.results.provenance import is_installed
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -38,17 +39,21 @@ def reachable(root: object, package: str = "", closed: tuple[type, ...] = ()) ->
                 pending.append((part_name, part))
 
 
+def tensors_reached(root: object) -> list[torch.Tensor]:
+    return [item for _, item in reachable(root) if isinstance(item, torch.Tensor)]
+
+
 class _Walker:
     def __init__(self, package: str) -> None:
         self._package = package if package != "torch" else None
 
     def parts(self, name: str, item: Any) -> Iterable[Named]:
-        if isinstance(item, torch.Tensor | ModuleType | Logger):
+        if isinstance(item, torch.Tensor | ModuleType | Logger) or _is_machinery(item):
             return ()
         if isinstance(item, FunctionType):
             return self._of_function(item)
         if isinstance(item, MethodType):
-            return [("self", item.__self__), (name, item.__func__)]
+            return parts_of(item)
         if isinstance(item, staticmethod | classmethod):
             return [(name, item.__func__)]
         if isinstance(item, property):
@@ -60,15 +65,11 @@ class _Walker:
         return [*_items(name, item), *_attributes(item), (name, type(item))]
 
     def _of_function(self, function: FunctionType) -> Iterator[Named]:
-        code = function.__code__
-        held = [*vars(function).items(), *(function.__kwdefaults__ or {}).items()]
-        held += zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            held += [(name, content) for content in gc.get_referents(cell)]
+        held = [*vars(function).items(), *parts_of(function)]
         yield from held
         if not self._is_users(function):
             return
-        names = _names_in(code)
+        names = _names_in(function.__code__)
         namespaces = [function.__globals__, *(vars(each) for _, each in held if self._is_users_module(each))]
         for namespace in namespaces:
             for name in filter(namespace.__contains__, names):
@@ -80,9 +81,7 @@ class _Walker:
         return isinstance(item, ModuleType) and self._is_users_name(item.__name__)
 
     def _is_users(self, item: FunctionType | type) -> bool:
-        # A decorator's wrapper takes the `__module__` of what it wraps, and keeps its own globals.
-        name = item.__globals__.get("__name__") if isinstance(item, FunctionType) else item.__module__
-        return self._is_users_name(str(name))
+        return self._is_users_name(_module_of(item))
 
     def _is_users_name(self, module: str) -> bool:
         package = module.partition(".")[0]
@@ -90,6 +89,19 @@ class _Walker:
             return False
         file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
         return package == self._package or not is_installed(file or "")
+
+
+def _module_of(item: object) -> str:
+    # A decorator's wrapper takes the `__module__` of what it wraps, and keeps its own globals.
+    kind = item if isinstance(item, type) else type(item)
+    return str(item.__globals__.get("__name__") if isinstance(item, FunctionType) else kind.__module__)
+
+
+def _is_machinery(item: object) -> bool:
+    """Our transforms leave hooks on a model, which lead to every other case."""
+    module = _module_of(item)
+    is_ours = module.startswith("runner.") and not module.startswith("runner.workloads.")
+    return is_ours and not isinstance(item, torch.nn.Module)
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -107,13 +119,13 @@ def _items(name: str, item: object) -> list[Named]:
 
 def _attributes(item: object) -> Iterator[Named]:
     if isinstance(item, torch.nn.Module):
-        yield from (*item._modules.items(), *item._parameters.items(), *item._buffers.items())
+        module = torch.nn.Module
+        yield from module.named_children(item)
+        yield from (*module.named_parameters(item, recurse=False), *module.named_buffers(item, recurse=False))
         yield from ((name, value) for name, value in vars(item).items() if name not in MODULE_INTERNALS)
         return
-    if isinstance(item, partial):
-        yield from (("function", item.func), ("argument", item.args), *item.keywords.items())
-    if type(item).__dictoffset__:
-        yield from vars(item).items()
+    yield from parts_of(item)
+    yield from vars(item).items() if isinstance(item, partial) else ()
     for base in type(item).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(slot, MemberDescriptorType) and hasattr(item, name):

@@ -7,17 +7,14 @@ from time import perf_counter
 
 import torch
 
-from runner.devices.base import Device, Kernel
+from runner.devices.base import Device
 from runner.errors import RunError
-from runner.timing.sampling import Take
+from runner.profiles.events import Kernel
+from runner.profiles.recording import record_kernels
+from runner.timing.sampling import Agree, Take
 
 Step = Callable[[], object]
 
-HOST_EQUIVALENTS = {
-    "kernel": "wall time of a call after a cache flush: a CPU runs its kernels inside the call",
-    "wrapper": "wall time of a call: a CPU launches nothing, and returns when the work is done",
-}
-ONE_REPLAY = "wall time of one replay, its launch included: the step writes to its inputs, which are restored between"
 ROW_ELEMENTS = 4096
 PROFILER_ATTEMPTS = 4
 GRAPH_SAMPLE_SECONDS = 1e-3
@@ -56,6 +53,8 @@ def wrapper_timer(device: Device, steps: Sequence[Step]) -> Take:
 
 def restoring(timer: Callable[[Sequence[Step]], Take], steps: Sequence[Step], restores: Sequence[Step]) -> Take:
     """Each restore is timed as a step of its own, before the step that it serves, and its time is thrown away."""
+    if not restores:
+        return timer(steps)
     take = timer([call for pair in zip(restores, steps, strict=True) for call in pair])
     return lambda count: take(count)[1::2]
 
@@ -84,6 +83,16 @@ def _repeat(step: Step, times: int) -> None:
         step()
 
 
+def keep_busy(device: Device, step: Step, seconds: float, agree: Agree = bool) -> int:
+    """Gives the number of calls."""
+    until, calls = perf_counter() + seconds, 0
+    while not agree(perf_counter() >= until):
+        step()
+        calls += 1
+    device.synchronize()
+    return calls
+
+
 class Flush:
     """Empties the last-level cache by reading twice its size.
 
@@ -103,7 +112,7 @@ class Flush:
     def kernel_names(self) -> list[str]:
         self.run()
         for _ in range(PROFILER_ATTEMPTS):
-            if kernels := self._device.record_kernels(self.run):
+            if kernels := record_kernels(self._device, self.run):
                 return [kernel.name for kernel in kernels]
         raise RunError("The profiler gives no kernel records on this device. Use benchmark.mode=graph or operator.")
 
@@ -127,7 +136,7 @@ class KernelTimers:
         for attempt in range(PROFILER_ATTEMPTS):
             flush = self._flushes[attempt % 2]
             marker = flush.kernel_names
-            kernels = self._device.record_kernels(partial(_between, flush.run, [*steps] * count))
+            kernels = record_kernels(self._device, partial(_between, flush.run, [*steps] * count))
             seconds = seconds_between(marker, kernels)
             if len(seconds) == count * len(steps):
                 return [seconds[position :: len(steps)] for position in range(len(steps))]

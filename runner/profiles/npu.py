@@ -4,26 +4,26 @@ import csv
 import json
 import logging
 import multiprocessing
-import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable
 from decimal import Decimal
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from runner.devices.base import Kernel
+from runner.profiles.events import NO_LAUNCHER, HostEvent, Kernel, Launcher, launchers, nest
+from runner.profiles.kinds import Words, kind_by
 from runner.scratch import scratch_folder
 
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 KERNELS, TRACE = "kernel_details.csv", "trace_view.json"
-# In this order, since a fused kernel such as AllGatherMatmul does a product's work.
-KERNEL_WORDS = {
-    "attention": re.compile("^(?!triton_(poi|red|per|unk)).*attention"),
-    "matmul": re.compile("^(?!triton_(poi|red|per|unk)).*(matmul|gemm|conv[23]d|catlass)|^triton_tem"),
-    "communication": re.compile("^hcom|^hccl"),
-}
+# A fused kernel such as AllGatherMatmul does a matmul's work.
+WORDS: Words = (
+    ("attention", "attention"),
+    ("matmul", "matmul|gemm|conv[23]d|catlass|^triton_tem"),
+    ("communication", "^hcom|^hccl"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -67,14 +67,15 @@ def read_kernels(output: Path, *, name_operators: bool) -> list[Kernel]:
     with (output / KERNELS).open(newline="") as file:
         # A task that never ran has N/A for its times.
         rows = [row for row in csv.DictReader(file) if row["Start Time(us)"][:1].isdigit()]
-    launchers = _launchers(json.loads((output / TRACE).read_text())) if name_operators else {}
+    by_start = _launchers(json.loads((output / TRACE).read_text())) if name_operators else {}
     starts = [_nanoseconds(row["Start Time(us)"]) for row in rows]
     origin = min(starts, default=0)
     kernels = []
     for start, row in zip(starts, rows, strict=True):
         name, seconds = row["Name"], _nanoseconds(row["Duration(us)"]) / 1e9
-        operator, call = launchers.get(start, (None, None))
-        kernels.append(Kernel(name, (start - origin) / 1e9, seconds, operator, call, _kind(name)))
+        # In aclnnMatmul_CastAiCore_Cast the last part is the kernel; the first is the call that launched it.
+        kind = kind_by(WORDS, name.rpartition("_")[2] if name.startswith("aclnn") else name)
+        kernels.append(Kernel(name, (start - origin) / 1e9, seconds, *by_start.get(start, NO_LAUNCHER), kind))
     return sorted(kernels, key=lambda kernel: kernel.start)
 
 
@@ -83,30 +84,15 @@ def _nanoseconds(microseconds: object) -> int:
     return int(Decimal(str(microseconds).strip()) * 1000)
 
 
-@cache
-def _kind(name: str) -> str | None:
-    # In aclnnMatmul_CastAiCore_Cast the last part is the kernel; the first is the call that launched it.
-    own_name = name.rpartition("_")[2] if name.startswith("aclnn") else name
-    return next((kind for kind, words in KERNEL_WORDS.items() if words.search(own_name.lower())), None)
-
-
-def _launchers(events: list[dict[str, Any]]) -> dict[int, tuple[str, int]]:
-    """By a kernel's start, the innermost torch operator that launched it and a number for that call.
-
-    A `torch_to_npu` flow leaves from the start of the launching host event, and its id is the kernel's start.
-    """
+def _launchers(events: list[dict[str, Any]]) -> dict[int, Launcher]:
+    """A `torch_to_npu` flow leaves from the start of the launching host event, and its id is the kernel's start."""
     operators = [event for event in events if event.get("cat") == "cpu_op" and event["name"].count("::") == 1]
     flows = [event for event in events if event.get("name") == "torch_to_npu" and event["ph"] == "s"]
-    # The sort is stable, so an operator comes before a flow that leaves from its very start.
-    in_order = sorted([*operators, *flows], key=lambda event: (event["tid"], _nanoseconds(event["ts"])))
-    launchers: dict[int, tuple[str, int]] = {}
-    open_calls: list[tuple[tuple[int, int], str, int]] = []
-    for call, event in enumerate(in_order):
-        now = _nanoseconds(event["ts"])
-        while open_calls and open_calls[-1][0] < (event["tid"], now):
-            open_calls.pop()
-        if event["ph"] == "X":
-            open_calls.append(((event["tid"], now + _nanoseconds(event["dur"])), event["name"], call))
-        elif open_calls:
-            launchers[event["id"]] = open_calls[-1][1:]
-    return launchers
+    threads: dict[object, list[HostEvent]] = defaultdict(list)
+    for number, event in enumerate([*operators, *flows]):
+        start = _nanoseconds(event["ts"])
+        end, own_id = (start, event["id"]) if event["ph"] == "s" else (start + _nanoseconds(event["dur"]), number)
+        threads[event["tid"]].append(HostEvent(event["name"], start, end, own_id))
+    roots = (root for thread in threads.values() for root in nest(thread))
+    # torch_npu has kernels for operators that only call others elsewhere, such as aten::matmul.
+    return dict(launchers(roots, lambda name: "::" in name, innermost=True))

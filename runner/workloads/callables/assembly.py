@@ -10,11 +10,12 @@ from torch import nn
 
 from runner.devices.dtypes import TORCH_NAMES, DType, short_name
 from runner.tensors import tensors_in
-from runner.workloads.holder import Held, Holder
+from runner.torch_private.tensors import can_redirect_calls
+from runner.workloads.callables.holder import Held, Holder
+from runner.workloads.callables.own_step import OwnStep, call_model
+from runner.workloads.callables.rewind import Rewind
+from runner.workloads.callables.trial import Trial
 from runner.workloads.instance import Instance
-from runner.workloads.own_step import OwnStep, call_model
-from runner.workloads.rewind import Rewind
-from runner.workloads.trial import Trial
 
 
 def assemble(function: Callable[..., Any], inputs: Any, held: Held, device: str, kind: str, trial: Trial) -> Instance:
@@ -28,6 +29,7 @@ def assemble(function: Callable[..., Any], inputs: Any, held: Held, device: str,
     if trial.own_step:
         # The compiler stops at `backward()`, but takes `torch.func.grad` only as a whole.
         calls_models = trial.calls_backward and bool(held.models) and not isinstance(function, nn.Module)
+        calls_models = calls_models and can_redirect_calls()
         module = Holder(call_model, held) if calls_models else _as_module(function, held)
         eager = function if calls_models else None
         given |= {"optimizers": held.optimizers, "scalers": held.scalers}

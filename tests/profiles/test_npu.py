@@ -1,15 +1,10 @@
-"""The readers of the NPU profiler's files and of npu-smi. tests/ascend/ has the files from torch_npu's own parser."""
+"""The reader of the NPU profiler's files. tests/ascend/ has the files from torch_npu's own parser."""
 
 import json
-import os
-import sys
 
 import pytest
 
-from runner.config.composer import Composer
-from runner.devices import npu_smi
-from runner.devices.npu import Npu
-from runner.profiles.npu_profiler import read_kernels
+from runner.profiles.npu import read_kernels
 
 HEADERS = {
     "2.13": "Device_id,Name,Type,Accelerator Core,Start Time(us),Duration(us),Wait Time(us),Block Num",
@@ -22,18 +17,6 @@ ROWS = """
 0,triton_poi_fused_matmul_0,triton_poi_fused_matmul_0,AI_VECTOR_CORE,1798797482306200.000\t,1,0,40
 0,hcom_allReduce__503_0_1,hcom_allReduce_,COMMUNICATION,1798797482306300.000\t,70,0,0
 0,aclnnAdd_AddAiCore_Add,Add,AI_VECTOR_CORE,N/A,N/A,N/A,0
-"""
-NPU_SMI = """#!/bin/sh
-case "$*" in
-"info -m") echo "
-    NPU ID    Chip ID    Chip Logic ID    Chip Name
-    7         0          14               Ascend910
-    7         1          15               Ascend910
-    7         2          -                Mcu" ;;
-"info -t common -i 7") for rated in 1500 1650; do echo "
-    Aicore Freq(MHZ)       : $rated
-    Aicore curFreq(MHZ)    : 800"; done ;;
-esac
 """
 
 
@@ -72,25 +55,3 @@ def test_kernels_keep_their_nanoseconds_and_find_their_operators(header, tmp_pat
 
 def test_a_profile_that_failed_has_no_kernels(tmp_path):
     assert read_kernels(tmp_path, name_operators=True) == []
-
-
-def test_without_torch_npu_there_is_no_npu(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch_npu", None)
-    assert Npu.count() == 0
-
-
-def test_the_rated_clock_is_that_of_the_right_die(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.defpath}")
-    (tmp_path / "npu-smi").write_text(NPU_SMI)
-    (tmp_path / "npu-smi").chmod(0o755)
-    assert [npu_smi.rated_clock(chip) for chip in (14, 15, 0)] == [1500e6, 1650e6, None]
-    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
-    assert npu_smi.rated_clock(14) is None
-
-
-def test_a_reported_clock_moves_only_the_peaks_that_follow_from_the_clock():
-    (listed,) = (soc for soc in Composer().presets if soc.name == "910B4")
-    assert npu_smi.at_clock(listed, 1500e6) == npu_smi.at_clock(listed, None) == listed
-    faster = npu_smi.at_clock(listed, 1650e6)
-    assert (faster.peak["bf16"].value, faster.peak["fp32"]) == (20 * 1650e6 * 8192, listed.peak["fp32"])
-    assert "1650 MHz" in faster.peak["bf16"].source

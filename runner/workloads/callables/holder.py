@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.workloads.reach import reachable
+from runner.reach import reachable
+from runner.torch_private.tensors import add_weight
 
 # Their tensors are neither weights nor inputs.
 TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -65,8 +66,7 @@ class Holder(nn.Module):
         for name, model in held.models:
             self.add_module(self._free_name(name), model)
         for name, weight in held.weights:
-            # `register_parameter` takes no plain tensor, and the function must keep the very one that it has.
-            self._parameters[self._free_name(name)] = weight  # type: ignore[assignment]
+            add_weight(self, self._free_name(name), weight)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)  # type: ignore[operator]

@@ -1,15 +1,9 @@
 """Inputs are restored off the clock."""
 
-import time
-from functools import partial
-
 import pytest
 import torch
 
-from runner.devices.base import Kernel
-from runner.devices.cpu import Cpu
 from runner.stages.workload.operators import Operator
-from runner.timing.timers import KernelTimers, operator_timer, restoring
 from runner.workloads.saved_inputs import SavedInputs
 from tests.sample_code import QUICK
 
@@ -18,7 +12,7 @@ SEEN = []
 
 def doubled_in_place(x):
     SEEN.extend([] if x.is_meta else [float(x.sum())])
-    return x.mul_(2)
+    return x.data.mul_(2)  # as a kernel would, with no change of version
 
 
 doubling = Operator("doubling", doubled_in_place, shapes=[(4, 4)], candidate=doubled_in_place)
@@ -31,39 +25,15 @@ def test_an_operator_that_works_in_place_always_gets_the_same_inputs(run_here):
     assert len(SEEN) > 10 and len(set(SEEN)) == 1
 
 
-def test_a_restore_is_no_part_of_a_wall_time():
-    (samples,) = restoring(partial(operator_timer, Cpu()), [list], [partial(time.sleep, 0.05)])(3)
-    assert len(samples) == 3 and min(samples) < 0.05
-
-
-def test_a_restore_is_no_part_of_a_kernel_time():
-    launched = []
-
-    class Recording(Cpu):
-        is_accelerator = True
-        cache_bytes = 1
-
-        def synchronize(self):
-            launched.append(Kernel("flush", 0, 1))
-
-        def record_kernels(self, work, trace=None):
-            launched.clear()
-            work()
-            return list(launched)
-
-    def launch(seconds):
-        return lambda: launched.append(Kernel("work", 0, seconds))
-
-    take = restoring(KernelTimers(Recording()), [launch(2), launch(3)], [launch(100), list])
-    assert take(2) == [[2, 2], [3, 3]]
-
-
 @pytest.mark.parametrize(
     "tensor",
     [
         torch.full((3,), torch.nan),
         torch.ones(1).expand(4),
         torch.tensor(1.0),
+        torch.ones(2, dtype=torch.bool),
+        torch.ones(2, dtype=torch.bfloat16),
+        torch.ones(2, dtype=torch.complex128).conj(),
         torch.ones(2, 3).T,
         torch.eye(2).to_sparse(),
     ],
@@ -75,3 +45,23 @@ def test_only_what_was_written_is_kept(tensor):
     saved.keep_written()
     saved.restore()
     assert len(saved.copies()) == 1 and written.tolist() == [1] * 4
+
+
+def test_with_originals_at_hand_only_a_written_input_is_copied():
+    tensors, originals = [torch.ones(4), torch.ones(4)], [torch.ones(4), torch.ones(4)]
+    saved = SavedInputs(tensors, originals)
+    assert [copy.data_ptr() for copy in saved.copies()] == [original.data_ptr() for original in originals]
+    tensors[1].numpy()[0] = 7
+    saved.keep_written()
+    originals[1].zero_()
+    saved.restore()
+    assert len(saved.copies()) == 1 and tensors[1].tolist() == [1] * 4
+
+
+def test_an_input_that_both_builds_share_is_no_original_of_itself():
+    shared = torch.ones(4)
+    saved = SavedInputs([shared.detach()], [shared.detach()])
+    shared.mul_(2)
+    saved.keep_written()
+    saved.restore()
+    assert shared.tolist() == [1] * 4

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.devices.dtypes import TORCH_NAMES, short_name
 from runner.flops.counter import count
 from runner.tensors import storages_of, tensors_in
+from runner.torch_private import dispatch
+from runner.torch_private import tensors as private
 from runner.undo import UndoLog
 from runner.workloads.instance import named_loss, named_loss_or_sum, sum_of_floating_outputs
 
@@ -58,23 +58,20 @@ class _Call:
         self.outputs: Any = None
         self.backwards: list[bool] = []
         """For each backward pass, whether it adds to `.grad`."""
-        run_engine, enter_autocast = torch.autograd._engine_run_backward, torch.autocast.__enter__
-        autocasts: list[torch.dtype] = []
-
-        def note_backward(*args: Any, **kwargs: Any) -> Any:
-            self.backwards.append(bool(kwargs.get("accumulate_grad")))
-            return run_engine(*args, **kwargs)
+        enter_autocast, autocasts = torch.autocast.__enter__, []
 
         def note_autocast(context: Any) -> Any:
-            autocasts.extend([context.fast_dtype] if context._enabled else [])
-            return enter_autocast(context)
+            entered = enter_autocast(context)
+            if torch.is_autocast_enabled(context.device):
+                autocasts.append(torch.get_autocast_dtype(context.device))
+            return entered
 
         def call() -> Any:
             self.outputs = step()
             return self.outputs
 
         with UndoLog() as undo, torch.set_grad_enabled(with_gradients):
-            undo.set_attribute(torch.autograd, "_engine_run_backward", note_backward)
+            private.watch_backward(self.backwards.append, undo)
             undo.set_attribute(torch.autocast, "__enter__", note_autocast)
             shares = count(call).hardware_by_dtype or {}
         most = max(shares.items(), key=itemgetter(1), default=(None, 0))[0]
@@ -116,28 +113,25 @@ def _leaves_behind(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 
 def _updates(step: Callable[[], Any], weights: Sequence[torch.Tensor]) -> bool:
-    before = storages_of(weights)
-    with torch.compiler.set_stance("force_eager"), torch.enable_grad(), _Writes() as writes:
+    """By the operators that run, which show an update on meta too, and one through `.data`."""
+    before, updates, update_loss_scale = storages_of(weights), [], private.update_loss_scale
+
+    class Writes(dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            # A GradScaler skips its first updates.
+            updates.append(op is update_loss_scale or not before.isdisjoint(_written_by(op, args, kwargs)))
+            return op(*args, **kwargs)
+
+    with torch.compiler.set_stance("force_eager"), torch.enable_grad(), Writes():
         step()
-    return writes.scales_its_loss or not before.isdisjoint(writes.storages) or before != storages_of(weights)
+    return any(updates) or before != storages_of(weights)
 
 
-class _Writes(TorchDispatchMode):
-    """Sees an update on meta too, and one through `.data`."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.storages: WeakSet[torch.UntypedStorage] = WeakSet()
-        self.scales_its_loss = False
-        """A GradScaler skips its first updates."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self.scales_its_loss |= op is torch.ops.aten._amp_update_scale_.default
-        for position, argument in enumerate(op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()):
-            if argument.alias_info and argument.alias_info.is_write:
-                written = args[position] if position < len(args) else kwargs.get(argument.name)
-                self.storages.update(storages_of(tensors_in(written)))
-        return op(*args, **kwargs)
+def _written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[torch.UntypedStorage]:
+    arguments = schema.arguments if (schema := dispatch.schema_of(op)) else []
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    return storages_of(tensors_in(written))

@@ -1,0 +1,1 @@
+"""A user's own module or function, and what it holds."""

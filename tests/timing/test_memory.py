@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from runner.devices.detect import find_kind
+from runner.timing.memory import peak_memory
+
+MEBIBYTE = 2**20
+pytestmark = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+
+
+def mebibytes(count, kind):
+    return torch.empty(count * MEBIBYTE, dtype=torch.uint8, device=kind)
+
+
+def test_what_a_plain_callable_holds_and_takes_is_counted_to_the_byte(kind):
+    held, _unrelated = mebibytes(2, kind), mebibytes(16, kind)
+
+    def step():
+        torch.cat([held] * 2)
+        torch.cat([held] * 3)
+
+    assert [peak_memory(find_kind(kind)(), step) for _ in range(3)] == [(2 + 6) * MEBIBYTE] * 3
+
+
+@pytest.mark.parametrize(("before", "after", "expected"), [(2, 6, 8 + 2), (2, 14, 14)])
+def test_an_older_tensor_counts_until_it_is_freed(kind, before, after, expected):
+    state = [mebibytes(8, kind)]
+
+    def step():
+        mebibytes(before, kind)
+        state.clear()
+        mebibytes(after, kind)
+
+    assert peak_memory(find_kind(kind)(), step) == expected * MEBIBYTE
+
+
+def test_gradients_and_optimizer_state_are_held(kind):
+    weight = torch.zeros(MEBIBYTE, device=kind, requires_grad=True)
+    weight.grad, optimizer = torch.zeros_like(weight), torch.optim.SGD([weight], momentum=0.9, foreach=False)
+    optimizer.step()
+    assert peak_memory(find_kind(kind)(), optimizer.step) == pytest.approx(3 * 4 * MEBIBYTE, abs=1024)
+
+
+def test_compiled_code_is_counted_too(kind):
+    x, compiled = torch.ones(MEBIBYTE, device=kind), torch.compile(lambda x: x.sin().cos() * 2, dynamic=False)
+    compiled(x)
+    assert peak_memory(find_kind(kind)(), lambda: compiled(x)) == pytest.approx(2 * 4 * MEBIBYTE, abs=1024)
