@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.errors import InputError
 from runner.torch_private import autograd
-from runner.workloads.holder import Holder
+from runner.workloads.callables.holder import Holder
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 LISTS = (*CONTAINERS, nn.Sequential)
