@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from runner.torch_private import dispatch
-from runner.torch_private import tensors as private
+from runner.torch_private.tensors import sparse_parts
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
@@ -21,7 +21,7 @@ def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             if isinstance(part := getattr(tensor, name), torch.Tensor):
                 yield from plain_parts(part)
     elif tensor.is_sparse:
-        yield from (private.sparse_indices(tensor), private.sparse_values(tensor))
+        yield from sparse_parts(tensor)
     elif tensor.is_mkldnn:
         yield tensor.to_dense()
     elif tensor.is_nested or tensor.layout != torch.strided:

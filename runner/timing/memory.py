@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -37,9 +38,12 @@ def peak_memory(device: Device, step: Step, holder: object = None, others: int |
 
 
 def _held(holder: object, kind: str) -> list[torch.UntypedStorage]:
-    tensors = tensors_reached(holder)
-    grads = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    return [storage for storage in storages_of([*tensors, *grads]) if storage.device.type == kind]
+    storages: set[torch.UntypedStorage] = set()
+    for tensor in tensors_reached(holder):
+        # One that a module kept from inside `torch.func` has no storage, and a lazy weight no gradient.
+        with suppress(RuntimeError, ValueError):
+            storages |= storages_of([tensor] if not tensor.is_leaf or tensor.grad is None else [tensor, tensor.grad])
+    return [storage for storage in storages if storage.device.type == kind]
 
 
 def _on_host(step: Step, holder: object) -> int:

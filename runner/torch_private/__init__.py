@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from runner.errors import RunError
 
 UNAVAILABLE: dict[str, str] = {}
 """The features that were left out, and why. A run's result lists them."""
+SIGNS_OF_CHANGE = (AttributeError, LookupError, TypeError)
+"""What a private function or object raises once torch has changed its signature or its fields."""
+
+Parameters = ParamSpec("Parameters")
+Value = TypeVar("Value")
 
 
 class MissingNameError(RunError):
@@ -45,9 +51,36 @@ def optional(feature: str) -> Iterator[None]:
 
 
 @contextmanager
-def attributes_required() -> Iterator[None]:
-    """For a block or function that reads private attributes of torch's objects."""
+def needed_for(feature: str) -> Iterator[None]:
+    """For what the user asked for by name, and must not go without: the error goes on."""
+    try:
+        yield
+    except MissingNameError as error:
+        UNAVAILABLE[feature] = str(error)
+        raise
+
+
+@contextmanager
+def may_change() -> Iterator[None]:
+    """For a block or function that uses torch's private objects. One that has changed counts as missing."""
     try:
         yield
     except AttributeError as error:
         raise MissingNameError(f"this torch has no {type(error.obj).__name__}.{error.name}") from error
+    except SIGNS_OF_CHANGE as error:
+        raise MissingNameError(f"this torch has changed a private name: {error}") from error
+
+
+def serves(feature: str, otherwise: Any = None) -> Callable[[Callable[Parameters, Value]], Callable[Parameters, Value]]:
+    """For such a function that its callers can do without. It then gives `otherwise`."""
+
+    def decorate(function: Callable[Parameters, Value]) -> Callable[Parameters, Value]:
+        @wraps(function)
+        def or_else(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+            with optional(feature), may_change():
+                return function(*args, **kwargs)
+            return otherwise
+
+        return or_else
+
+    return decorate

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from runner.torch_private import attributes_required, dispatch, find, on_first_use, optional
+from runner.torch_private import dispatch, find, may_change, on_first_use, serves
 
 PATHS = {
     "fp32_precision": "torch._C:_get_fp32_precision_getter",
@@ -39,7 +39,7 @@ def defines(value: Any, op: str) -> bool:
     """Whether this object is the definition of the operator."""
     import torch
 
-    with attributes_required():
+    with may_change():
         return (
             (type(value) is torch.library.CustomOpDef and value._qualname == op)
             or (type(value) is dispatch.OpOverload and value.name() == op)
@@ -52,13 +52,11 @@ class CompileCounts(NamedTuple):
     limits_hit: int = 0
 
 
+@serves("the check for compiling during timing", otherwise=CompileCounts())
 def compile_counts() -> CompileCounts:
     """They only grow. Code that has not imported Dynamo has compiled nothing."""
-    if "torch._dynamo" in sys.modules:
-        with optional("the check for compiling during timing"):
-            counters = find(PATHS["dynamo_counters"])
-            groups = ("frames", "stats", "aot_autograd", "unimplemented")
-            frames, stats, autograd, breaks = (counters.get(group, Counter()) for group in groups)
-            limits = sum(count for message, count in breaks.items() if LIMIT_HIT.search(message))
-            return CompileCounts(frames["total"] + stats["unique_graphs"] + autograd["total"], limits)
-    return CompileCounts()
+    counters = find(PATHS["dynamo_counters"]) if "torch._dynamo" in sys.modules else {}
+    groups = ("frames", "stats", "aot_autograd", "unimplemented")
+    frames, stats, autograd, breaks = (counters.get(group, Counter()) for group in groups)
+    limits = sum(count for message, count in breaks.items() if LIMIT_HIT.search(message))
+    return CompileCounts(frames["total"] + stats["unique_graphs"] + autograd["total"], limits)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from runner.torch_private import attributes_required, dispatch, find
+from runner.torch_private import dispatch, find, may_change
 
 Event = TypeVar("Event")
 
@@ -25,11 +25,11 @@ def record(work: Callable[[], object], trace: Path | None = None, **options: Any
         work()
     if trace is not None:
         profile.export_chrome_trace(str(trace))
-    with attributes_required():
+    with may_change():
         return profile.kineto_results
 
 
-@attributes_required()
+@may_change()
 def host_events(results: Any, make: Callable[[str, int, int, int, list[Event]], Event]) -> list[Event]:
     """The roots. Each is made from its name, start and end in nanoseconds, id and children."""
     wanted = find(PATHS["OPERATOR"])
@@ -44,7 +44,7 @@ def host_events(results: Any, make: Callable[[str, int, int, int, list[Event]], 
     return converted(find(PATHS["event_tree"])(results))
 
 
-@attributes_required()
+@may_change()
 def device_events(results: Any) -> list[tuple[str, int, int, int]]:
     """The name, the start and duration in nanoseconds, and the id of the host event that launched it."""
     origin = results.trace_start_ns()
@@ -55,7 +55,7 @@ def device_events(results: Any) -> list[tuple[str, int, int, int]]:
     ]
 
 
-@attributes_required()
+@may_change()
 def host_allocations(results: Any) -> list[tuple[int, int, int]]:
     """The time as `time.time_ns` gives it, the address, and the bytes, which are negative for a free."""
     wanted = find(PATHS["ALLOCATION"])

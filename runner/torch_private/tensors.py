@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner.torch_private import attributes_required, find, on_first_use, optional
+from runner.torch_private import find, may_change, needed_for, on_first_use, optional, serves
 from runner.undo import UndoLog
 
 PATHS = {
@@ -21,24 +21,28 @@ PATHS = {
 __getattr__ = on_first_use(globals(), PATHS)
 
 
-def version_of(tensor: torch.Tensor) -> int:
+@serves("noticing a write that leaves an input's values as they were")
+def version_of(tensor: torch.Tensor) -> int | None:
     """It grows with each write that torch sees."""
-    with optional("noticing a write that leaves an input's values as they were"):
-        return 0 if tensor.is_inference() else int(find(PATHS["version"]).__get__(tensor))
-    return 0
+    return None if tensor.is_inference() else int(find(PATHS["version"]).__get__(tensor))
 
 
-@attributes_required()
+@needed_for("sparse tensors")
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The public methods refuse a tensor that is not coalesced."""
+    return find(PATHS["sparse_indices"])(tensor), find(PATHS["sparse_values"])(tensor)
+
+
+@may_change()
 def add_weight(module: torch.nn.Module, name: str, weight: Any) -> None:
     """`register_parameter` takes no plain tensor."""
     module._parameters[name] = weight
 
 
+@serves("compiling the models that a whole training step calls", otherwise=False)
 def can_redirect_calls() -> bool:
-    with optional("compiling the models that a whole training step calls"):
-        find(PATHS["compiled_call"])
-        return True
-    return False
+    find(PATHS["compiled_call"])
+    return True
 
 
 def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -49,10 +53,16 @@ def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> 
 
 def watch_backward(note: Callable[[bool], None], undo: UndoLog) -> None:
     """`note` learns of each backward pass, and whether it adds to `.grad`."""
-    run_backward = find(PATHS["run_backward"])
 
-    def watched(*args: Any, accumulate_grad: bool, **kwargs: Any) -> Any:
-        note(accumulate_grad)
-        return run_backward(*args, accumulate_grad=accumulate_grad, **kwargs)
+    def watch(name: str, function: Callable[..., Any]) -> None:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            note(kwargs.get("accumulate_grad", name == "backward"))
+            return function(*args, **kwargs)
 
-    undo.set_attribute(torch.autograd, "_engine_run_backward", watched)
+        undo.set_attribute(torch.autograd, name, watched)
+
+    with optional("noticing a backward pass whose function was imported by name"):
+        watch("_engine_run_backward", find(PATHS["run_backward"]))
+        return
+    watch("backward", torch.autograd.backward)
+    watch("grad", torch.autograd.grad)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from runner.errors import RunError
-from runner.torch_private import tensors
+from runner.torch_private import needed_for, tensors
 
 FIRST_LOSS_SCALE = 2.0**10
 LEAST_LOSS_SCALE = 2.0**-14
@@ -46,7 +46,8 @@ class ScaledTraining:
                 master.grad = weight.grad.to(master.dtype)
                 grads.append(master.grad)
                 copied += [(weight, master)] if master is not weight else []
-        tensors.foreach_mul_(grads, 1 / self.scale)
+        with needed_for("training in fp16"):
+            tensors.foreach_mul_(grads, 1 / self.scale)
         norm = torch.nn.utils.get_total_norm(grads)
         # A captured graph cannot ask the host. It keeps the scale that the calls before it have found.
         is_finite = self.optimizer.param_groups[0]["capturable"] or bool(norm.isfinite())

@@ -45,3 +45,9 @@ def test_compiled_code_is_counted_too(kind):
     x, compiled = torch.ones(MEBIBYTE, device=kind), torch.compile(lambda x: x.sin().cos() * 2, dynamic=False)
     compiled(x)
     assert peak_memory(find_kind(kind)(), lambda: compiled(x)) == pytest.approx(2 * 4 * MEBIBYTE, abs=1024)
+
+
+def test_tensors_with_no_memory_of_their_own_are_passed_over(kind):
+    held = [mebibytes(1, kind), torch.nn.LazyLinear(4), torch.empty(MEBIBYTE, device="meta")]
+    torch.vmap(lambda row: held.append(row) or row)(held[0][:4])
+    assert peak_memory(find_kind(kind)(), lambda: held) == MEBIBYTE

@@ -12,7 +12,7 @@ import torch
 from runner.devices.precision import matmul_precision, precision_switches, set_matmul_precision
 from runner.errors import ImpossibleError, InputError, RunError
 from runner.tensors import bytes_of, tensors_in
-from runner.torch_private import UNAVAILABLE, MissingNameError
+from runner.torch_private import MissingNameError, needed_for
 from runner.undo import UndoLog
 from runner.workloads.blocks import checkpoint_blocks
 from runner.workloads.callables.assembly import assemble, dtype_as_run
@@ -148,12 +148,10 @@ class CallableRecipe(Recipe):
             return function(*instance.args, **instance.kwargs)
 
         try:
-            with self._following_precision(instance.device):
+            with needed_for("the trial call of a function"), self._following_precision(instance.device):
                 return try_step(step, instance.leaves, with_gradients=instance.needs_gradients)
-        except MissingNameError as error:
-            # A guess would give the step a wrong loss or label.
-            UNAVAILABLE["workload=callable"] = str(error)
-            raise InputError(f"A function's step cannot be examined, since {error}. Use another torch.") from error
+        except MissingNameError:
+            raise  # A guess would give the step a wrong loss or label.
         except Exception:
             log.info("The trial call of %s on %s failed", self.name, instance.device, exc_info=True)
             return None

@@ -11,7 +11,7 @@ from runner.stages.workload.operators import OperatorWorkload
 from runner.workloads.operators.catalogue import BUILT_IN
 from runner.workloads.operators.declaration import FAMILIES
 
-KERNELS = "tests.stages.operators.kernels"
+KERNELS = "tests.stages.workload.operators.kernels"
 SHAPE_FILE = """
 small: &small
   shapes: [[3, 5]]
