@@ -47,9 +47,7 @@ def export(tmp_path, *overrides):
 
 
 def test_a_callables_shapes(tmp_path):
-    assert export(
-        tmp_path, "workload=callable", "workload.target=tests.stages.workload.operators.test_verb:small_network"
-    ) == {
+    assert export(tmp_path, "workload=callable", f"workload.target={__name__}:small_network") == {
         "conv2d": [[5, 3, 8, 8, 8, 3, 3, 2, 1, 1]],
         "relu": [[5, 8, 4, 4]],
         "addmm": [[1, 5, 10, 128]],
