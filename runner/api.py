@@ -9,7 +9,7 @@ from runner.devices.lock import lock_folder
 from runner.errors import InputError
 from runner.isolation.ledger import Ledger, claim
 from runner.pipeline.executor import Executor, Job
-from runner.results.store import as_json
+from runner.results.result import Result, result_to_json
 
 
 def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | None = None) -> dict[str, Any]:
@@ -27,12 +27,12 @@ def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | N
     claim(job.folder)
     ledger = Ledger(plan, job.folder, overrides)
 
-    def publish(record: dict[str, Any]) -> None:
-        ledger.update(job.part, as_json(record))
+    def publish(records: list[Result]) -> None:
+        ledger.update(job.part, records)
         ledger.write()
 
     Executor(job, publish).execute()
     result = ledger.close()
-    if result["status"] == "interrupted":
+    if result.status == "interrupted":
         raise KeyboardInterrupt
-    return result
+    return result_to_json(result)

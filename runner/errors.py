@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
 
 MOST_NAMES_LISTED = 30
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc")
@@ -17,7 +18,7 @@ class RunError(Exception):
     """The run cannot go on. The message names the cause and the way out."""
 
     exit_status = 1
-    run_status = "failed"
+    run_status: Literal["failed", "interrupted", "skipped"] = "failed"
 
 
 class InterruptedRunError(RunError):

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from hydra.core.utils import run_job
 from omegaconf import DictConfig
@@ -25,6 +24,7 @@ from runner.pipeline.plan import Plan
 from runner.progress import RunProgress
 from runner.report.html import write_report
 from runner.report.terminal import print_run
+from runner.results.result import Result
 from runner.scratch import keep_for_a_while, scratch_folder
 
 
@@ -65,7 +65,7 @@ def _run_and_show(plan: Plan, folder: Path, overrides: Sequence[str]) -> int:
     return exit_status(result)
 
 
-def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> dict[str, Any]:
+def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> Result:
     result = Supervisor(job, overrides, listener).run()
     try:
         write_report(job.folder)
@@ -78,15 +78,15 @@ def _assist(plan: Plan, overrides: Sequence[str]) -> int:
     """A later rank under torchrun. Rank 0 gets its facts and keeps the run's folder."""
     with scratch_folder() as folder, stop_on_signals():
         result = Supervisor(Job(plan, folder), overrides, RunProgress(1)).run()
-        if result["error"]:
-            print(f"error: {result['error']['message']} Its files are in {keep_for_a_while(folder)}.", file=sys.stderr)
+        if result.error:
+            print(f"error: {result.error.message} Its files are in {keep_for_a_while(folder)}.", file=sys.stderr)
     return exit_status(result)
 
 
-def exit_status(result: dict[str, Any]) -> int:
-    if result["status"] == "interrupted":
+def exit_status(result: Result) -> int:
+    if result.status == "interrupted":
         return InterruptedRunError.exit_status
-    return 0 if result["status"] == "ok" else 2 if result["error"].get("bad_input") else 1
+    return 0 if result.status == "ok" else 2 if result.error and result.error.bad_input else 1
 
 
 def stop_on_signals() -> AbstractContextManager[None]:

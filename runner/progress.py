@@ -1,11 +1,12 @@
 """What the terminal shows while one run is under way: a spinner, or plain lines when it is not a terminal."""
 
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.text import Text
 
 from runner.pipeline import Part
+from runner.results.result import Result
 
 
 class RunProgress:
@@ -27,23 +28,23 @@ class RunProgress:
         if self._console.is_terminal:
             self._spinner.stop()
 
-    def record(self, part: Part, record: dict[str, Any]) -> None:
+    def record(self, part: Part, record: Result) -> None:
         if part.shard or part.rank:
             return
         repeat = f"repeat {part.repeat + 1}/{self._repeats} " if self._repeats > 1 else ""
-        for number, stage in enumerate(record["stages"], 1):
-            state = (part.repeat, stage["name"], stage["status"])
+        for number, stage in enumerate(record.stages, 1):
+            state = (part.repeat, stage.name, stage.status)
             if state in self._shown:
                 continue
-            label = f"{repeat}[{number}/{len(record['stages'])}] {stage['name']}"
-            if stage["status"] == "running":
+            label = f"{repeat}[{number}/{len(record.stages)}] {stage.name}"
+            if stage.status == "running":
                 self._stage = label
                 self.progress("")
                 if not self._console.is_terminal:
                     self._console.print(f"{label} ...")
-            elif stage["seconds"] is not None:
-                style = "dim" if stage["status"] == "ok" else "red"
-                self._console.print(f"{label} {stage['status']}, {stage['seconds']:.1f} s", style=style)
+            elif stage.seconds is not None:
+                style = "dim" if stage.status == "ok" else "red"
+                self._console.print(f"{label} {stage.status}, {stage.seconds:.1f} s", style=style)
             else:
                 continue
             self._shown.add(state)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 Unit = Callable[[float], str]
 UNKNOWN = "-"
+MOST_NAMED = 4
 
 
 def digits(value: float) -> str:
@@ -69,6 +70,11 @@ def signed(unit: Unit) -> Unit:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
 
 
 def as_typed(value: object) -> str:

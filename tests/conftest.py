@@ -61,12 +61,13 @@ def run_here(tmp_path):
     """A whole pipeline in this process, on the CPU unless a device is named. Bad settings raise InputError."""
     from runner import api
     from runner.launch import exit_status
+    from runner.results.result import result_from_json
 
     numbers = itertools.count()
 
     def run(*overrides, config_dir=None):
         folder = tmp_path / f"here{next(numbers)}"
-        return Outcome(folder, exit_status(api.run(["device=cpu", *overrides], folder, config_dir)))
+        return Outcome(folder, exit_status(result_from_json(api.run(["device=cpu", *overrides], folder, config_dir))))
 
     return run
 

@@ -3,20 +3,20 @@
 import re
 
 from runner.analysis.timeline import generated_code
-from runner.results.fields import Json, field
-from runner.results.reader import StoredRun
+from runner.results.files import RunFiles
+from runner.results.result import CaseResult, Result
 
 FORWARD_CALL = re.compile(r"torch\.ops\.aten\._scaled_dot_product_(?!\w*backward)\w+\.default\((.*)\)$", re.M)
 BRACKETED = re.compile(r"\([^()]*\)")
 CONSTANT = re.compile(r"None|True|False|[\d.e-]+|\w+=.*")
 
 
-def has_dense_mask(run: StoredRun, case: Json) -> bool:
+def has_dense_mask(case: CaseResult, result: Result, files: RunFiles) -> bool:
     """Tracing can add a mask that eager code never builds, so the generated code is asked before the count."""
-    calls = [call for program in generated_code(run, case) for call in FORWARD_CALL.findall(program)]
+    calls = [call for program in generated_code(case, result, files) for call in FORWARD_CALL.findall(program)]
     if calls:
         return any(map(_passes_mask, calls))
-    return any("dense mask" in note for note in field(case, "flops", "notes") or [])
+    return bool(case.flops and case.flops.has_dense_mask)
 
 
 def _passes_mask(arguments: str) -> bool:

@@ -38,7 +38,8 @@ def code_difference(pair: Pair) -> CodeDifference | None:
 
 
 def _programs(side: Timed) -> list[str]:
-    return list(dict.fromkeys(INCIDENTAL.sub("", program) for program in generated_code(side.run, side.case)))
+    programs = generated_code(side.case, side.run.record, side.run)
+    return list(dict.fromkeys(INCIDENTAL.sub("", program) for program in programs))
 
 
 def _kernels(programs: list[str]) -> set[str]:

@@ -1,45 +1,77 @@
 """Facts of a result that more than one view of it needs."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-from runner.results.fields import Json, field
+import msgspec
+
+from runner.results.mappings import lookup
+from runner.results.result import CaseResult, Result
 
 
-def applied_settings(result: Json) -> list[Json]:
+@dataclass
+class AppliedSetting:
+    key: str
+    old: Any = None
+    new: Any = None
+    why: str | None = None
+    took_effect: bool | None = None
+    note: str | None = None
+
+
+def applied_settings(result: Result) -> list[AppliedSetting]:
     """From whichever stage lists them: users may rename a stage, or put their own in its place."""
-    lists = (field(stage, "facts", "settings") for stage in result["stages"])
-    settings = (entry for each in lists if isinstance(each, list) for entry in each)
-    return [entry for entry in settings if isinstance(field(entry, "key"), str)]
+    settings = []
+    for stage in result.stages:
+        with suppress(msgspec.ValidationError):
+            settings += msgspec.convert(lookup(stage.facts, "settings") or [], list[AppliedSetting])
+    return settings
 
 
-def graph_breaks(case: Json) -> Counter[str]:
+def graph_breaks(case: CaseResult) -> Counter[str]:
     """By source line."""
     breaks: Counter[str] = Counter()
-    for entry in field(case, "compile", "breaks") or []:
-        breaks[entry.get("where") or "an unknown line"] += entry.get("count") or 1
+    for entry in case.compile.breaks if case.compile else ():
+        breaks[entry.where or "an unknown line"] += entry.count or 1
     return breaks
 
 
-def time_shares(case: Json) -> dict[str, float]:
+def why_not_compiled(case: CaseResult) -> str | None:
+    """An operator's candidate is timed as it is, and that is no fault."""
+    if case.compile and case.compile.compiled is False and case.status == "ok" and not case.candidate:
+        return case.compile.reason or "no reason recorded"
+    return None
+
+
+def time_shares(case: CaseResult) -> dict[str, float]:
     """Of the profiled step: matmul, attention, other, communication and idle."""
-    split = field(case, "profile", "split") or {}
+    split = case.profile.split if case.profile else {}
     total = sum(split.values())
     return {kind: seconds / total for kind, seconds in split.items()} if total else {}
 
 
-def attention_flops(case: Json) -> float:
-    by_operator = field(case, "flops", "by_operator") or {}
-    return float(sum(count.get("flops") or 0 for name, count in by_operator.items() if "attention" in name))
+def attention_share(case: CaseResult) -> float:
+    """Of the model FLOPs."""
+    by_operator = case.flops.by_operator if case.flops else {}
+    total = sum(count.flops for count in by_operator.values())
+    return sum(count.flops for name, count in by_operator.items() if "attention" in name) / total if total else 0.0
+
+
+def executed_ratio(case: CaseResult) -> float:
+    """Hardware FLOPs over model FLOPs."""
+    return case.flops.hardware / case.flops.model if case.flops and case.flops.hardware and case.flops.model else 1.0
 
 
 def short_operator(name: str) -> str:
     return name.removeprefix("aten::").removeprefix("aten.").replace("scaled_dot_product_", "").strip("_")
 
 
-def flops_by_module(case: Json) -> list[tuple[str, float]]:
+def flops_by_module(case: CaseResult) -> list[tuple[str, int]]:
     """The largest first, with the copies of a repeated block summed under one name."""
-    summed: dict[str, float] = defaultdict(float)
-    for path, flops in (field(case, "flops", "by_module") or {}).items():
+    summed: dict[str, int] = defaultdict(int)
+    for path, flops in case.flops.by_module.items() if case.flops else ():
         names = ["*" if name.isdigit() else name for name in path.split(".")]
         summed[".".join(names[1:] or names) or "(outside any module)"] += flops
     return sorted(((name, flops) for name, flops in summed.items() if flops), key=lambda entry: -entry[1])

@@ -8,7 +8,6 @@ from statistics import NormalDist, median
 from runner import units
 from runner.analysis.comparison import Comparison, Pair, Timed
 from runner.analysis.significance import CPU_MEMORY_NOISE, QUARTILE_IN_DEVIATIONS, Rule
-from runner.results.fields import field
 
 HIGHEST_UNCLEARED_RATIO = 1.2
 FEWEST_PAIRS_TO_SHOW_NOISE = 4
@@ -31,18 +30,18 @@ class Failure:
 def gate_failures(comparison: Comparison) -> list[Failure]:
     limit = ratio_limit(comparison)
     failures = [
-        Failure(pair.b.side.name, pair.point, pair.b.case["name"], reason)
+        Failure(pair.b.side.name, pair.point, pair.b.case.name, reason)
         for pair in comparison.by_change()
         if (reason := why_it_fails(pair, limit))
     ]
     lost = (entry for entry in comparison.unpaired if entry.is_regression)
     failures += [Failure(entry.side, entry.point, entry.case, entry.reason) for entry in lost]
     for run_a, run_b, side in comparison.runs:
-        status = run_b.result["status"]
+        status = run_b.record.status
         # A case that fails on both sides fails both runs, and is no regression.
-        is_alike = status == run_a.result["status"] == "failed"
-        if status != "ok" and not is_alike and any(field(case, "seconds", "median") for case in run_b.result["cases"]):
-            message = field(run_b.result, "error", "message") or "it has not finished"
+        is_alike = status == run_a.record.status == "failed"
+        if status != "ok" and not is_alike and any(case.step_seconds for case in run_b.record.cases):
+            message = run_b.record.error.message if run_b.record.error else "it has not finished"
             failures.append(Failure(side.name, run_b.label, None, f"the run ended as {status}: {message}"))
     return failures
 
@@ -59,7 +58,7 @@ def ratio_limit(comparison: Comparison) -> float:
     """
     from scipy.special import stdtrit
 
-    rule, changes = comparison.rule, [math.log(pair.judgement.ratio) for pair in comparison.pairs]
+    rule, changes = comparison.rule, [math.log(pair.time.ratio) for pair in comparison.pairs]
     limit = math.log(HIGHEST_UNCLEARED_RATIO)
     if len(changes) >= FEWEST_PAIRS_TO_SHOW_NOISE and (middle := median(changes)) < limit:
         share = 1 - (1 - rule.confidence) / (2 * len(changes))
@@ -71,9 +70,9 @@ def ratio_limit(comparison: Comparison) -> float:
 
 
 def _of_the_time(pair: Pair, limit: float) -> Iterator[str]:
-    ratio, verdict = pair.judgement.ratio, pair.judgement.verdict
-    if pair.a.mode != pair.b.mode:
-        yield f"timed in {pair.b.mode} mode against {pair.a.mode} mode: use one benchmark.mode"
+    ratio, verdict = pair.time.ratio, pair.time.verdict
+    if pair.a.timing.mode != pair.b.timing.mode:
+        yield f"timed in {pair.b.timing.mode} mode against {pair.a.timing.mode} mode: use one benchmark.mode"
     elif verdict == "slower":
         yield f"slower: {units.times(ratio)} the time"
     elif round(ratio, 9) > round(limit, 9):
@@ -83,7 +82,7 @@ def _of_the_time(pair: Pair, limit: float) -> Iterator[str]:
 
 def _of_the_work(pair: Pair) -> Iterator[str]:
     """A smaller step is quicker, however much slower the code has become."""
-    old, new = ({**(side.case.get("work") or {}), "tokens": side.case.get("tokens")} for side in (pair.a, pair.b))
+    old, new = ({**side.case.work, "tokens": side.case.tokens} for side in (pair.a, pair.b))
     shrunk = [key for key in ("batch", "seq", "tokens") if _has_fallen(old.get(key), new.get(key))]
     for key in (["step"] if old.get("step") != new.get("step") else shrunk)[:1]:
         yield f"not the work that was timed before: {key} {old.get(key)} -> {new.get(key)}"
@@ -96,12 +95,12 @@ def _has_fallen(old: object, new: object) -> bool:
 def _of_the_memory(pair: Pair) -> Iterator[str]:
     if pair.memory and pair.takes_more_memory:
         yield f"peak memory rose from {units.size(pair.memory.a)} to {units.size(pair.memory.b)}"
-    elif pair.a.case.get("peak_memory") and not _was_memory_measured(pair.b):
+    elif pair.a.case.peak_memory and not _was_memory_measured(pair.b):
         yield "peak memory was measured before and is not now: add peak_memory to benchmark.metrics"
-    elif _was_memory_measured(pair.a) and not pair.memory and (pair.b.case.get("peak_memory") or 0) > CPU_MEMORY_NOISE:
-        yield f"peak memory rose from too little to measure to {units.size(pair.b.case['peak_memory'])}"
+    elif _was_memory_measured(pair.a) and not pair.memory and (now := pair.b.case.peak_memory or 0) > CPU_MEMORY_NOISE:
+        yield f"peak memory rose from too little to measure to {units.size(now)}"
 
 
 def _was_memory_measured(side: Timed) -> bool:
     """A peak that is too small for a CPU to see is null."""
-    return bool(side.case.get("peak_memory")) or "peak_memory" in (side.case.get("metrics") or [])
+    return bool(side.case.peak_memory) or "peak_memory" in (side.case.metrics or [])

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from runner.errors import InputError, unknown
-from runner.results.fields import Json, as_label, field
-from runner.results.reader import Stored, StoredRun, overridden
+from runner.results.mappings import as_label, lookup
+from runner.results.reader import Stored, StoredRun
+from runner.results.records import is_operator
+from runner.results.result import CaseResult
 
 Item = TypeVar("Item")
 
@@ -50,13 +52,13 @@ def varying_axes(sides: Iterable[Side]) -> list[str]:
 
 
 def _as_typed(run: StoredRun, key: str) -> str | None:
-    typed = overridden(run.result).get(key)
+    typed = run.record.overridden.get(key)
     return run.swept[key] if key in run.swept else typed and as_label(typed)
 
 
 def _as_resolved(run: StoredRun, key: str) -> str | None:
     """So that `dtype=bfloat16` meets `dtype=bf16`, and a swept value meets the same value left at its default."""
-    value = field(run.result, "config", *key.split("."))
+    value = lookup(run.record.config, key)
     if isinstance(value, dict):
         return value.get("name") or _as_typed(run, key)
     return _as_typed(run, key) if value is None else str(value)
@@ -71,23 +73,23 @@ def pair_runs(a: Side, b: Side, axes: list[str]) -> list[tuple[StoredRun | None,
     )
 
 
-def pair_cases(a: StoredRun, b: StoredRun) -> list[tuple[Json | None, Json | None]]:
+def pair_cases(a: StoredRun, b: StoredRun) -> list[tuple[CaseResult | None, CaseResult | None]]:
     """A stand-in never pairs with the model that it stands in for: the role is part of every identity."""
     return _match(
-        a.result["cases"],
-        b.result["cases"],
-        lambda case: (case["name"], _work(case)),
+        a.record.cases,
+        b.record.cases,
+        lambda case: (case.name, _work(case)),
         _work,
         lambda case: _work(case, without="dtype"),
-        lambda case: (case["role"], case["name"]),
+        lambda case: (case.role, case.name),
         # Two runs of one model each are meant to be compared, even where the model changed.
-        lambda case: (case["role"], case["name"] if field(case, "work", "kind") == "operator" else None),
+        lambda case: (case.role, case.name if is_operator(case.work) else None),
     )
 
 
-def _work(case: Json, without: str = "") -> Hashable:
-    work = {key: value for key, value in (case.get("work") or {}).items() if key != without}
-    return case["role"], json.dumps(work, sort_keys=True) if work else case["name"]
+def _work(case: CaseResult, without: str = "") -> Hashable:
+    work = {key: value for key, value in case.work.items() if key != without}
+    return case.role, json.dumps(work, sort_keys=True) if work else case.name
 
 
 def _match(

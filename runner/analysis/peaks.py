@@ -1,7 +1,8 @@
 """The time that matrix work in several formats takes at a chip's dense peaks."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from runner.results.presets import Figure, Preset
 
 NEGLIGIBLE_SHARE = 1e-3
 
@@ -10,7 +11,7 @@ NEGLIGIBLE_SHARE = 1e-3
 class Ideal:
     seconds: float
     flops: int
-    sources: dict[str, dict[str, Any]]
+    figures: dict[str, Figure]
     """The preset's figure for each format that has one."""
 
     @property
@@ -18,19 +19,23 @@ class Ideal:
         """The chip's peak for this very mix."""
         return self.flops / self.seconds
 
+    @property
+    def source(self) -> str:
+        return "; ".join(dict.fromkeys(figure.source for figure in self.figures.values()))
 
-def unsourced(by_dtype: dict[str, int], soc: dict[str, Any]) -> list[str]:
+
+def unsourced(by_dtype: dict[str, int], preset: Preset) -> list[str]:
     """The formats that hold a real share of the work and have no sourced peak."""
     least = NEGLIGIBLE_SHARE * sum(by_dtype.values())
-    return [name for name, flops in by_dtype.items() if flops > least and name not in soc["peak"]]
+    return [name for name, flops in by_dtype.items() if flops > least and name not in preset.peak]
 
 
-def at_peak(by_dtype: dict[str, int] | None, soc: dict[str, Any] | None) -> Ideal | None:
+def at_peak(by_dtype: dict[str, int] | None, preset: Preset) -> Ideal | None:
     """None where there is no work, or no sourced peak for it."""
-    if not by_dtype or not soc or not any(by_dtype.values()) or unsourced(by_dtype, soc):
+    if not by_dtype or not any(by_dtype.values()) or unsourced(by_dtype, preset):
         return None
-    sources = {name: soc["peak"][name] for name in by_dtype if name in soc["peak"]}
+    figures = {name: preset.peak[name] for name in by_dtype if name in preset.peak}
     # A sliver in another format, such as rotary angles in fp32, goes at the fastest peak: that can only lower an MFU.
-    fastest = max(figure["value"] for figure in sources.values())
-    seconds = sum(flops / (sources[name]["value"] if name in sources else fastest) for name, flops in by_dtype.items())
-    return Ideal(seconds, sum(by_dtype.values()), sources)
+    fastest = max(figure.value for figure in figures.values())
+    seconds = sum(flops / (figures[name].value if name in figures else fastest) for name, flops in by_dtype.items())
+    return Ideal(seconds, sum(by_dtype.values()), figures)

@@ -1,4 +1,4 @@
-"""Whether two times differ, judged on one figure a process: the samples of a process are not independent."""
+"""Whether two times differ, decided on one figure a process: the samples of a process are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean, median, quantiles
 from typing import Literal
 
 from runner.errors import require_range
-from runner.results.fields import Json
+from runner.results.records import Repeat, Timing
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -67,7 +67,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class TimeChange:
     ratio: float
     low: float
     high: float
@@ -85,22 +85,22 @@ class MemoryChange:
         return self.b / self.a
 
 
-def judge_memory(a: float, b: float, device_kind: str | None, rule: Rule) -> MemoryChange:
+def memory_change(a: float, b: float, device_kind: str | None, rule: Rule) -> MemoryChange:
     """An accelerator's allocator counts exactly. A CPU's figure is the resident set, which wanders."""
     noise = CPU_MEMORY_NOISE if device_kind == "cpu" else 0
     is_change = abs(b - a) > noise and round(max(a, b) / min(a, b) - 1, 9) > rule.memory_rise
     return MemoryChange(a, b, "same" if not is_change else "more" if b > a else "less")
 
 
-def processes_of(timing: Json) -> list[Json]:
-    return [process for process in timing.get("repeats") or [timing] if process.get("median")]
+def processes_of(timing: Timing) -> list[Repeat]:
+    return [process for process in timing.repeats if process.median] or [Repeat(timing.median, timing.samples)]
 
 
-def _logs(timing: Json) -> list[float]:
-    return sorted(math.log(process["median"]) for process in processes_of(timing) or [timing])
+def _logs(timing: Timing) -> list[float]:
+    return sorted(math.log(process.median) for process in processes_of(timing) if process.median)
 
 
-def stray_limit(a: Json, b: Json) -> float:
+def stray_limit(a: Timing, b: Timing) -> float:
     """From the median distance of a process to its side's median, which the strays themselves cannot raise."""
     distances = []
     for logs in map(_logs, (a, b)):
@@ -110,7 +110,7 @@ def stray_limit(a: Json, b: Json) -> float:
     return max(STRAY_DEVIATIONS * median(distances or [0]) / QUARTILE_IN_DEVIATIONS, LEAST_STRAY)
 
 
-def estimate(timing: Json, device_kind: str | None, rule: Rule, limit: float) -> Estimate:
+def estimate(timing: Timing, device_kind: str | None, rule: Rule, limit: float) -> Estimate:
     """A disturbance only ever slows a process, and one such process among five would hide most real changes."""
     logs = _logs(timing)
     slowest_kept = median(logs) + limit
@@ -122,7 +122,7 @@ def estimate(timing: Json, device_kind: str | None, rule: Rule, limit: float) ->
         return Estimate(mean, max(deviation, LEAST_NOISE), len(logs), strays)
     assumed = CPU_NOISE if device_kind in ("cpu", None) else ACCELERATOR_NOISE
     # A process whose own samples wander shows a machine that is noisier than assumed.
-    return Estimate(mean, rule.noise or max(assumed, scatter(timing.get("samples") or [])), 1)
+    return Estimate(mean, rule.noise or max(assumed, scatter(timing.samples)), 1)
 
 
 def scatter(samples: list[float]) -> float:
@@ -133,8 +133,8 @@ def scatter(samples: list[float]) -> float:
     return math.log(upper / lower) / (2 * QUARTILE_IN_DEVIATIONS) if lower > 0 else 0.0
 
 
-def judge(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequence[float] = ()) -> Judgement:
-    """Welch's interval for B over A, widened by Bonferroni's rule for the number of pairs judged together.
+def time_change(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequence[float] = ()) -> TimeChange:
+    """Welch's interval for B over A, widened by Bonferroni's rule for the number of pairs compared together.
 
     `gauges` are B over A for fixed work. The interval also takes in what the machine's own change could explain.
     """
@@ -155,4 +155,4 @@ def judge(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequence[flo
         verdict = "same"
     # Two processes a side and many pairs give an interval too wide for a float.
     low, high = max(low, change - 100), min(high, change + 100)
-    return Judgement(math.exp(change), math.exp(low), math.exp(high), verdict)
+    return TimeChange(math.exp(change), math.exp(low), math.exp(high), verdict)

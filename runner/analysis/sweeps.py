@@ -3,15 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from statistics import geometric_mean
 
 from runner import units
-from runner.analysis.findings import SHOWN, run_findings
-from runner.report.blocks import Finding, some
-from runner.results.fields import Json, field
-from runner.results.provenance import changed_files
+from runner.analysis.findings import SHOWN, top_findings
+from runner.analysis.measures import BOUND, FLOP_RATE, MFU, STEP_TIME, TOKEN_RATE, Measure
+from runner.results.provenance import OURS, changed_files
 from runner.results.reader import Stored, StoredRun
+from runner.results.result import CaseResult, Finding, Result
+from runner.units import some
 
 # What may differ between two runs of one model.
 SHAPE_OF_A_STEP = ("batch", "seq", "arguments")
@@ -20,79 +21,62 @@ LEAST_EFFECT_NAMED = 1.005
 Point = tuple[StoredRun, float]
 
 
-@dataclass(frozen=True)
-class Measure:
-    title: str
-    path: tuple[str, ...]
-    unit: units.Unit
-    higher_is_better: bool
-
-    @property
-    def is_bound(self) -> bool:
-        return self.path[0] == "bound"
-
-    def of(self, case: Json) -> float | None:
-        return field(case, *self.path) or None
-
-    def best(self, points: Iterable[Point]) -> Point:
-        return (max if self.higher_is_better else min)(points, key=lambda point: point[1])
+def best_of(points: Iterable[Point], measure: Measure) -> Point:
+    return (max if measure.higher_is_better else min)(points, key=lambda point: point[1])
 
 
-TOKEN_RATE = Measure("tokens/s", ("tokens_per_second",), units.count, higher_is_better=True)
-FLOP_RATE = Measure("FLOP/s", ("flops_per_second",), units.flop_rate, higher_is_better=True)
-STEP_TIME = Measure("step time", ("seconds", "median"), units.seconds, higher_is_better=False)
-MFU = Measure("MFU", ("mfu",), units.percent, higher_is_better=True)
-BOUND = Measure("least step time", ("bound", "min_seconds"), units.seconds, higher_is_better=False)
-
-
-def real_cases(result: Json) -> list[Json]:
+def real_cases(result: Result) -> list[CaseResult]:
     """A stand-in says nothing of the model that the point is labelled with."""
-    return [case for case in result["cases"] if case["status"] == "ok" and case["role"] != "stand_in"]
+    return [case for case in result.cases if case.status == "ok" and case.role != "stand_in"]
 
 
 def changed_sources(runs: Iterable[StoredRun]) -> dict[StoredRun, list[str]]:
     """The runs that loaded another version of a file than the first run to load it, with those files."""
     first: dict[str, str | None] = {}
     changed = {}
-    for run in sorted(runs, key=lambda run: run.result.get("started") or ""):
-        sources = run.result.get("sources") or {}
-        if files := changed_files(first, sources):
+    for run in sorted(runs, key=lambda run: run.record.started or ""):
+        if files := changed_files(first, run.record.sources):
             changed[run] = files
         else:
-            first |= sources
+            first |= run.record.sources
     return changed
+
+
+def of_earlier_versions(stored: Stored) -> list[StoredRun]:
+    """The points of a resumed sweep that another version of mfu-runner measured than its latest point."""
+    if not stored.sweep or not stored.runs:
+        return []
+    latest = max(stored.runs, key=lambda run: run.record.started or "").record.versions.get(OURS)
+    return [run for run in stored.runs if run.record.versions.get(OURS) != latest]
 
 
 def ranking_measure(stored: Stored) -> Measure:
     """The first that every timed case has. Time alone would favour less work."""
-    timed = [case for run in stored.runs for case in real_cases(run.result) if STEP_TIME.of(case)]
+    timed = [case for run in stored.runs for case in real_cases(run.record) if STEP_TIME.of(case)]
     return next(measure for measure in (TOKEN_RATE, FLOP_RATE, STEP_TIME) if all(map(measure.of, timed)))
 
 
 def points_of(stored: Stored, measure: Measure) -> list[Point]:
     """One figure a run: for a suite, the geometric mean over its cases. A run that failed has none."""
-    points, changed = [], changed_sources(stored.runs)
-    for run in stored.runs:
-        values = [value for case in real_cases(run.result) if (value := measure.of(case))]
-        if values and run.result["status"] == "ok" and run not in changed:
-            points.append((run, values[0] if len(values) == 1 else geometric_mean(values)))
-    return points
+    unlike = {*changed_sources(stored.runs), *of_earlier_versions(stored)}
+    runs = (run for run in stored.runs if run.record.status == "ok" and run not in unlike)
+    return [(run, value) for run in runs if (value := measure.mean(real_cases(run.record)))]
 
 
 def axes_of(stored: Stored, measure: Measure) -> list[str]:
     """`soc` moves only the bound. A time shown under a preset's name would pass for one measured on that chip."""
-    return [axis for axis in stored.axes if measure.is_bound or axis.partition(".")[0] != "soc"]
+    return [axis for axis in stored.axes if measure is BOUND or axis.partition(".")[0] != "soc"]
 
 
 def does_not_fit(run: StoredRun) -> bool:
-    return any(field(case, "bound", "fits") is False for case in real_cases(run.result))
+    return any(case.does_not_fit for case in real_cases(run.record))
 
 
 def are_comparable(points: Iterable[Point], measure: Measure) -> bool:
-    return measure is MFU or is_like_work([run.result for run, _ in points], at_any_size=measure is TOKEN_RATE)
+    return measure is MFU or is_like_work([run.record for run, _ in points], at_any_size=measure is TOKEN_RATE)
 
 
-def is_like_work(results: Sequence[Json], *, at_any_size: bool) -> bool:
+def is_like_work(results: Sequence[Result], *, at_any_size: bool) -> bool:
     """The same amount of work or, for a rate, one model at several sizes of its input."""
     suites = [real_cases(result) for result in results]
     if len(set(map(len, suites))) > 1:
@@ -101,38 +85,35 @@ def is_like_work(results: Sequence[Json], *, at_any_size: bool) -> bool:
     return all(_is_same_amount(cases) or (at_any_size and _is_one_model(cases)) for cases in twins)
 
 
-def _is_same_amount(cases: Sequence[Json]) -> bool:
+def _is_same_amount(cases: Sequence[CaseResult]) -> bool:
     if all(map(_flops, cases)):
-        return len({(_work(case, only=("step",)), _flops(case), case.get("tokens")) for case in cases}) == 1
+        return len({(_work(case, only=("step",)), _flops(case), case.tokens) for case in cases}) == 1
     # Uncounted, the arguments of a function are taken to choose how it runs, unless they change its tensors.
-    sizes = {(_work(case, without=("dtype", "arguments")), _parameters(case), case.get("tokens")) for case in cases}
-    return len(sizes) == 1 and _follows(cases, lambda case: field(case, "size", "input_bytes"), ("dtype",))
+    sizes = {(_work(case, without=("dtype", "arguments")), _parameters(case), case.tokens) for case in cases}
+    return len(sizes) == 1 and _follows(cases, lambda case: case.size and case.size.input_bytes, ("dtype",))
 
 
-def _is_one_model(cases: Sequence[Json]) -> bool:
+def _is_one_model(cases: Sequence[CaseResult]) -> bool:
     models = {(_work(case, without=("dtype", *SHAPE_OF_A_STEP)), _parameters(case)) for case in cases}
     return len(models) == 1 and _follows(list(filter(_flops, cases)), _flops, SHAPE_OF_A_STEP)
 
 
-def _follows(cases: Sequence[Json], figure: Callable[[Json], Hashable], keys: Sequence[str]) -> bool:
+def _follows(cases: Sequence[CaseResult], figure: Callable[[CaseResult], Hashable], keys: Sequence[str]) -> bool:
     """Whether cases that agree on these keys of their work agree on the figure too."""
     known = {(_work(case, only=keys), figure(case)) for case in cases}
     return len(known) == len({work for work, _ in known})
 
 
-def _work(case: Json, *, only: Sequence[str] = (), without: Sequence[str] = ()) -> str:
-    work = case.get("work") or {}
-    return json.dumps({key: work.get(key) for key in only or work if key not in without}, sort_keys=True)
+def _work(case: CaseResult, *, only: Sequence[str] = (), without: Sequence[str] = ()) -> str:
+    return json.dumps({key: case.work.get(key) for key in only or case.work if key not in without}, sort_keys=True)
 
 
-def _flops(case: Json) -> Hashable:
-    flops: Hashable = field(case, "flops", "model")
-    return flops
+def _flops(case: CaseResult) -> Hashable:
+    return case.model_flops
 
 
-def _parameters(case: Json) -> Hashable:
-    parameters: Hashable = field(case, "size", "parameters")
-    return parameters
+def _parameters(case: CaseResult) -> Hashable:
+    return case.size and case.size.parameters
 
 
 def means_along(points: Sequence[Point], axis: str, measure: Measure) -> dict[str, float]:
@@ -151,7 +132,7 @@ def means_along(points: Sequence[Point], axis: str, measure: Measure) -> dict[st
 def best_point(stored: Stored) -> Point | None:
     measure = ranking_measure(stored)
     points = points_of(stored, measure)
-    return measure.best(points) if points and are_comparable(points, measure) else None
+    return best_of(points, measure) if points and are_comparable(points, measure) else None
 
 
 def sweep_findings(stored: Stored) -> list[Finding]:
@@ -167,44 +148,50 @@ def _doubts(stored: Stored) -> Iterator[Finding]:
     if changed := changed_sources(stored.runs):
         files = list(dict.fromkeys(file for files in changed.values() for file in files))
         advice = f"{some(files)} changed during the sweep. Not ranked: {some([run.label for run in changed])}."
-        yield Finding(f"{how_many(list(changed))} ran other code or another model", advice, 1)
-    if broken := [run for run in stored.runs if run.result["status"] not in ("ok", "skipped")]:
-        cause = field(broken[0].result, "error", "message") or broken[0].result["status"]
-        yield Finding(f"{how_many(broken)} did not finish", units.clipped(f"{broken[0].label}: {cause}", 300), 1)
+        yield Finding("changed_source", f"{how_many(list(changed))} ran other code or another model", advice)
+    if earlier := of_earlier_versions(stored):
+        message = f"{how_many(earlier)} came from mfu-runner {earlier[0].record.versions.get(OURS)}"
+        advice = f"Not ranked: {some([run.label for run in earlier])}. `resume --remeasure` runs them again."
+        yield Finding("other_version", message, advice)
+    if broken := [run for run in stored.runs if run.record.status not in ("ok", "skipped")]:
+        cause = error.message if (error := broken[0].record.error) else broken[0].record.status
+        yield Finding(
+            "unfinished", f"{how_many(broken)} did not finish", units.clipped(f"{broken[0].label}: {cause}", 300)
+        )
 
 
 def _of_measured(stored: Stored, points: list[Point], measure: Measure) -> Iterator[Finding]:
     best, axes = best_point(stored), axes_of(stored, measure)
     if best and axes:
         advice = f"{measure.title}: {measure.unit(best[1])}. Small gaps between points may be noise."
-        yield Finding(f"{best[0].label_on(axes)} is the best point", advice, 1)
+        yield Finding("best_point", f"{best[0].label_on(axes)} is the best point", advice)
     elif axes:
         advice = "Their speeds are not ranked."
         if by_mfu := points_of(stored, MFU):
-            run, mfu = MFU.best(by_mfu)
+            run, mfu = best_of(by_mfu, MFU)
             advice += f" The highest MFU is {units.percent(mfu)}, at {run.label_on(axes)}."
-        yield Finding("The points do unlike work", advice, 1)
+        yield Finding("unlike_work", "The points do unlike work", advice)
     yield from _largest_effect(points, axes, measure)
-    for finding in run_findings(best[0].in_full()) if best else ():
-        yield Finding(finding.headline, f"At the best point. {finding.advice}", 1)
+    for finding in top_findings(best[0].in_full().record) if best else ():
+        yield replace(finding, advice=f"At the best point. {finding.advice}")
 
 
 def _of_bounds(stored: Stored) -> Iterator[Finding]:
     bounds = points_of(stored, BOUND)
-    has_stand_in = any(case["role"] == "stand_in" for run in stored.runs for case in run.result["cases"])
+    has_stand_in = any(run.record.has_stand_in for run in stored.runs)
     untimed = (
         "Only a small stand-in was timed, and it says nothing of the model." if has_stand_in else "Nothing was timed."
     )
     possible = [point for point in bounds if not does_not_fit(point[0])]
     if possible and are_comparable(possible, BOUND):
-        run, least = BOUND.best(possible)
-        yield Finding(f"Bound: {run.label} has the lowest, {units.seconds(least)} a step", untimed, 1)
+        run, least = best_of(possible, BOUND)
+        yield Finding("best_bound", f"Bound: {run.label} has the lowest, {units.seconds(least)} a step", untimed)
     if too_large := [run.label for run, _ in bounds if does_not_fit(run)]:
-        headline = f"Bound: the model does not fit at {units.plural(len(too_large), 'point')} of {len(stored.runs):,}"
-        yield Finding(headline, f"{some(too_large)}.", 1)
+        message = f"Bound: the model does not fit at {units.plural(len(too_large), 'point')} of {len(stored.runs):,}"
+        yield Finding("does_not_fit", message, f"{some(too_large)}.")
     yield from _largest_effect(possible, stored.axes, BOUND)
     if has_stand_in:
-        yield Finding("The full-size model was not measured", "Run the sweep on an accelerator.", 1)
+        yield Finding("stand_in", "The full-size model was not measured", "Run the sweep on an accelerator.")
 
 
 def _largest_effect(points: list[Point], axes: list[str], measure: Measure) -> Iterator[Finding]:
@@ -215,6 +202,6 @@ def _largest_effect(points: list[Point], axes: list[str], measure: Measure) -> I
     axis = max(spreads, key=spreads.__getitem__)
     worse, *_, better = sorted(means[axis], key=means[axis].__getitem__, reverse=not measure.higher_is_better)
     advice = f"{better} against {worse}, in {measure.title}, over like points."
-    advice += " It is not measured." if measure.is_bound else f" Test it with compare --axis {axis}."
-    headline = f"{axis} matters{' most' * (len(spreads) > 1)}: {units.times(spreads[axis])}"
-    yield Finding("Bound: " * measure.is_bound + headline, advice, 1)
+    advice += " It is not measured." if measure is BOUND else f" Test it with compare --axis {axis}."
+    message = f"{axis} matters{' most' * (len(spreads) > 1)}: {units.times(spreads[axis])}"
+    yield Finding("largest_effect", "Bound: " * (measure is BOUND) + message, advice)

@@ -5,8 +5,8 @@ import posixpath
 from dataclasses import dataclass
 from typing import Any
 
-from runner.results.fields import Json
-from runner.results.reader import StoredRun
+from runner.results.files import RunFiles
+from runner.results.result import CaseResult, Result
 
 TIMELINE = "timeline.jsonl"
 GENERATED_CODE = "inductor_output"
@@ -21,7 +21,7 @@ class Event:
     seconds: float | None
     """None for something that happens at an instant, and for work that never ended."""
     failed: bool
-    attributes: Json
+    attributes: dict[str, Any]
     files: list[str]
     """Within the run's folder."""
 
@@ -30,20 +30,20 @@ class Event:
         return [name for name in self.files if posixpath.basename(name).startswith(GENERATED_CODE)]
 
 
-def read_events(run: StoredRun) -> list[Event]:
+def read_events(result: Result, files: RunFiles) -> list[Event]:
     """In order of their start, which counts from the first."""
-    folders = (stage["folder"] for stage in run.result["stages"] if stage["folder"])
-    events = [event for folder in folders if run.has(f"{folder}/{TIMELINE}") for event in _events_in(run, folder)]
+    folders = (stage.folder for stage in result.stages if stage.folder)
+    events = [event for folder in folders if files.has(f"{folder}/{TIMELINE}") for event in _events_in(files, folder)]
     origin = min((event.start for event in events), default=0)
     for event in events:
         event.start -= origin
     return sorted(events, key=lambda event: event.start)
 
 
-def _events_in(run: StoredRun, folder: str) -> list[Event]:
+def _events_in(files: RunFiles, folder: str) -> list[Event]:
     events: list[Event] = []
     begun: dict[str, list[Event]] = {}
-    for line in filter(None, map(_parsed, run.read(f"{folder}/{TIMELINE}").splitlines())):
+    for line in filter(None, map(_parsed, files.read(f"{folder}/{TIMELINE}").splitlines())):
         name, phase = line["event"], line.get("phase")
         if phase in ("after", "failed") and begun.get(name):
             event = begun[name].pop()
@@ -56,11 +56,11 @@ def _events_in(run: StoredRun, folder: str) -> list[Event]:
         event.failed = phase == "failed"
         event.attributes |= {key: value for key, value in line.items() if key not in OWN_FIELDS and value is not None}
         named = (posixpath.normpath(f"{folder}/{file}") for file in line.get("files") or [])
-        event.files += [file for file in named if file not in event.files and run.has(file)]
+        event.files += [file for file in named if file not in event.files and files.has(file)]
     return events
 
 
-def _parsed(line: bytes) -> Json | None:
+def _parsed(line: bytes) -> dict[str, Any] | None:
     """A crash may have cut the last line short. The story before it still counts."""
     try:
         record: Any = json.loads(line)
@@ -70,8 +70,8 @@ def _parsed(line: bytes) -> Json | None:
     return record if is_event and isinstance(record.get("time"), int | float) and abs(record["time"]) < 1e12 else None
 
 
-def generated_code(run: StoredRun, case: Json) -> list[str]:
+def generated_code(case: CaseResult, result: Result, files: RunFiles) -> list[str]:
     """The text of each file that was generated for a case, once."""
-    timed = (event for event in read_events(run) if not event.attributes.get("for_check"))
-    names = [name for event in timed if event.case in (case["name"], None) for name in event.code]
-    return list(dict.fromkeys(run.read(name).decode(errors="replace") for name in names))
+    timed = (event for event in read_events(result, files) if not event.attributes.get("for_check"))
+    names = [name for event in timed if event.case in (case.name, None) for name in event.code]
+    return list(dict.fromkeys(files.read(name).decode(errors="replace") for name in names))

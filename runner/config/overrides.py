@@ -15,7 +15,7 @@ from runner.conf import GROUPS
 from runner.config.quoting import quote, with_text_quoted
 from runner.errors import InputError
 from runner.masking import MASK, Secrets
-from runner.results.fields import as_label
+from runner.results.mappings import as_label
 from runner.yaml_files import MOST_DEPTH
 
 MOST_POINTS = 100_000

@@ -2,20 +2,24 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from runner.analysis.answers import derive
+from runner.analysis.findings import add_findings
 from runner.errors import InputError, RunError
 from runner.pipeline import Part
 from runner.pipeline.plan import Plan
 from runner.pipeline.record import new_record
 from runner.results import provenance
+from runner.results.files import RESULT, Folder, RunFiles
 from runner.results.merge import merge_ranks, merge_repeats, merge_shards
 from runner.results.outputs import MARKS_OF_A_RUN
-from runner.results.store import FORMAT, as_json, write_json
+from runner.results.result import Error, Result, Status, result_from_json, result_to_json
+from runner.results.store import write_json
 
 WAY_OUT = "Choose another folder with hydra.run.dir or, for a sweep, hydra.sweep.dir."
 
@@ -23,7 +27,7 @@ WAY_OUT = "Choose another folder with hydra.run.dir or, for a sweep, hydra.sweep
 class UnsavedError(RunError):
     """It carries the result, so that what was measured can still be shown."""
 
-    def __init__(self, folder: Path, cause: OSError, result: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, cause: OSError, result: Result) -> None:
         super().__init__(f"Cannot write in {folder}: {cause.strerror}. Finished runs are kept; make room and go on.")
         self.result = result
 
@@ -51,74 +55,74 @@ def claim(folder: Path) -> None:
 class Ledger:
     def __init__(self, plan: Plan, folder: Path, overrides: Sequence[str]) -> None:
         self.plan, self.folder = plan, folder
-        self.records: dict[Part, dict[str, Any]] = {}
-        self._started = time.monotonic()
-        self._head = {
-            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "overrides": plan.secrets.masked_arguments(overrides),
-            "config": plan.secrets.masked(plan.config),
-            "masked": plan.secrets.keys_masked(plan.config),
-            "versions": provenance.versions(),
-            "git": provenance.git_state(Path.cwd()),
-        }
+        self.records: dict[Part, Result] = {}
+        self._overrides = plan.secrets.masked_arguments(overrides)
+        self._config, self._masked = plan.secrets.masked(plan.config), plan.secrets.keys_masked(plan.config)
+        self._git = provenance.git_state(Path.cwd())
+        self._started, self._clock_at_start = datetime.now().astimezone(), time.monotonic()
 
-    def record_of(self, part: Part) -> dict[str, Any]:
+    def record_of(self, part: Part) -> Result:
         return self.records.setdefault(part, new_record(self.plan))
 
-    def update(self, part: Part, record: dict[str, Any]) -> None:
-        for rank, other in enumerate(record.pop("other_ranks", []), 1):
-            self.records[Part(part.repeat, rank=rank, ranks=part.ranks)] = as_json(other)
-        self.records[part] = record
+    def update(self, part: Part, records: list[Result]) -> None:
+        """The part's own record, then those of ranks 1 and up, if it has them."""
+        for rank, record in enumerate(records[1:], 1):
+            self.records[replace(part, rank=rank)] = record
+        self.records[part] = records[0]
 
-    def end(self, part: Part, status: str, message: str, *, bad_input: bool = False) -> None:
+    def end(self, part: Part, status: Status, message: str, *, bad_input: bool = False) -> None:
         """Say how a part ended where its worker could not."""
-        record = self.record_of(part)
-        running = [stage for stage in record["stages"] if stage["status"] == "running"]
-        stopped = [stage for stage in record["stages"] if stage["status"] == "interrupted"]
-        where = "set-up"
-        for stage in running + stopped:
-            stage["status"], where = status, stage["name"]
-        record.update(status=status, error={"stage": where, "message": message, "bad_input": bad_input})
+        record, where = self.record_of(part), "set-up"
+        for stage in record.stages:
+            if stage.status in ("running", "interrupted"):
+                stage.status, where = status, stage.name
+        record.status, record.error = status, Error(message, where, bad_input)
 
     def write(self) -> None:
-        write_json(self.folder / "result.json", self._assemble(final=False))
+        result = replace(self._merged(), status="running")
+        derive(result)
+        write_json(self.folder / RESULT, result_to_json(result))
 
-    def close(self) -> dict[str, Any]:
-        result = self._assemble(final=True)
+    def close(self) -> Result:
+        result = self._merged()
+        if result.status != "ok":
+            for case in result.cases:
+                if case.status == "ok" and not case.seconds and case.role != "bound_only":
+                    case.status, case.reason = "skipped", "The run ended before this case was timed."
+        elif result.error:
+            result.status = "failed"
+        derive(result)
+        add_findings(result, RunFiles(Folder(self.folder)))
+        data = result_to_json(result)
         try:
-            write_json(self.folder / "result.json", result)
+            write_json(self.folder / RESULT, data)
         except OSError as error:
             raise UnsavedError(self.folder, error, result) from error
-        for entry, stage in zip(result["stages"], self.plan.stages.values(), strict=True):
-            if (self.folder / entry["folder"]).is_dir():
-                stage.finish(result, self.folder / entry["folder"])
-        if result["masked"]:
+        for entry, stage in zip(result.stages, self.plan.stages.values(), strict=True):
+            if (self.folder / entry.folder).is_dir():
+                stage.finish(data, self.folder / entry.folder)
+        if result.masked:
             # Guards, graphs and generated code may quote the arguments of a user's function.
-            for name in ("parts", *(entry["folder"] for entry in result["stages"])):
+            for name in ("parts", *(entry.folder for entry in result.stages)):
                 self.plan.secrets.mask_files(self.folder / name)
         return result
 
-    def _assemble(self, *, final: bool) -> dict[str, Any]:
-        merged = self.plan.secrets.masked(self._merged())
-        status = merged.pop("status")
-        if not final:
-            status = "running"
-        elif status == "ok" and merged["error"]:
-            status = "failed"
-        elif status != "ok":
-            for case in merged["cases"]:
-                if case["status"] == "ok" and not case["seconds"] and case["role"] != "bound_only":
-                    case.update(status="skipped", reason="The run ended before this case was timed.")
-        seconds = time.monotonic() - self._started
-        result = {"format": FORMAT, "status": status, "error": None, "seconds": seconds, **self._head, **merged}
-        derive(result)
-        return result
-
-    def _merged(self) -> dict[str, Any]:
+    def _merged(self) -> Result:
+        """A masked copy. Masking comes before analysis, which cuts long messages short."""
         parts = sorted(self.records, key=lambda part: (part.repeat, part.shard, part.rank))
         repeats = []
         for _, group in groupby(parts, lambda part: part.repeat):
             together = list(group)
             merge = merge_ranks if together[0].ranks > 1 else merge_shards
             repeats.append(merge([self.records[part] for part in together]))
-        return merge_repeats(repeats or [new_record(self.plan)])
+        merged = result_to_json(merge_repeats(repeats or [new_record(self.plan)]))
+        return replace(
+            result_from_json(self.plan.secrets.masked(merged)),
+            seconds=time.monotonic() - self._clock_at_start,
+            started=self._started.isoformat(timespec="seconds"),
+            overrides=self._overrides,
+            config=self._config,
+            masked=self._masked,
+            versions={**provenance.versions()},
+            git=self._git,
+        )

@@ -18,13 +18,14 @@ from runner.isolation.server import Survey
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.ranks import Rendezvous
+from runner.results.result import Result, Status
 from runner.scratch import scratch_folder
 
 SECONDS_TO_UNWIND = 10
 
 
 class Listener(Protocol):
-    def record(self, part: Part, record: dict[str, Any]) -> None: ...
+    def record(self, part: Part, record: Result) -> None: ...
     def progress(self, text: str) -> None: ...
     def warning(self, text: str) -> None: ...
 
@@ -41,7 +42,7 @@ class Supervisor:
         self._waiting: set[Part] = set()
         self._has_waited = False
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Result:
         """The finished result.json."""
         self.ledger.write()
         repeat = 0
@@ -104,8 +105,8 @@ class Supervisor:
                 self._stop_all("interrupted", f"Stopped because rank {dead[0].rank} ended.", spare_no_time=True)
         return all(self._status(job.part) == "ok" for job in jobs)
 
-    def _status(self, part: Part) -> str:
-        return str(self.ledger.record_of(part)["status"])
+    def _status(self, part: Part) -> Status:
+        return self.ledger.record_of(part).status
 
     def _listen(self) -> list[Part]:
         """Handle what the workers have sent, and give the parts that ended."""
@@ -127,12 +128,13 @@ class Supervisor:
         return ended
 
     def _handle(self, part: Part, kind: str, content: Any) -> None:
-        if kind == "record":
-            if part.ranks > 1 and content["error"]:
-                content["error"]["message"] = f"Rank {part.rank}: {content['error']['message']}"
+        if kind == "records":
             self.ledger.update(part, content)
-            self.listener.record(part, content)
-            if content["status"] == "running":
+            record = self.ledger.record_of(part)
+            if part.ranks > 1 and record.error:
+                record.error.message = f"Rank {part.rank}: {record.error.message}"
+            self.listener.record(part, record)
+            if record.status == "running":
                 # On a full disk the run goes on: there may be room at its end, and else its figures are printed.
                 with suppress(OSError):
                     self.ledger.write()
@@ -155,10 +157,10 @@ class Supervisor:
         code = self.workers.pop(part).end()
         if not has_reported:
             who = f"Rank {part.rank}" if part.ranks > 1 else "The worker"
-            status = "interrupted" if code == -signal.SIGINT else "crashed"
+            status: Status = "interrupted" if code == -signal.SIGINT else "crashed"
             self.ledger.end(part, status, f"{who} {_cause_of_death(code)}. See {self.job.folder / 'runner.log'}.")
 
-    def _stop_all(self, status: str, message: str, *, spare_no_time: bool = False) -> None:
+    def _stop_all(self, status: Status, message: str, *, spare_no_time: bool = False) -> None:
         stopping = list(self.workers)
         for worker in self.workers.values():
             worker.interrupt()

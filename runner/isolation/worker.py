@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from runner.pipeline.executor import Executor, Job
-from runner.results.store import as_json
+from runner.results.result import Result
 
 LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
@@ -39,10 +40,10 @@ def work(job: Job, log: int, events: Connection, imports: list[dict[str, Any]]) 
     logging.getLogger("runner").setLevel(logging.DEBUG)
     logging.getLogger("runner").addHandler(_ToParent(events))
 
-    def publish(record: dict[str, Any]) -> None:
-        record = as_json(record)
-        record["teardown"]["imports"][:0] = imports
-        events.send(("record", record))
+    def publish(records: list[Result]) -> None:
+        own, *others = records
+        teardown = replace(own.teardown, imports=[*imports, *own.teardown.imports])
+        events.send(("records", [replace(own, teardown=teardown), *others]))
 
     Executor(job, publish, lambda text: events.send(("progress", text))).execute()
 

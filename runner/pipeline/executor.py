@@ -7,9 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from runner.devices.detect import find_kind
 from runner.errors import InputError, InterruptedRunError, RunError, describe
@@ -20,6 +19,9 @@ from runner.pipeline.record import new_record, record_case
 from runner.pipeline.run import Part, Run
 from runner.pipeline.watch import Watch
 from runner.results import provenance
+from runner.results.result import Error, PresetChoice, Presets, Result, Status, Teardown, device_from_json
+from runner.results.store import as_json
+from runner.torch_private import UNAVAILABLE
 from runner.undo import UndoLog
 
 SET_UP = "set-up"
@@ -58,17 +60,19 @@ class Executor:
     def __init__(
         self,
         job: Job,
-        publish: Callable[[dict[str, Any]], None] = lambda record: None,
+        publish: Callable[[list[Result]], None] = lambda records: None,
         progress: Callable[[str], None] = log.debug,
     ) -> None:
+        """`publish` gets this part's record and, at the end of a run under torchrun, those of the other ranks."""
         self.job, self._publish, self._progress = job, publish, progress
         self.record = new_record(job.plan)
         self.run: Run | None = None
+        self._other_ranks: list[Result] = []
         self._stage = SET_UP
         self._published_at = 0.0
         self._can_interrupt = False
 
-    def execute(self) -> dict[str, Any]:
+    def execute(self) -> Result:
         """The part's record. Whatever goes wrong is in it, not raised."""
         watch, undo = Watch(), UndoLog()
         with on_signals(self._interrupt):
@@ -79,7 +83,7 @@ class Executor:
                     self._run_stages()
                 finally:
                     self._can_interrupt = False
-                status = "ok"
+                status: Status = "ok"
             except BaseException as error:
                 status = self._note(error)
             try:
@@ -87,11 +91,10 @@ class Executor:
             except BaseException as error:
                 status = self._note(error)
             leaks = undo.failures + watch.leaks()
-            self.record["teardown"] = {"clean": not leaks, "leaks": leaks, "imports": watch.imports}
+            self.record.teardown = Teardown(not leaks, leaks, watch.imports)
             self._record_sources()
-            self.record["status"] = status
-            self._update()
-        return self.record
+            self.record.status = status
+            return self._update()
 
     def _interrupt(self, *_: object) -> None:
         """Once only: a second signal must not cut the unwinding short."""
@@ -106,22 +109,24 @@ class Executor:
         device = find_kind(settings.device)(job.device_index)
         with watch.importing(f"the {device.kind} device"):
             device.activate()
-            chip = device.match([settings.soc, *settings.presets] if settings.soc else settings.presets)
-            self.record["device"] = {"kind": device.kind, "name": device.name, "count": 1, **device.properties()}
+            detected = device.match([settings.soc, *settings.presets] if settings.soc else settings.presets)
+            self.record.device = device_from_json(
+                as_json({"kind": device.kind, "name": device.name, **device.properties()})
+            )
             if job.rendezvous:
                 join(job.rendezvous, job.part, device, undo)
-        is_present = bool(chip and (settings.soc is None or settings.soc.name == chip.name))
-        asked = chip if is_present else settings.soc
-        self.record["soc"] = {"name": asked and asked.name, "present": is_present}
-        self.record["presets"] = {"asked": asked and asdict(asked), "detected": chip and asdict(chip)}
-        self.record["environment"] = provenance.environment()
-        settings.require_dtype_on(chip)
+        is_present = bool(detected and (settings.soc is None or settings.soc.name == detected.name))
+        asked = detected if is_present else settings.soc
+        self.record.soc = PresetChoice(asked.name if asked else None, is_present)
+        self.record.presets = Presets(asked, detected)
+        self.record.environment = {**provenance.environment()}
+        settings.require_dtype_on(detected)
         self.run = Run(
             settings,
             device,
             job.folder,
             undo,
-            chip,
+            detected,
             job.part,
             sweep_folder=job.sweep_folder,
             exported=job.exported,
@@ -131,47 +136,45 @@ class Executor:
 
     def _run_stages(self) -> None:
         assert self.run
-        for entry, stage in zip(self.record["stages"], self.job.plan.stages.values(), strict=True):
-            self._stage = entry["name"]
-            folder = self.job.folder / entry["folder"]
+        for entry, stage in zip(self.record.stages, self.job.plan.stages.values(), strict=True):
+            self._stage = entry.name
+            folder = self.job.folder / entry.folder
             folder.mkdir(parents=True, exist_ok=True)
-            entry["status"] = "running"
+            entry.status = "running"
             self._update()
             log.info("Stage %s", self._stage)
             started = time.perf_counter()
             try:
-                entry["facts"] = stage.run(self.run, folder) or {}
+                entry.facts = stage.run(self.run, folder) or {}
             finally:
-                entry["seconds"] = time.perf_counter() - started
-                self._blame_for_failed_cases()
+                entry.seconds = time.perf_counter() - started
+                self._record_cases()
                 self._record_sources()
-            entry["status"] = "ok"
+            entry.status = "ok"
         if self.job.rendezvous and self.job.rendezvous.is_external:
-            self._update()
-            self.record["other_ranks"] = gather(self.record)[1:]
+            self._other_ranks = gather(replace(self._update(), status="ok"))[1:]
 
     def _record_sources(self) -> None:
         if self.run:
             self.run.record_imported_sources()
-        self.record["sources"] = self.run.sources if self.run else provenance.user_sources()
+        self.record.sources = self.run.sources if self.run else provenance.user_sources()
 
-    def _blame_for_failed_cases(self) -> None:
-        assert self.run
-        failed = next((case for case in self.run.cases if case.status == "failed"), None)
-        if failed and not self.record["error"]:
-            self.record["error"] = {"stage": self._stage, "message": f"{failed.name}: {failed.reason}"}
+    def _record_cases(self) -> None:
+        self.record.cases = [record_case(case) for case in self.run.cases] if self.run else []
+        failed = next((case for case in self.record.cases if case.status == "failed"), None)
+        if failed and not self.record.error:
+            self.record.error = Error(f"{failed.name}: {failed.reason}", self._stage)
 
-    def _note(self, error: BaseException) -> str:
+    def _note(self, error: BaseException) -> Status:
         """Record why the run stops, and give its status."""
         log.debug("Stage %s stopped", self._stage, exc_info=error)
         if isinstance(error, KeyboardInterrupt):
             error = InterruptedRunError()
         status = error.run_status if isinstance(error, RunError) else "failed"
-        is_input = isinstance(error, InputError)
-        self.record["error"] = {"stage": self._stage, "message": describe(error), "bad_input": is_input}
-        for entry in self.record["stages"]:
-            if entry["status"] == "running":
-                entry["status"] = status
+        self.record.error = Error(describe(error), self._stage, bad_input=isinstance(error, InputError))
+        for entry in self.record.stages:
+            if entry.status == "running":
+                entry.status = status
         return status
 
     def _report_progress(self, text: str) -> None:
@@ -180,10 +183,14 @@ class Executor:
         if time.monotonic() - self._published_at > SECONDS_BETWEEN_RECORDS:
             self._update()
 
-    def _update(self) -> None:
-        self.record["cases"] = [record_case(case) for case in self.run.cases] if self.run else []
-        self._publish(self.record)
+    def _update(self) -> Result:
+        self._record_cases()
+        # A stage may still add to what it returned, and that may hold tensors.
+        stages = [replace(stage, facts=as_json(stage.facts)) for stage in self.record.stages]
+        record = replace(self.record, stages=stages, unavailable=dict(UNAVAILABLE))
+        self._publish([record, *self._other_ranks])
         self._published_at = time.monotonic()
+        return record
 
 
 @contextmanager

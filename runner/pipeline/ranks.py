@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.pipeline.run import Part
+from runner.results.result import Result
 from runner.undo import UndoLog
 
 if TYPE_CHECKING:
@@ -32,10 +33,10 @@ def join(rendezvous: Rendezvous, part: Part, device: Device, undo: UndoLog) -> N
     undo.defer("the process group", dist.destroy_process_group)
 
 
-def gather(record: dict[str, Any]) -> list[Any]:
+def gather(record: Result) -> list[Result]:
     """Every rank's record. Hosts need share no folder."""
     import torch.distributed as dist
 
     records: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(records, {**record, "status": "ok"})
+    dist.all_gather_object(records, record)
     return records

@@ -1,33 +1,34 @@
-"""What one worker reports: the facts of its part, as JSON data."""
+"""What one worker reports of its part. It holds only plain data, so that a process without torch can take it."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+
+import msgspec
 
 from runner.pipeline.case import Case
 from runner.pipeline.plan import Plan
+from runner.results.migration import with_users_names
+from runner.results.result import CaseResult, PresetChoice, Presets, Result, StageResult, case_from_json
+from runner.results.store import as_json
 
 
-def new_record(plan: Plan) -> dict[str, Any]:
-    soc = plan.settings.soc
-    return {
-        "status": "running",
-        "error": None,
-        "device": {"kind": None, "name": None},
-        "dtype": asdict(plan.settings.dtype),
-        "soc": {"name": soc and soc.name, "present": False},
-        "presets": {"asked": soc and asdict(soc), "detected": None},
-        "environment": {},
-        "sources": {},
-        "stages": [
-            {"name": name, "status": "skipped", "seconds": None, "folder": f"{number}_{name}", "facts": {}}
-            for number, name in enumerate(plan.stages, 1)
-        ],
-        "teardown": {"clean": None, "leaks": [], "imports": []},
-        "cases": [],
-    }
+def new_record(plan: Plan) -> Result:
+    asked = plan.settings.soc
+    return Result(
+        status="running",
+        dtype=plan.settings.dtype,
+        soc=PresetChoice(asked.name if asked else None),
+        presets=Presets(asked),
+        stages=[StageResult(name, "skipped", folder=f"{number}_{name}") for number, name in enumerate(plan.stages, 1)],
+        cases=[],
+    )
 
 
-def record_case(case: Case) -> dict[str, Any]:
-    known = {"name": case.name, "status": case.status, "reason": case.reason, "role": case.role}
-    record = replace(case.record, size=case.recipe.size)
-    return {**known, "work": case.recipe.describe(), **asdict(record), **case.facts}
+def record_case(case: Case) -> CaseResult:
+    """A fact that result.json cannot hold fails its case, and no other."""
+    known = {"name": case.name, "role": case.role, "work": as_json(case.recipe.describe())}
+    try:
+        facts = as_json(replace(case.record, size=case.recipe.size)) | with_users_names(as_json(case.facts))
+        return case_from_json(known | {"status": case.status, "reason": case.reason} | facts)
+    except msgspec.ValidationError as error:
+        case.fail(f"result.json cannot hold a fact of this case: {error}. Give a fact of your own another name.")
+        return case_from_json(known | {"status": case.status, "reason": case.reason})

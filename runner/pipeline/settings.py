@@ -32,6 +32,8 @@ class Settings:
     seed: int = 0
     distributed: Distributed = field(default_factory=Distributed)
 
-    def require_dtype_on(self, chip: Preset | None) -> None:
-        if chip and chip.dtypes and self.dtype.math not in chip.dtypes:
-            raise ImpossibleError(f"The {chip.name} has no {self.dtype.math}. It computes in {', '.join(chip.dtypes)}.")
+    def require_dtype_on(self, preset: Preset | None) -> None:
+        if preset and preset.dtypes and self.dtype.math not in preset.dtypes:
+            raise ImpossibleError(
+                f"The {preset.name} has no {self.dtype.math}. It computes in {', '.join(preset.dtypes)}."
+            )

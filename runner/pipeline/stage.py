@@ -44,7 +44,7 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, run: Run, folder: Path) -> Facts | None:
-        """Do the work. Change the process only through `run.undo`; facts about one case go in `case.facts`."""
+        """Do the work. Change the process only through `run.undo`; your own facts about one case go in `case.facts`."""
 
     def finish(self, result: Facts, folder: Path) -> None:  # noqa: B027
         """Write what needs all parts of the run. It is called once, without torch, with the finished result.json."""

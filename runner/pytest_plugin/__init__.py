@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from runner.pytest_plugin.session import Session
+from runner.pytest_plugin.plugin import BenchPlugin
 from runner.stages.benchmark import MODES
 from runner.stages.workload.operators import LEVELS
 from runner.verbs import users_path
@@ -31,4 +31,4 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "mfu(recommended_shapes, shape_desc): the shapes that mfu_bench runs")
-    config.pluginmanager.register(Session(config), "mfu-session")
+    config.pluginmanager.register(BenchPlugin(config), "mfu-bench")

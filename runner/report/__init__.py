@@ -1,1 +1,1 @@
-"""Statistics, comparison, and output for terminal and browser. Never imports torch."""
+"""Draws records and findings: terminal, HTML, Markdown and CSV. Never imports torch."""

@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from runner.units import UNKNOWN, Unit
+from runner.report.charts import Plot
+from runner.results.result import Finding
+from runner.units import UNKNOWN, Unit, some
 
 Tone = Literal["plain", "bound", "stand_in", "good", "bad", "warning", "muted"]
 DIFF_TONES: dict[str, Tone] = {"+": "good", "-": "bad"}
-MOST_NAMED = 4
 # Control characters would drive a terminal, and a lone surrogate cannot be encoded.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -37,8 +38,8 @@ class Table:
     def numeric_columns(self) -> list[bool]:
         return [any(row[column].value is not None for row in self.rows) for column in range(len(self.columns))]
 
-    def cut(self, most: int) -> "Table":
-        if len(self.rows) <= most:
+    def cut(self, most: int | None) -> "Table":
+        if most is None or len(self.rows) <= most:
             return self
         note = f"{len(self.rows) - most:,} more rows are left out. {self.note}"
         return replace(self, rows=self.rows[:most], note=note)
@@ -67,14 +68,6 @@ class Notes:
 
 
 @dataclass
-class Finding:
-    headline: str
-    advice: str
-    weight: float
-    """About how much of the step is at stake. Above 1, the figures themselves are in doubt."""
-
-
-@dataclass
 class Findings:
     findings: list[Finding]
 
@@ -82,7 +75,7 @@ class Findings:
 @dataclass
 class Chart:
     title: str
-    svg: str
+    plot: Plot
     note: str = ""
     wide: bool = False
 
@@ -135,17 +128,10 @@ def number(value: float | None, unit: Unit, tone: Tone = "plain", prefix: str = 
     return Cell(UNKNOWN, tone="muted") if value is None else Cell(prefix + unit(value), value, tone)
 
 
-def without_blank_columns(table: Table) -> Table:
-    rows = table.rows
-    kept = [index for index in range(len(table.columns)) if any(row[index].text not in (UNKNOWN, "") for row in rows)]
-    table.columns = [table.columns[index] for index in kept]
-    table.rows = [[row[index] for index in kept] for row in rows]
-    return table
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
+def table_of(title: str, rows: Sequence[Mapping[str, Cell]], note: str = "", *, folded: bool = False) -> Table:
+    """Each row holds its cells by column. A column that is blank in every row is left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name].text not in (UNKNOWN, "") for row in rows)]
+    return Table(title, columns, [[row[name] for name in columns] for row in rows], note, folded)
 
 
 def grouped_notes(notes: Iterable[tuple[str, Cell]]) -> Notes:

@@ -1,24 +1,18 @@
-"""Charts as inline SVG. leather lays out scales, axes and legends; the page's style sheet colours them."""
+"""Where each part of a chart goes. `templates/chart.html` draws it as SVG, and the page's style sheet colours it.
+
+Across, places are in percent of the width; down, they are in pixels. So text keeps its size on any screen.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
-from xml.etree.ElementTree import Element, SubElement, tostring
+from dataclasses import dataclass, field, replace
 
-import leather
+from runner.units import Unit
 
-from runner.units import Unit, clipped
-
-WIDTH, FULL_WIDTH = 600, 1200
-ROW_HEIGHT = 28
-AXIS_HEIGHT = 30
-PLOT_HEIGHT = 290
-LINE_HEIGHT = 11
-LONGEST_LABEL = 28
-# leather leaves this share of the width blank on every side.
-MARGIN = 0.05
-INK, BOUND_INK = "#2563a8", "#8a3fa0"
+ROW_HEIGHT, PLOT_HEIGHT, LINE_HEIGHT = 28, 280, 12
+# In percent: room for a dot at either end, and the width of a letter on a phone.
+MARGIN, LETTER = 3, 2.8
+MOST_TICKS = 6
 
 
 @dataclass
@@ -33,104 +27,84 @@ class Mark:
     """In a plot, the height. In a row, how far from the middle, from -1 to 1."""
     label: str = ""
     link: str = ""
+    label_y: float = 0
+
+    @property
+    def label_side(self) -> str:
+        """Of a placed mark: right where there is room, else left, else inside."""
+        room = LETTER * len(self.label)
+        return "right" if (self.end or self.x) + room < 100 else "left" if self.x > room or not self.end else "inside"
 
 
 @dataclass
 class Roof:
     name: str
     corners: list[tuple[float, float]]
-    is_bound: bool
+    style: str
 
 
-class _Marks(leather.Shape):
-    """leather's own shapes carry no tooltip, link or label, and its bars all start at zero."""
-
-    def __init__(self, position: Callable[[float], float]) -> None:
-        self._position = position
-
-    def validate_series(self, series: Any) -> None: ...
-
-    def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:
-        return []
-
-    def to_svg(self, width: float, height: float, x_scale: Any, y_scale: Any, series: Any, palette: Any) -> Element:
-        group = Element("g", {"class": "marks"})
-        labelled: list[tuple[float, float]] = []
-        for datum in series.data():
-            mark = datum.row[2]
-            left = float(x_scale.project(datum.x, 0, width))
-            y = float(y_scale.project(datum.y, height, 0)) + (mark.y * 8 if isinstance(datum.y, str) else 0)
-            if mark.end is None:
-                right, tag, place = left + 2, "circle", {"cx": left, "cy": y, "r": 4}
-            else:
-                right = max(float(x_scale.project(self._position(mark.end), 0, width)), left + 1.5)
-                tag, place = "rect", {"x": left, "y": y - 8, "width": right - left, "height": 16}
-            parent = SubElement(group, "a", href=mark.link) if mark.link else group
-            shape = SubElement(parent, tag, {name: f"{value:.1f}" for name, value in place.items()})
-            shape.set("class", mark.style)
-            SubElement(shape, "title").text = mark.tooltip
-            if mark.label:
-                # A bound's dot stands on the roof, so its label goes under that, and under the labels near it.
-                y += LINE_HEIGHT * (mark.end is None and mark.style == "bound")
-                while any(abs(left - near) < 130 and abs(y - taken) < LINE_HEIGHT - 1 for near, taken in labelled):
-                    y += LINE_HEIGHT
-                labelled.append((left, y))
-                group.append(_label(mark, left, right, y, width))
-        return group
+@dataclass
+class Plot:
+    lanes: list[str]
+    """The labels down the left side, each in the middle of its lane."""
+    lane_height: float
+    ticks: list[tuple[float, str]]
+    marks: list[Mark]
+    roofs: list[Roof] = field(default_factory=list)
+    x_name: str = ""
+    """Only a plot of two quantities has one."""
 
 
-def _label(mark: Mark, left: float, right: float, y: float, width: float) -> Element:
-    """To the right of its mark where there is room, else to the left, else inside it."""
-    room = 6 * len(mark.label)
-    x, style = (right + 5, "") if right + room < width else (left - 6, "end") if left > room else (right - 5, "end in")
-    label = Element("text", {"x": f"{x:.1f}", "y": f"{y + 4:.1f}", "class": f"label {style}"})
-    label.text = mark.label
-    return label
-
-
-def _svg(chart: Any, width: int, height: int) -> str:
-    margin = int(width * MARGIN)
-    svg = Element("svg", viewBox=f"{margin} {margin - 8} {width - margin} {height + 12}", role="img")
-    svg.append(chart.to_svg_group(width, height + 2 * margin))
-    return tostring(svg, encoding="unicode")
-
-
-def rows(lanes: Sequence[tuple[str, Sequence[Mark]]], unit: Unit, *, wide: bool = False, reach: float = 0) -> str:
+def rows(lanes: Sequence[tuple[str, Sequence[Mark]]], unit: Unit, *, reach: float = 0) -> Plot:
     """A labelled row for each lane, top to bottom, on an axis that takes in every mark and `reach`."""
     ends = [end for _, marks in lanes for mark in marks for end in (mark.x, mark.end) if end is not None]
     least, most = min(*ends, reach), max(*ends, reach)
     if least == most:
         least, most = min(least, 0), max(most * 2, 0) or 1
-    # leather rounds its ticks to a few decimals, so the axis is laid out in a unit near its length.
-    step = 10.0 ** math.floor(math.log10(most - least) - 1)
-    chart = leather.Chart()
-    chart.add_x_scale(least / step, most / step)
-    chart.set_y_scale(leather.Ordinal([str(lane) for lane in reversed(range(len(lanes)))]))
-    chart.add_x_axis(tick_formatter=lambda value, *_: unit(float(value) * step))
-    chart.add_y_axis(tick_formatter=lambda lane, *_: clipped(lanes[int(lane)][0], LONGEST_LABEL))
-    data = [(mark.x / step, str(lane), mark) for lane, (_, marks) in enumerate(lanes) for mark in marks]
-    chart.add_series(leather.Series(data), _Marks(lambda value: value / step))
-    return _svg(chart, FULL_WIDTH if wide else WIDTH, ROW_HEIGHT * len(lanes) + AXIS_HEIGHT)
+    across, placed = _across(least, most), []
+    for lane, (_, marks) in enumerate(lanes):
+        for mark in marks:
+            y, end = (lane + 0.5) * ROW_HEIGHT + 8 * mark.y, None if mark.end is None else across(mark.end)
+            placed.append(replace(mark, x=across(mark.x), end=end, y=y, label_y=y))
+    ticks = [(across(value), unit(value)) for value in _round_values(least, most)]
+    return Plot([name for name, _ in lanes], ROW_HEIGHT, ticks, placed)
 
 
-def log_plot(roofs: Sequence[Roof], marks: Sequence[Mark], x_name: str, x_unit: Unit, y_unit: Unit) -> str:
+def log_plot(roofs: Sequence[Roof], marks: Sequence[Mark], x_name: str, x_unit: Unit, y_unit: Unit) -> Plot:
     """Lines and dots on two logarithmic axes."""
-    lines = [[(math.log10(x), math.log10(y)) for x, y in roof.corners] for roof in roofs]
-    dots = [(math.log10(mark.x), math.log10(mark.y), mark) for mark in marks]
-    points = [*(corner for line in lines for corner in line), *((x, y) for x, y, _ in dots)]
+    points = [*(corner for roof in roofs for corner in roof.corners), *((mark.x, mark.y) for mark in marks)]
     x_decades, y_decades = (_decades(values) for values in zip(*points, strict=True))
-    chart = leather.Chart()
-    chart.add_x_scale(x_decades[0], x_decades[-1])
-    chart.add_y_scale(y_decades[0], y_decades[-1])
-    chart.add_x_axis(x_decades, lambda power, *_: x_unit(10.0**power), x_name)
-    chart.add_y_axis(y_decades, lambda power, *_: y_unit(10.0**power))
-    for roof, line in zip(roofs, lines, strict=True):
-        ink, dashes = (BOUND_INK, "7 4") if roof.is_bound else (INK, None)
-        chart.add_line(line, name=roof.name, stroke_color=ink, stroke_dasharray=dashes)
-    chart.add_series(leather.Series(dots), _Marks(math.log10))
-    return _svg(chart, WIDTH, PLOT_HEIGHT)
+    across, lane_height = _across(x_decades[0], x_decades[-1]), PLOT_HEIGHT / len(y_decades)
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        return across(math.log10(x)), (y_decades[-1] - math.log10(y) + 0.5) * lane_height
+
+    placed: list[Mark] = []
+    for mark in marks:
+        x, y = place(mark.x, mark.y)
+        # A bound's dot stands on the roof, so its label goes under that, and under the labels near it.
+        label_y = y + LINE_HEIGHT * (mark.style == "bound")
+        taken = [other.label_y for other in placed if other.label and abs(other.x - x) < 50] if mark.label else []
+        while any(abs(label_y - other) < LINE_HEIGHT - 1 for other in taken):
+            label_y += LINE_HEIGHT
+        placed.append(replace(mark, x=x, y=y, label_y=label_y))
+    ticks = [(across(power), x_unit(10.0**power)) for power in x_decades[:: math.ceil(len(x_decades) / MOST_TICKS)]]
+    lines = [replace(roof, corners=[place(*corner) for corner in roof.corners]) for roof in roofs]
+    return Plot([y_unit(10.0**power) for power in reversed(y_decades)], lane_height, ticks, placed, lines, x_name)
 
 
-def _decades(powers: Sequence[float]) -> list[int]:
-    least = math.floor(min(powers))
-    return list(range(least, max(math.ceil(max(powers)), least + 1) + 1))
+def _across(least: float, most: float) -> Callable[[float], float]:
+    return lambda value: MARGIN + (100 - 2 * MARGIN) * (value - least) / (most - least)
+
+
+def _round_values(least: float, most: float) -> list[float]:
+    """Multiples of 1, 2 or 5 times a power of ten."""
+    finest = (most - least) / (MOST_TICKS - 1)
+    power = 10.0 ** math.floor(math.log10(finest))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= finest)
+    return [index * step for index in range(math.ceil(least / step), math.floor(most / step + 1e-9) + 1)]
+
+
+def _decades(values: Sequence[float]) -> list[int]:
+    least = math.floor(math.log10(min(values)))
+    return list(range(least, max(math.ceil(math.log10(max(values))), least + 1) + 1))

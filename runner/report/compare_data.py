@@ -1,36 +1,29 @@
 """A comparison for other programs: JSON and CSV."""
 
 import json
-from typing import TextIO
+from typing import Any, TextIO
 
-from runner.analysis.causes import fact_differences, setup_differences, time_changes
+from runner.analysis.causes import BREAKDOWNS, fact_differences, setup_differences, time_differences
 from runner.analysis.code_diff import code_difference
 from runner.analysis.comparison import Comparison, Pair
 from runner.analysis.gate import gate_failures, ratio_limit, why_it_fails
 from runner.report.spreadsheet import write_csv
-from runner.results.fields import Json
 from runner.results.store import FORMAT
 
-COLUMNS = ("a", "b", "point", "case", "a_seconds", "b_seconds", "a_processes", "b_processes")
-COLUMNS_OF_VERDICT = ("ratio", "low", "high", "verdict", "notes")
-COLUMNS_OF_MEMORY = ("a_peak_memory", "b_peak_memory", "memory_ratio", "memory_verdict")
+COLUMNS = (
+    *("a", "b", "point", "case", "a_seconds", "b_seconds", "a_processes", "b_processes"),
+    *("ratio", "low", "high", "verdict", "notes"),
+    *("a_peak_memory", "b_peak_memory", "memory_ratio", "memory_verdict", "fails"),
+)
 
 
-def _row(pair: Pair, limit: float) -> Json:
-    sides = {"a": pair.a, "b": pair.b}
-    return {
-        "case": pair.b.case["name"],
-        "point": pair.point,
-        **vars(pair.judgement),
-        **{name: side.side.name for name, side in sides.items()},
-        **{f"{name}_seconds": side.estimate.seconds for name, side in sides.items()},
-        **{f"{name}_processes": side.estimate.processes for name, side in sides.items()},
-        **{f"{name}_peak_memory": side.case.get("peak_memory") for name, side in sides.items()},
-        "memory_ratio": pair.memory and pair.memory.ratio,
-        "memory_verdict": pair.memory and pair.memory.verdict,
-        "notes": pair.caveats,
-        "fails": why_it_fails(pair, limit) or None,
-    }
+def _row(pair: Pair, limit: float) -> dict[str, Any]:
+    row = {"case": pair.b.case.name, "point": pair.point, **vars(pair.time)}
+    for name, side in (("a", pair.a), ("b", pair.b)):
+        row |= {name: side.side.name, f"{name}_peak_memory": side.case.peak_memory}
+        row |= {f"{name}_seconds": side.estimate.seconds, f"{name}_processes": side.estimate.processes}
+    row |= {"memory_ratio": pair.memory and pair.memory.ratio, "memory_verdict": pair.memory and pair.memory.verdict}
+    return row | {"notes": pair.caveats, "fails": why_it_fails(pair, limit) or None}
 
 
 def write_json(comparison: Comparison, explained: int, file: TextIO) -> None:
@@ -50,11 +43,11 @@ def write_json(comparison: Comparison, explained: int, file: TextIO) -> None:
     file.write(json.dumps(document, indent=1) + "\n")
 
 
-def _why(pair: Pair, *, in_depth: bool) -> Json:
-    why: Json = {"facts": [vars(entry) for entry in fact_differences(pair)]}
+def _why(pair: Pair, *, in_depth: bool) -> dict[str, Any]:
+    why: dict[str, Any] = {"facts": [vars(entry) for entry in fact_differences(pair)]}
     if in_depth:
-        for by in ("split", "operators", "kernels"):
-            why[by] = [{**vars(entry), "change": entry.change} for entry in time_changes(pair, by)]
+        for by in BREAKDOWNS:
+            why[by] = [{**vars(entry), "change": entry.change} for entry in time_differences(pair, by)]
         code = code_difference(pair)
         why["code"] = code and vars(code)
     return why
@@ -68,5 +61,4 @@ def write_rows(comparison: Comparison, file: TextIO) -> None:
         side = "a" if entry.side == first else "b"
         fails = entry.reason if entry.is_regression else None
         rows.append({side: entry.side, "point": entry.point, "case": entry.case, "notes": entry.reason, "fails": fails})
-    columns = (*COLUMNS, *COLUMNS_OF_VERDICT, *COLUMNS_OF_MEMORY, "fails")
-    write_csv(file, columns, ([row.get(column) for column in columns] for row in rows))
+    write_csv(file, COLUMNS, rows)

@@ -6,20 +6,22 @@ from urllib.parse import quote
 
 from runner import units
 from runner.analysis.timeline import Event, read_events
-from runner.report.blocks import Block, Chart, Code, Table, number, text, without_blank_columns
+from runner.report.blocks import Block, Chart, Code, Table, number, table_of, text
 from runner.report.charts import Mark, rows
-from runner.results.fields import Json, field
 from runner.results.reader import StoredRun
+from runner.results.records import Compilation
 
 # Each point of a sweep has a report, so a report must stay small.
 MOST_BYTES_OF_CODE = 300_000
 MOST_EVENTS = 300
 
+Compiled = list[tuple[str, Compilation]]
+
 
 def compile_blocks(run: StoredRun, beside_files: bool) -> Iterator[Block]:
-    compiled = [case for case in run.result["cases"] if case.get("compile")]
+    compiled = [(case.name, case.compile) for case in run.record.cases if case.compile]
     yield _summary(compiled)
-    events = read_events(run)
+    events = read_events(run.record, run)
     shown = events[:MOST_EVENTS]
     links, listings = _listings(run, shown, beside_files)
     if shown:
@@ -30,52 +32,41 @@ def compile_blocks(run: StoredRun, beside_files: bool) -> Iterator[Block]:
     yield from listings
 
 
-def _summary(cases: list[Json]) -> Table:
-    counts = ("graphs", "kernels", "recompiles", "cache_hits", "cache_misses")
+def _summary(cases: Compiled) -> Table:
     table = [
-        [
-            text(case["name"]),
-            text(case["compile"].get("strategy")),
-            text("yes") if case["compile"].get("compiled") else text("no", "warning"),
-            text({True: "passed", False: "FAILED"}.get(field(case, "compile", "check", "passed"))),
-            text(case["compile"].get("cache")),
-            number(case["compile"].get("first_step_seconds"), units.seconds),
-            *(number(case["compile"].get(key), units.count) for key in counts),
-        ]
-        for case in cases
+        {
+            "case": text(name),
+            "strategy": text(record.strategy),
+            "compiled": text("yes") if record.compiled else text("no", "warning"),
+            "check": text(record.check and {True: "passed", False: "FAILED", None: None}[record.check.passed]),
+            "cache": text(record.cache),
+            "first step": number(record.first_step_seconds, units.seconds),
+            "graphs": number(record.graphs, units.count),
+            "kernels": number(record.kernels, units.count),
+            "recompiles": number(record.recompiles, units.count),
+            "cache hits": number(record.cache_hits, units.count),
+            "cache misses": number(record.cache_misses, units.count),
+        }
+        for name, record in cases
     ]
-    columns = [
-        "case",
-        "strategy",
-        "compiled",
-        "check",
-        "cache",
-        "first step",
-        *(key.replace("_", " ") for key in counts),
-    ]
-    return without_blank_columns(Table("Summary", columns, table, folded=len(cases) > 10))
+    return table_of("Summary", table, folded=len(cases) > 10)
 
 
-def _phases(cases: list[Json]) -> Iterator[Chart]:
+def _phases(cases: Compiled) -> Iterator[Chart]:
     spent: dict[str, float] = defaultdict(float)
-    for case in cases:
-        for phase, seconds in (case["compile"].get("seconds_by_phase") or {}).items():
-            spent[phase] += seconds or 0
+    for _, record in cases:
+        for phase, seconds in record.seconds_by_phase.items():
+            spent[phase] += seconds
     lanes = [(phase, [Mark(0, phase, end=seconds, label=units.seconds(seconds))]) for phase, seconds in spent.items()]
     if lanes:
-        yield Chart("Time by phase", rows(lanes, units.exact_seconds, wide=True), wide=True)
+        yield Chart("Time by phase", rows(lanes, units.exact_seconds), wide=True)
 
 
-def _breaks(cases: list[Json]) -> Table:
+def _breaks(cases: Compiled) -> Table:
     table = [
-        [
-            text(case["name"]),
-            text(entry.get("where")),
-            number(entry.get("count"), units.count),
-            text(entry.get("reason")),
-        ]
-        for case in cases
-        for entry in case["compile"].get("breaks") or []
+        [text(name), text(entry.where), number(entry.count, units.count), text(entry.reason)]
+        for name, record in cases
+        for entry in record.breaks
     ]
     return Table("Graph breaks", ["case", "where", "count", "reason"], table)
 
@@ -110,7 +101,7 @@ def _timeline(events: list[Event], links: dict[str, str], in_all: int) -> Chart:
     note = "An outlined bar links to its generated code. A dot is an instant, or work that never ended; red failed."
     if in_all > len(events):
         note += f" These are the first {len(events)} of {in_all:,} events."
-    return Chart("Timeline", rows(list(lanes.items()), units.exact_seconds, wide=True), note, wide=True)
+    return Chart("Timeline", rows(list(lanes.items()), units.exact_seconds), note, wide=True)
 
 
 def _events(events: list[Event], links: dict[str, str]) -> Table:

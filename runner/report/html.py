@@ -5,7 +5,7 @@ from base64 import b64encode
 from functools import cache
 from pathlib import Path
 
-from jinja2 import Template
+from jinja2 import Environment, FileSystemLoader, Template
 
 from runner.report.blocks import DIFF_TONES, Page, printable
 from runner.report.run_page import run_page
@@ -19,7 +19,7 @@ REPORT = "report.html"
 
 def write_report(folder: Path) -> Path:
     """Of the run or sweep that has just been written to `folder`."""
-    with open_stored(folder, check=False) as stored:
+    with open_stored(folder, analyse_points=False) as stored:
         write_text(folder / REPORT, as_html(page_of(stored, beside_files=True)))
     return folder / REPORT
 
@@ -35,9 +35,9 @@ def as_html(page: Page) -> str:
 
 @cache
 def _template() -> Template:
-    markup, style, script = ((TEMPLATES / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
-    template: Template = Template(markup, autoescape=True, trim_blocks=True)
+    style, script = ((TEMPLATES / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     # The page's security policy lets this script run, and no other.
     script_hash = b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    template.globals.update(style=style, script=script, script_hash=script_hash, diff_tones=DIFF_TONES)
-    return template
+    known = {"style": style, "script": script, "script_hash": script_hash, "diff_tones": DIFF_TONES}
+    environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, trim_blocks=True, auto_reload=False)
+    return environment.get_template("page.html", globals=known)

@@ -37,7 +37,7 @@ def _paragraphs(block: Block) -> Iterator[str]:
         case Notes():
             yield "\n".join(f"- {_escaped(line.text)}" for line in block.lines)
         case Findings():
-            yield "\n".join(f"1. **{_escaped(item.headline)}.** {_escaped(item.advice)}" for item in block.findings)
+            yield "\n".join(f"1. **{_escaped(item.message)}.** {_escaped(item.advice)}" for item in block.findings)
         case Code():
             fence = "`" * max(3, 1 + max(map(len, re.findall("`+", block.text)), default=0))
             yield f"### {_escaped(block.title)}"

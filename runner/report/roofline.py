@@ -6,18 +6,18 @@ from runner import units
 from runner.analysis.facts import short_operator
 from runner.report.blocks import Chart
 from runner.report.charts import Mark, Roof, log_plot
-from runner.results.fields import Json, field
+from runner.results.presets import Preset
+from runner.results.records import Count, Profile
+from runner.results.result import CaseResult, Result
 
 MOST_LABELS = 4
 LEAST_JOINED = 0.98
 
 
-def _preset_roof(result: Json, which: str, cases: list[Json]) -> tuple[str, float, float | None] | None:
-    """The preset's name, its highest peak among the formats in use, and its bandwidth."""
-    preset = field(result, "presets", which)
-    formats = {name for case in cases for name in field(case, "flops", "by_dtype") or {}}
-    peaks = [peak for name in formats if (peak := field(preset, "peak", name, "value"))]
-    return (preset["name"], max(peaks), field(preset, "bandwidth", "value")) if peaks else None
+def _highest_peak(preset: Preset, cases: list[CaseResult]) -> float:
+    """Among the formats in use; 0 where it has none of them."""
+    formats = {name for case in cases if case.flops for name in case.flops.by_dtype}
+    return max((figure.value for name, figure in preset.peak.items() if name in formats), default=0)
 
 
 def _corners(peak: float, bandwidth: float | None, marks: list[Mark]) -> list[tuple[float, float]]:
@@ -28,72 +28,66 @@ def _corners(peak: float, bandwidth: float | None, marks: list[Mark]) -> list[tu
     return [(left, left * bandwidth), (peak / bandwidth, peak), (right, peak)]
 
 
-def _dot(name: str, work: Json, seconds: float | None, style: str = "measured") -> Iterator[Mark]:
-    if work.get("flops") and work.get("bytes") and seconds:
-        intensity, rate = work["flops"] / work["bytes"], work["flops"] / seconds
-        reached = ("at most " if style == "bound" else "") + units.flop_rate(rate)
-        tooltip = f"{name}: {units.digits(intensity)} FLOP/byte, {reached}"
-        yield Mark(intensity, tooltip, style, y=rate, label=short_operator(name))
+def _dot(name: str, flops: float, moved: float, seconds: float | None, style: str = "measured") -> Iterator[Mark]:
+    if flops and moved and seconds:
+        reached = ("at most " if style == "bound" else "") + units.flop_rate(flops / seconds)
+        tooltip = f"{name}: {units.digits(flops / moved)} FLOP/byte, {reached}"
+        yield Mark(flops / moved, tooltip, style, y=flops / seconds, label=short_operator(name))
 
 
-def _whole(case: Json, chips: int) -> Json:
-    flops, moved = (field(case, "flops", key) or 0 for key in ("model", "bytes"))
-    return {"flops": flops / chips, "bytes": moved / chips}
-
-
-def measured_roofline(result: Json, cases: list[Json]) -> Chart | None:
-    chips = field(result, "device", "count") or 1
-    marks = [
-        mark
-        for case in cases
-        for mark in _dot(
-            case["name"] if len(cases) > 1 else "whole step", _whole(case, chips), field(case, "seconds", "median")
-        )
-    ]
-    if len(cases) == 1:
-        marks += (mark for name, work, seconds in _timed_operators(cases[0]) for mark in _dot(name, work, seconds))
+def measured_roofline(result: Result, cases: list[CaseResult]) -> Chart | None:
+    chips, preset = result.device.count, result.presets.detected
+    marks: list[Mark] = []
+    for case in cases:
+        count, name = case.flops or Count(), case.name if len(cases) > 1 else "whole step"
+        marks += _dot(name, count.model / chips, count.bytes / chips, case.step_seconds)
+        if len(cases) == 1 and case.profile:
+            marks += _timed_operators(count, case.profile)
     if not marks:
         return None
     roofs = []
-    if preset := _preset_roof(result, "detected", cases):
-        roofs.append(Roof(f"bound: {preset[0]}", _corners(preset[1], preset[2], marks), is_bound=True))
-    if ceiling := max(field(case, "ceiling", "flops") or 0 for case in cases):
-        corners = _corners(ceiling, None, marks)
-        if preset and preset[2]:
-            corners = [(min(ceiling, preset[1]) / preset[2], ceiling), (roofs[0].corners[-1][0], ceiling)]
-        roofs.append(Roof("measured ceiling", corners, is_bound=False))
+    ceiling = max((case.ceiling.flops or 0 for case in cases if case.ceiling), default=0)
+    under_ceiling = _corners(ceiling, None, marks)
+    if preset and (peak := _highest_peak(preset, cases)):
+        bandwidth = preset.bandwidth.value if preset.bandwidth else None
+        roofs.append(Roof(f"bound: {preset.name}", _corners(peak, bandwidth, marks), "bound"))
+        if bandwidth:
+            under_ceiling = [(min(ceiling, peak) / bandwidth, ceiling), (roofs[0].corners[-1][0], ceiling)]
+    if ceiling:
+        roofs.append(Roof("measured ceiling", under_ceiling, "measured"))
     note = "Dots are measured times. Bytes are those of eager operators' inputs and outputs."
     return _chart("Roofline", roofs, marks, note)
 
 
-def _timed_operators(case: Json) -> Iterator[tuple[str, Json, float | None]]:
-    joined = [operator for operator in field(case, "profile", "operators") or [] if operator.get("flops")]
-    counted = (field(case, "flops", "by_operator") or {}).items()
+def _timed_operators(count: Count, profile: Profile) -> Iterator[Mark]:
     for kind, is_attention in (("matmul", False), ("attention", True)):
-        timed = [operator for operator in joined if ("attention" in operator["name"]) == is_attention]
-        seconds = field(case, "profile", "split", kind)
-        if sum(operator["seconds"] for operator in timed) >= LEAST_JOINED * (seconds or 0):
-            yield from ((operator["name"], operator, operator["seconds"]) for operator in timed)
+        timed = [each for each in profile.operators if each.flops and ("attention" in each.name) == is_attention]
+        seconds = profile.split.get(kind)
+        if sum(each.seconds for each in timed) >= LEAST_JOINED * (seconds or 0):
+            for each in timed:
+                yield from _dot(each.name, each.flops or 0, each.bytes or 0, each.seconds)
             continue
         # Compiling renames and regroups operators. Then only the time of a whole kind can be set against its FLOPs.
-        group = [count for name, count in counted if count.get("flops") and ("attention" in name) == is_attention]
-        yield f"all {kind}", {key: sum(count.get(key) or 0 for count in group) for key in ("flops", "bytes")}, seconds
+        group = [
+            each for name, each in count.by_operator.items() if each.flops and ("attention" in name) == is_attention
+        ]
+        yield from _dot(f"all {kind}", sum(each.flops for each in group), sum(each.bytes for each in group), seconds)
 
 
-def bound_roofline(result: Json, case: Json) -> Chart | None:
+def bound_roofline(result: Result, case: CaseResult) -> Chart | None:
     """Nothing was timed on this chip, so each operator stands on the roof."""
-    if not (preset := _preset_roof(result, "asked", [case])):
+    if not case.flops or not (preset := result.presets.asked) or not (peak := _highest_peak(preset, [case])):
         return None
-    name, peak, bandwidth = preset
+    bandwidth = preset.bandwidth.value if preset.bandwidth else None
     marks: list[Mark] = []
-    for operator, count in (field(case, "flops", "by_operator") or {}).items():
-        least_seconds = max((count.get("flops") or 0) / peak, (count.get("bytes") or 0) / bandwidth if bandwidth else 0)
-        marks += _dot(operator, count, least_seconds, "bound")
+    for name, count in case.flops.by_operator.items():
+        least_seconds = max(count.flops / peak, count.bytes / bandwidth if bandwidth else 0)
+        marks += _dot(name, count.flops, count.bytes, least_seconds, "bound")
     if not marks:
         return None
-    roof = Roof(f"bound: {name}", _corners(peak, bandwidth, marks), is_bound=True)
+    roof = Roof(f"bound: {preset.name}", _corners(peak, bandwidth, marks), "bound")
     note = "Hollow dots are counted, not measured: the most that each operator could reach on its own."
-    return _chart(f"Roofline BOUND on {name}", [roof], marks, note)
+    return _chart(f"Roofline BOUND on {preset.name}", [roof], marks, note)
 
 
 def _chart(title: str, roofs: list[Roof], marks: list[Mark], note: str) -> Chart:
@@ -103,18 +97,18 @@ def _chart(title: str, roofs: list[Roof], marks: list[Mark], note: str) -> Chart
     return Chart(title, log_plot(roofs, marks, "FLOPs a byte", "{:,g}".format, units.flop_rate), note)
 
 
-def bandwidth_roofline(result: Json, cases: list[Json]) -> Chart | None:
+def bandwidth_roofline(result: Result, cases: list[CaseResult]) -> Chart | None:
     """For operators with no matrix work, whose only roof is the memory's."""
     marks = [
-        Mark(moved, f"{case['name']}: {units.byte_rate(rate)}", y=rate)
+        Mark(moved, f"{case.name}: {units.byte_rate(rate)}", y=rate)
         for case in cases
-        if (moved := field(case, "flops", "unavoidable_bytes")) and (rate := case.get("bytes_per_second"))
-        if not field(case, "flops", "model")
+        if case.flops and (moved := case.flops.unavoidable_bytes) and (rate := case.bytes_per_second)
+        if not case.flops.model
     ]
     if not marks:
         return None
-    preset, roofs = field(result, "presets", "detected"), []
-    if bandwidth := field(preset, "bandwidth", "value"):
-        roofs.append(Roof(f"bound: {preset['name']}", _corners(bandwidth, None, marks), is_bound=True))
-    svg = log_plot(roofs, marks, "bytes that must move", units.decimal_size, units.byte_rate)
-    return Chart("Operators with no matrix work", svg, "Dots are measured times. Point at one for its name.")
+    roofs = []
+    if (preset := result.presets.detected) and preset.bandwidth:
+        roofs.append(Roof(f"bound: {preset.name}", _corners(preset.bandwidth.value, None, marks), "bound"))
+    plot = log_plot(roofs, marks, "bytes that must move", units.decimal_size, units.byte_rate)
+    return Chart("Operators with no matrix work", plot, "Dots are measured times. Point at one for its name.")

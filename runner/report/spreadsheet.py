@@ -1,17 +1,17 @@
 """CSV that is safe to open in a spreadsheet."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 FORMULA_MARKS = ("=", "+", "-", "@")
 
 
-def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """None is an empty cell, and numbers stay numbers. Open `file` with `newline=""`."""
+def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """None or an absent key is an empty cell, and numbers stay numbers. Open `file` with `newline=""`."""
     writer = csv.writer(file)
     writer.writerow(map(_as_text, columns))
-    writer.writerows(map(_as_text, row) for row in rows)
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
 
 
 def _as_text(value: object) -> object:

@@ -24,7 +24,7 @@ from runner.report.blocks import (
     printable,
 )
 from runner.report.headline import headline, warnings
-from runner.results.fields import Json
+from runner.results.result import Result
 
 STYLES: dict[Tone, str] = {
     "plain": "",
@@ -40,8 +40,8 @@ WIDTH_OF_A_LOG = 200
 LEAST_WIDTH_OF_A_COLUMN = 13
 
 
-def print_run(result: Json, folder: Path, console: Console) -> None:
-    _print_blocks([*headline(result), warnings(result)], console)
+def print_run(result: Result, folder: Path, console: Console) -> None:
+    print_blocks([*headline(result), warnings(result)], console)
     console.print(Text.assemble(("Folder: ", "bold"), printable(str(folder))), soft_wrap=True)
 
 
@@ -50,7 +50,7 @@ def print_page(page: Page, console: Console) -> None:
     for section in page.sections:
         if section.title:
             _print_heading(f"== {section.title}", "", console)
-        _print_blocks(section.blocks, console)
+        print_blocks(section.blocks, console)
 
 
 def _styled(words: str, style: str) -> Text:
@@ -62,7 +62,7 @@ def _print_line(line: Cell, console: Console) -> None:
     console.print(_styled(line.text, STYLES[line.tone]), soft_wrap=True)
 
 
-def _print_blocks(blocks: Iterable[Block], console: Console) -> None:
+def print_blocks(blocks: Iterable[Block], console: Console) -> None:
     for block in blocks:
         if is_empty(block):
             continue
@@ -76,7 +76,7 @@ def _print_blocks(blocks: Iterable[Block], console: Console) -> None:
                     _print_line(line, console)
             case Findings():
                 for rank, finding in enumerate(block.findings, 1):
-                    _print_line(Cell(f"{rank}. {finding.headline}. {finding.advice}"), console)
+                    _print_line(Cell(f"{rank}. {finding.message}. {finding.advice}"), console)
             case Code():
                 _print_code(block, console)
 
@@ -100,16 +100,20 @@ def _print_figures(block: Figures, console: Console) -> None:
     console.print(grid)
 
 
-def _print_table(block: Table, console: Console) -> None:
-    _print_heading(block.title, "", console)
+def as_grid(block: Table) -> rich.table.Table:
     grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, numeric in zip(block.columns, block.numeric_columns(), strict=True):
         grid.add_column(_styled(column, ""), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
     for row in block.rows:
         grid.add_row(*(_styled(cell.text, STYLES[cell.tone]) for cell in row))
+    return grid
+
+
+def _print_table(block: Table, console: Console) -> None:
+    _print_heading(block.title, "", console)
     # A log has no width to fold names at, and on a narrow terminal long lines read better than squeezed columns.
     width = max(console.width, LEAST_WIDTH_OF_A_COLUMN * len(block.columns)) if console.is_terminal else WIDTH_OF_A_LOG
-    console.print(Segments(console.render(grid, console.options.update_width(width))), crop=False)
+    console.print(Segments(console.render(as_grid(block), console.options.update_width(width))), crop=False)
     if block.note:
         _print_line(Cell(block.note, tone="muted"), console)
 

@@ -1,1 +1,1 @@
-"""result.json: how it is written, read and packed, and the answers derived from it. Never imports torch."""
+"""The typed records, and how result.json is written, read and packed. Never imports torch."""

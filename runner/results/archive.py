@@ -12,11 +12,10 @@ from typing import BinaryIO
 
 from runner.errors import InputError
 from runner.masking import Secrets
-from runner.results.fields import RESULT, SUMMARY, SWEEP
-from runner.results.files import require_readable_size
+from runner.results.files import RESULT, SUMMARY, SWEEP, require_readable_size
+from runner.results.manifests import ArchiveManifest
 from runner.results.outputs import require_no_measurement
-from runner.results.schema import checked, parse
-from runner.results.store import FORMAT
+from runner.results.store import as_json, load, parse
 from runner.scratch import scratch_folder
 
 MANIFEST = "manifest.json"
@@ -44,7 +43,7 @@ def pack(folder: Path, target: Path, secrets: Secrets | None = None) -> int:
         partial = Path(scratch, target.name)
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
             checksums = {name: _add(packed, name, file, secrets) for name, file in files.items()}
-            packed.writestr(MANIFEST, json.dumps({"format": FORMAT, "sha256": checksums}, indent=1))
+            packed.writestr(MANIFEST, json.dumps(as_json(ArchiveManifest(sha256=checksums)), indent=1))
         partial.rename(target)
     return len(files)
 
@@ -138,8 +137,7 @@ class Archive:
         if MANIFEST not in self._zip.namelist():
             raise InputError(f"{self.path} has no {MANIFEST}. Make archives with `python -m runner archive PATH`.")
         require_readable_size(self.path / MANIFEST, self._zip.getinfo(MANIFEST).file_size)
-        manifest = parse(b"".join(self._unchecked_chunks(MANIFEST)), self.path / MANIFEST)
-        checksums: dict[str, str] = checked(manifest, self.path / MANIFEST, "manifest")["sha256"]
+        checksums = load(b"".join(self._unchecked_chunks(MANIFEST)), self.path / MANIFEST, ArchiveManifest).sha256
         names = {entry.filename for entry in entries}
         for name in sorted(names ^ checksums.keys()):
             raise self._altered(f"{name} " + ("was added" if name in names else "is missing"))

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from runner.errors import InputError
-from runner.results.fields import RESULT
+from runner.masking import Secrets
 
+RESULT = "result.json"
+SWEEP = "sweep.json"
+SUMMARY = "summary.json"
 MOST_BYTES_READ = 512 * 2**20
 DEEPEST_RUN = 3
 
@@ -21,6 +25,24 @@ class Files(Protocol):
 
     def run_folders(self) -> list[str]:
         """The outermost folders that hold a result, each ending in `/`. Hidden ones hold runs that were set aside."""
+
+
+@dataclass(eq=False)
+class RunFiles:
+    """The files of one run."""
+
+    files: Files
+    folder: str = ""
+    """Within `files`: empty for a lone run, else ending in `/`."""
+    secrets: Secrets | None = None
+    """Those that the files hold. They are masked on reading."""
+
+    def has(self, name: str) -> bool:
+        return self.files.has(self.folder + name)
+
+    def read(self, name: str) -> bytes:
+        content = self.files.read(self.folder + name)
+        return self.secrets.mask_bytes(content) if self.secrets else content
 
 
 def require_readable_size(where: object, size: int) -> None:

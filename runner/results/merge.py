@@ -1,106 +1,117 @@
 """Join the records of a run's parts into one. Shards concatenate, ranks take the slowest, repeats stay apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import zip_longest
 from statistics import median, median_low
-from typing import Any
+from typing import Any, get_args
 
 from runner.results.provenance import changed_files
-
-Record = dict[str, Any]
-
-WORST_FIRST = ("crashed", "timeout", "failed", "interrupted", "running", "skipped", "ok")
-TIMINGS = ("seconds", "baseline_seconds")
-# Work that each rank does on its own share of the batch.
-SUMMED_FLOPS = (
-    "model",
-    "hardware",
-    "full_square",
-    "by_dtype",
-    "hardware_by_dtype",
-    "by_phase",
-    "by_module",
-    "bytes",
-    "unavoidable_bytes",
-)
+from runner.results.records import Count, Repeat, Timing
+from runner.results.result import CaseResult, Error, Result, Status
 
 
-def merge_shards(shards: list[Record]) -> Record:
-    dealt = zip_longest(*(shard["cases"] for shard in shards))
-    return {**_worst(shards), "cases": [case for hand in dealt for case in hand if case]}
+def merge_shards(shards: list[Result]) -> Result:
+    dealt = zip_longest(*(shard.cases for shard in shards))
+    return replace(_worst(shards), cases=[case for hand in dealt for case in hand if case])
 
 
-def merge_ranks(ranks: list[Record]) -> Record:
-    merged = _merge_cases(ranks, _across_ranks)
-    return {**merged, "device": {**merged["device"], "count": len(ranks)}}
+def merge_ranks(ranks: list[Result]) -> Result:
+    return replace(_merge_cases(ranks, _across_ranks), device=replace(ranks[0].device, count=len(ranks)))
 
 
-def merge_repeats(repeats: list[Record]) -> Record:
+def merge_repeats(repeats: list[Result]) -> Result:
     return _merge_cases(repeats, _across_repeats)
 
 
-def _worst(records: list[Record]) -> Record:
+def _worst(records: list[Result]) -> Result:
     """The first part's record, with the worst outcome of any."""
-    worst = min(records, key=lambda record: (WORST_FIRST.index(record["status"]), not record["error"]))
-    teardowns = [record["teardown"] for record in records]
-    leaks = list(dict.fromkeys(leak for teardown in teardowns for leak in teardown["leaks"]))
-    clean = False if leaks else None if any(teardown["clean"] is None for teardown in teardowns) else True
-    teardown = {**teardowns[0], "clean": clean, "leaks": leaks}
-    sources: dict[str, str | None] = {}
-    error = worst["error"]
+    worst = min(records, key=lambda record: (get_args(Status).index(record.status), not record.error))
+    leaks = list(dict.fromkeys(leak for record in records for leak in record.teardown.leaks))
+    clean = False if leaks else None if any(record.teardown.clean is None for record in records) else True
+    merged = replace(records[0], status=worst.status, error=worst.error)
+    merged.teardown = replace(merged.teardown, clean=clean, leaks=leaks)
     for record in records:
-        if not error and (changed := changed_files(sources, record.get("sources") or {})):
+        if not merged.error and (changed := changed_files(merged.sources, record.sources)):
             message = f"{', '.join(changed)} changed during the run, so its processes ran different code. Run it again."
-            error = {"stage": None, "message": message}
-        sources = {**(record.get("sources") or {}), **sources}
-    return {**records[0], "status": worst["status"], "error": error, "teardown": teardown, "sources": sources}
+            merged.error = Error(message)
+        merged.sources = record.sources | merged.sources
+        merged.unavailable = merged.unavailable | record.unavailable
+    return merged
 
 
-def _merge_cases(records: list[Record], join: Callable[[list[Record]], Record]) -> Record:
+def _merge_cases(records: list[Result], join: Callable[[list[CaseResult]], CaseResult]) -> Result:
     cases = []
-    for twins in zip_longest(*(record["cases"] for record in records)):
+    for twins in zip_longest(*(record.cases for record in records)):
         present = [case for case in twins if case]
-        failed = next((case for case in present if case["status"] == "failed"), present[0])
-        cases.append({**join(present), "status": failed["status"], "reason": failed["reason"]})
-    return {**_worst(records), "cases": cases}
+        failed = next((case for case in present if case.status == "failed"), present[0])
+        cases.append(replace(join(present), status=failed.status, reason=failed.reason))
+    return replace(_worst(records), cases=cases)
 
 
-def _across_ranks(cases: list[Record]) -> Record:
-    merged = dict(cases[0])
-    for key in TIMINGS:
-        if timings := [case[key] for case in cases if case.get(key)]:
-            slowest = [max(step) for step in zip(*(timing["samples"] for timing in timings), strict=False)]
-            by_rank = [timing["median"] for timing in timings]
-            merged[key] = {**timings[0], "median": median(slowest), "samples": slowest, "by_rank": by_rank}
-    if all(case.get("flops") for case in cases):
-        sums = {key: _sum([case["flops"].get(key) for case in cases]) for key in SUMMED_FLOPS if key in merged["flops"]}
-        merged["flops"] = {**merged["flops"], **sums}
-    merged["tokens"] = _sum([case.get("tokens") for case in cases])
-    if peaks := [case["peak_memory"] for case in cases if case.get("peak_memory")]:
-        merged["peak_memory"] = max(peaks)
-    return merged
+def _across_ranks(cases: list[CaseResult]) -> CaseResult:
+    counts = [case.flops for case in cases if case.flops]
+    return replace(
+        cases[0],
+        seconds=_slowest([case.seconds for case in cases if case.seconds]),
+        baseline_seconds=_slowest([case.baseline_seconds for case in cases if case.baseline_seconds]),
+        flops=_summed(counts) if len(counts) == len(cases) else cases[0].flops,
+        tokens=_sum(case.tokens for case in cases),
+        peak_memory=max(case.peak_memory or 0 for case in cases) or None,
+    )
 
 
-def _across_repeats(cases: list[Record]) -> Record:
-    merged = dict(cases[0])
-    for key in TIMINGS:
-        if timings := [case[key] for case in cases if case.get(key)]:
-            merged[key] = {
-                **timings[0],
-                "median": median(timing["median"] for timing in timings),
-                "samples": [sample for timing in timings for sample in timing["samples"]],
-                "repeats": [{"median": timing["median"], "samples": timing["samples"]} for timing in timings],
-            }
-            if gauges := [timing["gauge"] for timing in timings if timing.get("gauge")]:
-                merged[key]["gauge"] = {name: median(gauge[name] for gauge in gauges) for name in gauges[0]}
-    if peaks := [case["peak_memory"] for case in cases if case.get("peak_memory")]:
-        merged["peak_memory"] = median_low(peaks)
-    return merged
+def _slowest(ranks: list[Timing]) -> Timing | None:
+    if not ranks:
+        return None
+    slowest = [max(step) for step in zip(*(rank.samples for rank in ranks), strict=False)]
+    return replace(ranks[0], median=median(slowest), samples=slowest, by_rank=[rank.median or 0 for rank in ranks])
 
 
-def _sum(values: list[Any]) -> Any:
-    if any(value is None for value in values):
+def _summed(ranks: list[Count]) -> Count:
+    """Each rank works on its own share of the batch. `by_operator` stays rank 0's, like the profile."""
+    return replace(
+        ranks[0],
+        model=_sum(rank.model for rank in ranks),
+        hardware=_sum(rank.hardware for rank in ranks),
+        unused=_sum(rank.unused for rank in ranks),
+        full_square=_sum(rank.full_square for rank in ranks),
+        by_dtype=_sum(rank.by_dtype for rank in ranks),
+        hardware_by_dtype=_sum(rank.hardware_by_dtype for rank in ranks),
+        by_phase=_sum(rank.by_phase for rank in ranks),
+        by_module=_sum(rank.by_module for rank in ranks),
+        bytes=_sum(rank.bytes for rank in ranks),
+        unavoidable_bytes=_sum(rank.unavoidable_bytes for rank in ranks),
+    )
+
+
+def _sum(amounts: Iterable[Any]) -> Any:
+    values = list(amounts)
+    if None in values:
         return None
     if isinstance(values[0], dict):
         return {key: sum(value.get(key, 0) for value in values) for key in values[0]}
     return sum(values)
+
+
+def _across_repeats(cases: list[CaseResult]) -> CaseResult:
+    peak_memories = [case.peak_memory for case in cases if case.peak_memory]
+    return replace(
+        cases[0],
+        seconds=_repeated([case.seconds for case in cases if case.seconds]),
+        baseline_seconds=_repeated([case.baseline_seconds for case in cases if case.baseline_seconds]),
+        peak_memory=median_low(peak_memories) if peak_memories else None,
+    )
+
+
+def _repeated(timings: list[Timing]) -> Timing | None:
+    if not timings:
+        return None
+    gauges = [timing.gauge for timing in timings if timing.gauge]
+    return replace(
+        timings[0],
+        median=median(timing.median or 0 for timing in timings),
+        samples=[sample for timing in timings for sample in timing.samples],
+        repeats=[Repeat(timing.median, timing.samples) for timing in timings],
+        gauge={name: median(gauge[name] for gauge in gauges) for name in gauges[0]} if gauges else None,
+    )

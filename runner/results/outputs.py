@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.errors import InputError
-from runner.results.fields import RESULT, SUMMARY, SWEEP
-from runner.results.files import MOST_BYTES_READ
+from runner.results.files import MOST_BYTES_READ, RESULT, SUMMARY, SWEEP
 
 MARKS_OF_A_RUN = (RESULT, SWEEP, "runner.log")
 FILES_OF_A_RUN = (*MARKS_OF_A_RUN, SUMMARY, "summary.csv", "record.log", ".lock")

@@ -12,10 +12,11 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import runner
+from runner.results.result import GitState
 
+OURS = "mfu-runner"
 PACKAGES = (
     *("torch", "transformers", "triton", "torch-npu", "triton-ascend", "torchao", "flash-attn"),
     *("liger-kernel", "flag-gems", "hydra-core", "numpy"),
@@ -31,7 +32,7 @@ URL_WITH_LOGIN = re.compile(r"://.*[@?]")
 
 @cache
 def versions() -> dict[str, str]:
-    found = {"mfu-runner": runner.__version__, "python": platform.python_version()}
+    found = {OURS: runner.__version__, "python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
@@ -46,14 +47,14 @@ def environment() -> dict[str, str]:
     }
 
 
-def git_state(folder: Path) -> dict[str, Any] | None:
+def git_state(folder: Path) -> GitState | None:
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         lines = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=10).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return None
     commit = lines[0].split()[-1].decode()
-    return None if commit == "(initial)" else {"commit": commit, "dirty": any(line[:1] != b"#" for line in lines)}
+    return None if commit == "(initial)" else GitState(commit, dirty=any(line[:1] != b"#" for line in lines))
 
 
 def is_installed(file: str) -> bool:

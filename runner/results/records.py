@@ -5,9 +5,14 @@ Every field has a default, since any stage may be left out and an older release 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
+
+from msgspec import Meta
 
 Shapes = list[list[int | None]]
+# The limits are checked when a record is read, so that no arithmetic on a damaged one overflows.
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Whole = Annotated[int, Meta(ge=0)]
 
 
 def is_operator(work: Mapping[str, Any]) -> bool:
@@ -17,54 +22,54 @@ def is_operator(work: Mapping[str, Any]) -> bool:
 
 @dataclass(slots=True)
 class Size:
-    parameters: int | None = None
-    parameter_bytes: int | None = None
-    state_bytes: int | None = None
+    parameters: Whole | None = None
+    parameter_bytes: Whole | None = None
+    state_bytes: Whole | None = None
     """Weights, gradients and optimizer state, before any sharding."""
-    input_bytes: int | None = None
-    cache_bytes: int | None = None
+    input_bytes: Whole | None = None
+    cache_bytes: Whole | None = None
     """The KV cache of a decode step."""
-    output_bytes: int | None = None
+    output_bytes: Whole | None = None
     """What the step returns, such as logits."""
 
 
 class Uncounted(TypedDict):
     op: str
-    calls: int
-    shapes: list[Shapes]
+    calls: NotRequired[Whole]
+    shapes: NotRequired[list[Shapes]]
     """The shapes of the tensor arguments, for the first few calls that differ."""
 
 
 @dataclass(slots=True)
 class OperatorCount:
-    calls: int = 0
-    flops: int = 0
-    hardware: int = 0
-    bytes: int = 0
-    unavoidable_bytes: int = 0
+    calls: Whole = 0
+    flops: Whole = 0
+    hardware: Whole = 0
+    bytes: Whole = 0
+    unavoidable_bytes: Whole = 0
 
 
 @dataclass(slots=True)
 class Count:
-    model: int = 0
+    model: Whole = 0
     """The matrix work that the step needs. While `uncounted` is not empty, it is a lower bound."""
-    hardware: int | None = None
+    hardware: Whole | None = None
     """All that ran: `model`, recomputation, and work that the model does not need."""
     unused: int | None = None
     """The part of `hardware` that reaches no result. A compiler leaves it out."""
-    full_square: int | None = None
+    full_square: Whole | None = None
     """`model` as papers give it, with no attention pair hidden."""
     uncounted: list[Uncounted] = field(default_factory=list)
-    by_dtype: dict[str, int] = field(default_factory=dict)
-    hardware_by_dtype: dict[str, int] | None = None
-    by_phase: dict[str, int] | None = None
+    by_dtype: dict[str, Whole] = field(default_factory=dict)
+    hardware_by_dtype: dict[str, Whole] | None = None
+    by_phase: dict[str, Whole] | None = None
     """Sums to `hardware`."""
-    by_module: dict[str, int] = field(default_factory=dict, repr=False)
+    by_module: dict[str, Whole] = field(default_factory=dict, repr=False)
     """Each module's own work, forward and backward, without its children's. Sums to `model`."""
     by_operator: dict[str, OperatorCount] = field(default_factory=dict, repr=False)
-    bytes: int = 0
+    bytes: Whole = 0
     """Read and written, with no fusion."""
-    unavoidable_bytes: int | None = None
+    unavoidable_bytes: Whole | None = None
     """Weights and inputs read once, and results written once."""
     notes: list[str] = field(default_factory=list)
     has_dense_mask: bool = False
@@ -74,7 +79,7 @@ class Count:
     counted_on: str | None = None
     hardware_uncounted: list[Uncounted] = field(default_factory=list)
     """What only the form that is timed leaves uncounted."""
-    by_call: list[int] | None = None
+    by_call: list[Whole] | None = None
     """The model FLOPs of each call, where they keep changing."""
     trace: str | None = None
 
@@ -89,14 +94,14 @@ class Check:
     """False where the reference's own results are too poor to judge by."""
     reason: str | None = None
     against: str | None = None
-    tensors: int | None = None
+    tensors: Whole | None = None
     not_compared: list[str] = field(default_factory=list)
     noisy: list[str] = field(default_factory=list)
     worst: str | None = None
     error: float | None = None
     eager_error: float | None = None
     tolerance: float | None = None
-    jittered_runs: int = 0
+    jittered_runs: Whole = 0
     differs_from_timed: list[str] = field(default_factory=list)
     dtype: str | None = None
     """The format at which a custom op was checked."""
@@ -105,8 +110,8 @@ class Check:
     remembered: bool = False
     """Whether an earlier run made this check."""
     work: dict[str, Any] | None = None
-    seconds: float | None = None
-    peak_memory: int | None = None
+    seconds: Amount | None = None
+    peak_memory: Whole | None = None
 
 
 @dataclass(slots=True)
@@ -127,7 +132,7 @@ class NotSwapped:
 
 @dataclass(slots=True)
 class Float8Layers:
-    converted: int = 0
+    converted: Whole = 0
     left: list[str] = field(default_factory=list)
 
 
@@ -135,14 +140,14 @@ class Float8Layers:
 class Region:
     module: str = ""
     type: str = ""
-    copies: int = 1
+    copies: Whole = 1
 
 
 @dataclass(slots=True)
 class GraphBreak:
     reason: str | None = None
     where: str | None = None
-    count: int = 1
+    count: Whole = 1
 
 
 @dataclass(slots=True)
@@ -159,39 +164,39 @@ class Compilation:
     eager_loops: list[str] = field(default_factory=list)
     eager_callers: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
-    first_step_seconds: float | None = None
-    seconds_by_phase: dict[str, float] = field(default_factory=dict)
+    first_step_seconds: Amount | None = None
+    seconds_by_phase: dict[str, Amount] = field(default_factory=dict)
     tracing_seconds: float | None = None
-    peak_memory: int | None = None
-    graphs: int | None = None
-    kernels: int | None = None
-    recompiles: int | None = None
+    peak_memory: Whole | None = None
+    graphs: Whole | None = None
+    kernels: Whole | None = None
+    recompiles: Whole | None = None
     breaks: list[GraphBreak] = field(default_factory=list)
     cache: str | None = None
-    cache_hits: int | None = None
-    cache_misses: int | None = None
-    cache_miss_reasons: dict[str, int] = field(default_factory=dict)
+    cache_hits: Whole | None = None
+    cache_misses: Whole | None = None
+    cache_miss_reasons: dict[str, Whole] = field(default_factory=dict)
     cache_damage: str | None = None
     check: Check | None = None
 
 
 @dataclass(slots=True)
 class Warmup:
-    calls: int = 0
+    calls: Whole = 0
     stopped: str | None = None
 
 
 @dataclass(slots=True)
 class Repeat:
-    median: float | None = None
-    samples: list[float] = field(default_factory=list)
+    median: Amount | None = None
+    samples: list[Amount] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Timing:
-    median: float | None = None
+    median: Amount | None = None
     """With repeats, the median of their medians."""
-    samples: list[float] = field(default_factory=list)
+    samples: list[Amount] = field(default_factory=list)
     """Of each timed call, in order."""
     interval: list[float] | None = None
     """The median's 95% confidence interval."""
@@ -201,7 +206,7 @@ class Timing:
     stopped: str | None = None
     warmup: Warmup | None = None
     spent: float | None = None
-    gauge: dict[str, float] | None = None
+    gauge: dict[str, Annotated[float, Meta(ge=1e-30, le=1e30)]] | None = None
     """On a CPU, the seconds of fixed work done after sampling, by name."""
     repeats: list[Repeat] = field(default_factory=list)
     """One for each process."""
@@ -210,42 +215,42 @@ class Timing:
 
 @dataclass(slots=True)
 class Ceiling:
-    flops: float | None = None
+    flops: Amount | None = None
     """FLOP/s of a large matmul measured on this device."""
     dtype: str | None = None
-    size: int | None = None
+    size: Whole | None = None
 
 
 @dataclass(slots=True)
 class Telemetry:
-    clock_hz: float | None = None
-    least_clock_hz: float | None = None
-    power_watts: float | None = None
+    clock_hz: Amount | None = None
+    least_clock_hz: Amount | None = None
+    power_watts: Amount | None = None
     throttling: list[str] | None = None
-    other_processes: int | None = None
+    other_processes: Whole | None = None
 
 
 @dataclass(slots=True)
 class OperatorTime:
     name: str
-    seconds: float
-    calls: int | None = None
-    flops: int | None = None
-    bytes: int | None = None
+    seconds: Amount
+    calls: Whole | None = None
+    flops: Whole | None = None
+    bytes: Whole | None = None
 
 
 @dataclass(slots=True)
 class KernelTime:
     name: str
-    seconds: float
-    calls: int | None = None
+    seconds: Amount
+    calls: Whole | None = None
     kind: str | None = None
 
 
 @dataclass(slots=True)
 class Profile:
-    seconds: float | None = None
-    split: dict[str, float] = field(default_factory=dict)
+    seconds: Amount | None = None
+    split: dict[str, Amount] = field(default_factory=dict)
     """Of one profiled step: matmul, attention, other, communication and idle."""
     operators: list[OperatorTime] = field(default_factory=list)
     kernels: list[KernelTime] = field(default_factory=list)
@@ -257,7 +262,7 @@ class Profile:
 class StepRecord:
     """Each field is filled by one stage, and only read by those after it."""
 
-    tokens: int | None = None
+    tokens: Whole | None = None
     size: Size | None = None
     inputs: list[Any] | None = None
     """An operator's arguments, with each tensor as its shape."""
@@ -277,8 +282,8 @@ class StepRecord:
     telemetry: Telemetry | None = None
     cpu_fallbacks: list[str] = field(default_factory=list)
     """Operators that left the accelerator."""
-    peak_memory: int | None = None
+    peak_memory: Whole | None = None
     """With repeats, the median of the processes."""
-    energy: float | None = None
+    energy: Amount | None = None
     """Joules for one step."""
     profile: Profile | None = None

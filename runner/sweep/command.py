@@ -30,7 +30,7 @@ from runner.sweep.grid import Grid
 from runner.sweep.summary import write_summary
 from runner.sweep.sweeper import PointSweeper, is_local, resume_command
 from runner.sweep.tasks import LocalTask, Task
-from runner.sweep.tune import Verdict, require_optuna, tune
+from runner.sweep.tune import Outcome, require_optuna, tune
 
 
 def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> int:
@@ -101,18 +101,18 @@ class Sweep:
         console, callbacks = Console(highlight=False, markup=False, emoji=False), self.context.callbacks
         callbacks.on_multirun_start(config=self.config, config_name=self.composer.config_name)
         self.display.begin_at(len(self.sweeper.rows))
-        verdict = Verdict("")
+        outcome = Outcome("")
         try:
             # Another launcher waits for its jobs, and only KeyboardInterrupt gets it out of that.
             with stop_on_signals() if is_local(self.config) else nullcontext(), self.display:
                 if self.trials:
-                    verdict = tune(self.sweeper, self.composer, self.trials, self.first_plan.settings.seed)
+                    outcome = tune(self.sweeper, self.composer, self.trials, self.first_plan.settings.seed)
                 else:
                     self.sweeper.sweep([])
         except KeyboardInterrupt:
             STOP.set()
         rows = [self.sweeper.rows[index] for index in sorted(self.sweeper.rows)]
-        with open_stored(self.folder, check=False) as stored:
+        with open_stored(self.folder, analyse_points=False) as stored:
             print_summary(rows, stored, console)
         write_summary(self.folder, self.grid, rows)
         write_report(self.folder)
@@ -122,9 +122,9 @@ class Sweep:
             console.print(f"Interrupted. For the rest: {resume_command(self.folder)}", soft_wrap=True)
             return InterruptedRunError.exit_status
         if self.trials:
-            console.print(verdict.text, soft_wrap=True)
-            return int(not verdict.has_winner)
-        if any(row["status"] == "timeout" for row in rows):
+            console.print(outcome.text, soft_wrap=True)
+            return int(not outcome.has_winner)
+        if any(row.status == "timeout" for row in rows):
             again = f"{resume_command(self.folder)} [timeout=SECONDS]"
             console.print(f"To try the points that timed out again: {again}", soft_wrap=True)
-        return int(any(row["status"] not in NOT_FAILURES for row in rows))
+        return int(any(row.status not in NOT_FAILURES for row in rows))

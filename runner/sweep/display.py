@@ -3,38 +3,27 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
-from typing import Any, Self
+from typing import Self
 
-from rich import box
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from runner import units
-from runner.analysis.sweeps import (
-    BOUND,
-    MFU,
-    STEP_TIME,
-    TOKEN_RATE,
-    Measure,
-    axes_of,
-    means_along,
-    points_of,
-    sweep_findings,
-)
+from runner.analysis.measures import BOUND, MFU, STEP_TIME, TOKEN_RATE
+from runner.analysis.sweeps import axes_of, means_along, points_of, sweep_findings
 from runner.devices.lock import WAITING
 from runner.pipeline import Part
-from runner.report.blocks import printable
+from runner.report.blocks import Cell, Notes, Table, number, table_of, text
+from runner.report.terminal import as_grid, print_blocks
 from runner.results.reader import Stored
+from runner.results.result import Result
 from runner.sweep.summary import Row
 
 MOST_LIVE_ROWS = 12
 MOST_SUMMARY_ROWS = 40
 NOT_FAILURES = ("ok", "skipped", "interrupted")
-FIGURES = {"seconds": STEP_TIME, "tokens_per_second": TOKEN_RATE, "mfu": MFU}
 TITLES = {STEP_TIME: "step (measured here)", TOKEN_RATE: "tokens/s", MFU: "MFU", BOUND: "bound (not measured)"}
 
 
@@ -64,20 +53,20 @@ class SweepDisplay:
         return PointListener(self, folder)
 
     def finished(self, row: Row) -> None:
-        self.doing.pop(row["folder"], None)
+        self.doing.pop(row.point.folder, None)
         self._recent.append(row)
         self._progress.advance(self._bar)
         if not self._console.is_terminal:
             bar = self._progress.tasks[0]
             left = f", about {units.seconds(bar.time_remaining)} left" if bar.time_remaining else ""
-            self.say(f"[{bar.completed:.0f}/{bar.total}] {label(row)}: {row['status']}{left}")
+            self.say(f"[{bar.completed:.0f}/{bar.total}] {row.point.label}: {row.status}{left}")
 
-    def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+    def say(self, words: str) -> None:
+        self._console.print(words, soft_wrap=True)
 
     def _render(self) -> Group:
         running = [Text(f"{folder}: {doing}", "cyan") for folder, doing in list(self.doing.items())]
-        return Group(_points_table(list(self._recent)), *running, self._progress)
+        return Group(as_grid(_points_table(list(self._recent))), *running, self._progress)
 
 
 @dataclass
@@ -85,11 +74,11 @@ class PointListener:
     display: SweepDisplay
     folder: str
 
-    def record(self, part: Part, record: dict[str, Any]) -> None:
-        for stage in record["stages"]:
-            if stage["status"] == "running":
+    def record(self, part: Part, record: Result) -> None:
+        for stage in record.stages:
+            if stage.status == "running":
                 wait = self.display.doing.get(self.folder, "").partition(",")[1:]
-                self.display.doing[self.folder] = "".join([stage["name"], *wait])
+                self.display.doing[self.folder] = "".join([stage.name, *wait])
 
     def progress(self, text: str) -> None:
         """The stage's name is enough among many points, unless the point is waiting."""
@@ -100,73 +89,52 @@ class PointListener:
         self.display.say(f"warning: {self.folder}: {text}")
 
 
-def label(row: Row) -> str:
-    return " ".join(f"{key}={value}" for key, value in row["swept"].items()) or row["folder"]
-
-
 def print_summary(rows: Sequence[Row], stored: Stored, console: Console) -> None:
-    for finding in sweep_findings(stored):
-        console.print(Text(printable(f"{finding.headline}. {finding.advice}")), soft_wrap=True)
-    if 0 < len(rows) <= MOST_SUMMARY_ROWS:
-        console.print(_points_table(rows))
-    if rows and len(rows[0]["swept"]) > 1:
-        console.print(_keys_table(rows, stored))
-    for row in rows:
-        if row["error"] and row["status"] != "interrupted":
-            style = "dim" if row["status"] in NOT_FAILURES else "red"
-            console.print(Text(f"{row['status']}: {label(row)}: {row['error']['message']}", style), soft_wrap=True)
-    console.print(_counted(rows))
+    lines = [text(f"{finding.message}. {finding.advice}") for finding in sweep_findings(stored)]
+    points = _points_table(rows if len(rows) <= MOST_SUMMARY_ROWS else [])
+    errors = [
+        text(f"{row.status}: {row.point.label}: {error.message}", "muted" if row.status in NOT_FAILURES else "bad")
+        for row in rows
+        if (error := row.result.error) and row.status != "interrupted"
+    ]
+    print_blocks([Notes(lines), points, _keys_table(rows, stored), Notes([*errors, text(_counted(rows))])], console)
 
 
 def _points_table(rows: Sequence[Row]) -> Table:
-    keys = list(rows[0]["swept"]) if rows else []
-    figures = FIGURES if any(case["seconds"] for row in rows for case in _measured(row)) else {}
-    table = _table(*keys, "status", *(TITLES[measure] for measure in figures.values()), TITLES[BOUND])
-    for row in rows:
-        cells = [_mean([case[key] for case in _measured(row)], measure) for key, measure in figures.items()]
-        table.add_row(*map(Text, (*row["swept"].values(), row["status"], *cells)), Text(_bound(row), "italic"))
-    return table
+    table = [
+        {
+            **{key: text(value) for key, value in row.point.swept.items()},
+            "status": text(row.status),
+            **{TITLES[each]: number(each.mean(row.measured), each.unit) for each in (STEP_TIME, TOKEN_RATE, MFU)},
+            TITLES[BOUND]: _bound(row.result),
+        }
+        for row in rows
+    ]
+    return table_of("Points", table)
 
 
-def _measured(row: Row) -> list[Row]:
-    return [case for case in row["cases"] if case["role"] == "measured"] if row["status"] == "ok" else []
-
-
-def _mean(figures: Iterable[float | None], measure: Measure) -> str:
-    known = [figure for figure in figures if figure]
-    return measure.unit(geometric_mean(known)) if known else units.UNKNOWN
-
-
-def _bound(row: Row) -> str:
-    bounds = [case["bound"] for case in row["cases"] if case["bound"]]
+def _bound(result: Result) -> Cell:
+    bounds = [case.bound for case in result.cases if case.bound]
     if len(bounds) != 1:
-        return units.UNKNOWN
-    too_large = ", does not fit" if bounds[0]["fits"] is False else ""
-    return f">= {units.seconds(bounds[0]['min_seconds'])} on {bounds[0]['soc']}{too_large}"
+        return text(None)
+    too_large = ", does not fit" if bounds[0].fits is False else ""
+    return text(f">= {units.seconds(bounds[0].min_seconds)} on {bounds[0].soc}{too_large}", "bound")
 
 
 def _keys_table(rows: Sequence[Row], stored: Stored) -> Table:
-    points = {measure: found for measure in TITLES if (found := points_of(stored, measure))}
-    table = _table("by key (geometric means)", "points", *(TITLES[measure] for measure in points))
-    for key in rows[0]["swept"]:
+    keys = list(rows[0].point.swept) if rows else []
+    points, table = {measure: points_of(stored, measure) for measure in TITLES}, []
+    for key in keys if len(keys) > 1 else ():
         by_value: dict[str, list[Row]] = {}
         for row in rows:
-            by_value.setdefault(row["swept"][key], []).append(row)
+            by_value.setdefault(row.point.swept[key], []).append(row)
         if len(by_value) <= MOST_SUMMARY_ROWS:
-            means = {each: means_along(points[each], key, each) for each in points if key in axes_of(stored, each)}
+            means = {each: means_along(points[each], key, each) for each in TITLES if key in axes_of(stored, each)}
             for value, group in by_value.items():
-                cells = (_mean([means.get(measure, {}).get(value)], measure) for measure in points)
-                table.add_row(*map(Text, (f"{key}={value}", _counted(group), *cells)))
-            table.add_section()
-    return table
-
-
-def _table(*titles: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in titles:
-        table.add_column(Text(title), overflow="fold")
-    return table
+                cells = {TITLES[each]: number(means.get(each, {}).get(value), each.unit) for each in TITLES}
+                table.append({"key": text(f"{key}={value}"), "points": text(_counted(group)), **cells})
+    return table_of("By key (geometric means)", table)
 
 
 def _counted(rows: Iterable[Row]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items())
+    return ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())

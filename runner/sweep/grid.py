@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.config.overrides import MOST_POINTS, Axis
 from runner.errors import InputError, unknown
+from runner.results.mappings import label_of
 
 MOST_NAME_LENGTH = 48
 
@@ -18,6 +19,10 @@ class Point:
     folder: str
     overrides: list[str]
     swept: dict[str, str]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.swept) or self.folder
 
 
 class Grid:
@@ -30,6 +35,11 @@ class Grid:
         self.size = math.prod(self.lengths)
         if self.size > MOST_POINTS:
             raise InputError(f"The sweep has more points than the limit of {MOST_POINTS:,}. Sweep fewer values.")
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """The values of each swept key."""
+        return {axis.key: [axis.label(position) for position in range(len(axis.values))] for axis in self.swept}
 
     def index_of(self, positions: Sequence[int]) -> int:
         return sum(position * math.prod(self.lengths[at + 1 :]) for at, position in enumerate(positions))

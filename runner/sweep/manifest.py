@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -16,32 +15,33 @@ from runner.config.overrides import Axis
 from runner.errors import InputError
 from runner.masking import REFERENCE, Secrets, leaves
 from runner.results import provenance
-from runner.results.store import FORMAT, write_json
+from runner.results.files import SWEEP
+from runner.results.manifests import Code, Command, SweepManifest
+from runner.results.store import write_json
 from runner.sweep.grid import Grid
-from runner.sweep.summary import swept_values
 
 
 def write_manifest(folder: Path, composer: Composer, axes: Sequence[Axis], grid: Grid, first: DictConfig) -> None:
     stored = [axis.masked() for axis in axes]
-    configs = {file: provenance.digest(file) for file in composer.users_files_read()}
-    manifest = {
-        "format": FORMAT,
-        "axes": swept_values(grid),
-        "overrides": [axis.override() for axis in stored if len(axis.values) == 1],
-        "command": {
-            "cwd": Path.cwd(),
-            "config_dir": composer.config_dir,
-            "config_name": composer.config_name,
-            "axes": [asdict(axis) for axis in stored],
-        },
-        "code": {
-            "versions": provenance.versions(),
-            "runner": _our_digest(),
-            "configs": configs,
-            "variables": _variables_read(first, composer.plan(first).secrets),
-        },
-    }
-    write_json(folder / "sweep.json", manifest)
+    configs = {str(file): provenance.digest(file) for file in composer.users_files_read()}
+    config_dir = str(composer.config_dir) if composer.config_dir else None
+    manifest = SweepManifest(
+        axes=grid.labels,
+        overrides=[axis.override() for axis in stored if len(axis.values) == 1],
+        command=Command(str(Path.cwd()), config_dir, composer.config_name, [asdict(axis) for axis in stored]),
+        code=Code(provenance.versions(), _our_digest(), configs, _variables_read(first, composer.plan(first).secrets)),
+    )
+    write_json(folder / SWEEP, manifest)
+
+
+def is_of_another_version(code: Code) -> bool:
+    return code.versions.get(provenance.OURS) != runner.__version__
+
+
+def take_over(folder: Path, manifest: SweepManifest, code: Code) -> None:
+    """From now on, this version's own files must stay as they are."""
+    ours = replace(code, versions=provenance.versions(), runner=_our_digest())
+    write_json(folder / SWEEP, replace(manifest, code=ours))
 
 
 def _variables_read(first: DictConfig, secrets: Secrets) -> dict[str, str | None]:
@@ -51,20 +51,22 @@ def _variables_read(first: DictConfig, secrets: Secrets) -> dict[str, str | None
     return {name: value for key, name in read if secrets.masked(value := os.environ.get(name), key) == value}
 
 
-def require_same_code(manifest: dict[str, Any], sources: dict[str, str | None]) -> None:
-    """`sources` are the user's files that the finished points loaded."""
-    code, now = manifest["code"], provenance.versions()
-    versions = code["versions"]
-    changed = [name for name in versions | now if versions.get(name) != now.get(name)]
+def require_same_code(code: Code, sources: dict[str, str | None]) -> None:
+    """`sources` are the user's files that the finished points loaded.
+
+    Another version of mfu-runner may go on, since each result names its own. An edit within a version would not show.
+    """
+    versions, now = code.versions, provenance.versions()
+    changed = [name for name in versions | now if versions.get(name) != now.get(name) and name != provenance.OURS]
     changes = [f"{name} was {versions.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in changed]
-    if code["runner"] != _our_digest():
+    if not is_of_another_version(code) and code.runner != _our_digest():
         changes.append("mfu-runner's own code has changed")
     changes += [
         f"the variable {name} was {value} and is {os.environ.get(name, 'unset')}"
-        for name, value in code.get("variables", {}).items()
+        for name, value in code.variables.items()
         if os.environ.get(name) != value
     ]
-    files = code["configs"] | sources
+    files = code.configs | sources
     changes += [f"{file} has changed" for file, digest in files.items() if provenance.digest(Path(file)) != digest]
     if changes:
         raise refusal("; ".join(changes))

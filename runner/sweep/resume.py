@@ -4,48 +4,51 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import runner
 from runner import units
 from runner.analysis.sweeps import changed_sources
 from runner.config.composer import Composer
 from runner.config.overrides import Axis
 from runner.errors import InputError
 from runner.masking import MASK
+from runner.results.mappings import lookup
+from runner.results.provenance import OURS
 from runner.results.reader import open_stored
+from runner.results.result import Result
 from runner.sweep import manifest
 from runner.sweep.command import Sweep
 from runner.sweep.grid import Point
-from runner.sweep.summary import read_result, set_aside
+from runner.sweep.summary import set_aside
 from runner.sweep.tasks import PROBE
 
 UNFINISHED = ("running", "interrupted", "timeout")
 
 
-def resume_sweep(folder: Path, overrides: Sequence[str] = ()) -> int:
+def resume_sweep(folder: Path, overrides: Sequence[str] = (), *, remeasure: bool = False) -> int:
     folder = folder.expanduser().absolute()
-    with open_stored(folder) as stored:
-        if not (folder.is_dir() and stored.sweep):
+    with open_stored(folder, analyse_points=False) as stored:
+        if not (folder.is_dir() and stored.sweep and (command := stored.sweep.command) and (code := stored.sweep.code)):
             raise InputError(f"{folder} is not the folder of a sweep. To repeat one run, use `python -m runner rerun`.")
-        record = stored.sweep
-        runs = [run for run in stored.runs if run.result["status"] not in UNFINISHED]
+    runs = [run for run in stored.runs if run.record.status not in UNFINISHED]
+    runs = [run for run in runs if not remeasure or run.record.versions.get(OURS) == runner.__version__]
     # A point that ran after an edit is run again, once the files are back as the first points found them.
     changed = changed_sources(runs)
-    finished = {run.folder.rstrip("/"): run.result for run in runs if run not in changed}
-    command = record["command"]
-    sources = {file: digest for result in finished.values() for file, digest in result["sources"].items()}
-    manifest.require_same_code(record, sources)
+    finished = {run.folder.rstrip("/"): run.record for run in runs if run not in changed}
+    manifest.require_same_code(code, dict(entry for result in finished.values() for entry in result.sources.items()))
     # The sweep's relative paths and imports start from where it was started.
-    os.chdir(command["cwd"])
-    sys.path.insert(0, command["cwd"])
-    composer = Composer(command["config_dir"], command["config_name"])
-    axes = [Axis(**{**axis, "values": tuple(axis["values"])}) for axis in command["axes"]]
+    os.chdir(command.cwd)
+    sys.path.insert(0, command.cwd)
+    composer = Composer(command.config_dir, command.config_name)
+    axes = [Axis(**{**axis, "values": tuple(axis["values"])}) for axis in command.axes]
     sweep = Sweep(composer, _with_typed(axes, composer.axes(overrides)), folder)
     with sweep.lock():
         points = [point for point in map(sweep.grid.point, range(sweep.grid.size)) if (folder / point.folder).is_dir()]
-        done = [point for point in points if point.folder in finished]
-        _require_same_device(sweep, done, finished)
+        _require_same_device(sweep, [(point, finished[point.folder]) for point in points if point.folder in finished])
+        if manifest.is_of_another_version(code):
+            manifest.take_over(folder, stored.sweep, code)
         for point in points:
             if point.folder in finished:
                 sweep.sweeper.rows[point.index] = sweep.sweeper.read_row(point)
@@ -69,14 +72,14 @@ def _with_typed(stored: list[Axis], typed: list[Axis]) -> list[Axis]:
     return list(axes.values())
 
 
-def _require_same_device(sweep: Sweep, done: list[Point], results: dict[str, Any]) -> None:
+def _require_same_device(sweep: Sweep, done: list[tuple[Point, Result]]) -> None:
     """Asks through the launcher, since the device may be on another host."""
-    measured = [point for point in done if results[point.folder]["device"]["name"]]
-    for point in {results[point.folder]["config"]["device"]["kind"]: point for point in measured}.values():
+    by_kind = {lookup(result.config, "device.kind"): (point, result) for point, result in done if result.device.name}
+    for point, before in by_kind.values():
         shutil.rmtree(sweep.folder / PROBE, ignore_errors=True)
-        (row,) = sweep.sweeper.launch([Point(point.index, PROBE, point.overrides, point.swept)])
-        now = (read_result(sweep.folder / PROBE) or {}).get("device", {}).get("name")
+        (now,) = (row.result for row in sweep.sweeper.launch([replace(point, folder=PROBE)]))
         shutil.rmtree(sweep.folder / PROBE, ignore_errors=True)
         sweep.display.doing.clear()
-        if now != (before := results[point.folder]["device"]["name"]):
-            raise manifest.refusal(f"it ran on {before}, and here: {now or row['error']['message']}")
+        if now.device.name != before.device.name:
+            here = now.device.name or (now.error and now.error.message)
+            raise manifest.refusal(f"it ran on {before.device.name}, and here: {here}")

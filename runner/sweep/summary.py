@@ -1,77 +1,108 @@
 """summary.json and summary.csv: a row for each point."""
 
 import io
-import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.masking import Secrets
 from runner.report.spreadsheet import write_csv
-from runner.results.fields import field
+from runner.results.files import RESULT, SUMMARY, Folder, RunFiles
+from runner.results.manifests import PointSummary, Summary
 from runner.results.provenance import changed_files
-from runner.results.store import FORMAT, write_json, write_text
+from runner.results.reader import read_run
+from runner.results.result import CaseResult, Error, Result
+from runner.results.store import write_json, write_text
 from runner.sweep.grid import Grid, Point
 
-Row = dict[str, Any]
+COLUMNS = (
+    *("folder", "status", "error", "case", "role"),
+    *("seconds", "tokens_per_second", "flops_per_second", "mfu", "of_ceiling", "peak_memory"),
+    *("bound_soc", "bound_min_seconds", "bound_max_mfu", "bound_fits"),
+)
 
-FIGURES = ("seconds", "tokens_per_second", "flops_per_second", "mfu", "of_ceiling", "peak_memory")
-BOUND = ("soc", "min_seconds", "max_mfu", "fits")
 
+@dataclass
+class Row:
+    point: Point
+    result: Result
+    is_changed: bool = False
+    """Whether it loaded another version of a file than the earlier points. `result.error` names the file."""
 
-def read_result(folder: Path) -> dict[str, Any] | None:
-    path = folder / "result.json"
-    return json.loads(path.read_bytes()) if path.is_file() else None
+    @property
+    def status(self) -> str:
+        return "changed" if self.is_changed else self.result.status
+
+    @property
+    def measured(self) -> list[CaseResult]:
+        """A stand-in does not count, nor does a point that failed, which an inaccurate one does."""
+        cases = self.result.cases if self.status == "ok" else []
+        return [case for case in cases if case.step_seconds and case.role == "measured"]
 
 
 def read_row(sweep_folder: Path, point: Point, sources: dict[str, str | None], problem: str | None = None) -> Row:
     """`sources` are those of the earlier points, and gain this one's. `problem` is why it may be unfinished."""
-    result = read_result(sweep_folder / point.folder)
-    if result is None or result["status"] == "running":
-        error = {"stage": "launch", "message": problem or "The launcher's job ended before the run did."}
-        result = {"status": "crashed" if result else "failed", "error": error, "cases": []}
-    elif changed := changed_files(sources, result["sources"]):
+    files = RunFiles(Folder(sweep_folder / point.folder))
+    result = read_run(files, in_brief=True, analyse=False).record if files.has(RESULT) else None
+    if result is None or result.status == "running":
+        error = Error(problem or "The launcher's job ended before the run did.", "launch")
+        return Row(point, Result(status="crashed" if result else "failed", error=error, cases=[]))
+    if changed := changed_files(sources, result.sources):
         message = f"{', '.join(changed)} changed during the sweep. Put the first version back, then resume the sweep."
-        result |= {"status": "changed", "error": {"stage": None, "message": message}}
+        result.error = Error(message)
     else:
-        sources |= result["sources"]
-    cases = [
-        {
-            **{key: case.get(key) for key in ("name", "role", "status", *FIGURES)},
-            "seconds": field(case, "seconds", "median"),
-            "bound": case.get("bound") and {key: case["bound"][key] for key in BOUND},
-        }
-        for case in result["cases"]
-    ]
-    overrides = Secrets().masked_arguments(point.overrides)
-    return {**vars(point), "overrides": overrides, "status": result["status"], "error": result["error"], "cases": cases}
-
-
-def swept_values(grid: Grid) -> dict[str, list[str]]:
-    return {axis.key: [axis.label(position) for position in range(len(axis.values))] for axis in grid.swept}
+        sources |= result.sources
+    return Row(point, result, is_changed=bool(changed))
 
 
 def write_summary(folder: Path, grid: Grid, rows: Sequence[Row]) -> None:
-    write_json(folder / "summary.json", {"format": FORMAT, "axes": swept_values(grid), "points": rows})
-    columns = [axis.key for axis in grid.swept]
-    columns += ["folder", "status", "error", "case", "role", *FIGURES, *(f"bound_{key}" for key in BOUND)]
+    points = [_summary_of(row) for row in rows]
+    write_json(folder / SUMMARY, Summary(axes=grid.labels, points=points))
     lines = (
-        [
-            *row["swept"].values(),
-            *(row["folder"], row["status"], field(row, "error", "message"), case.get("name"), case.get("role")),
-            *(case.get(key) for key in FIGURES),
-            *(field(case, "bound", key) for key in BOUND),
-        ]
-        for row in rows
-        for case in row["cases"] or [{}]
+        case
+        | {f"bound_{key}": value for key, value in (case.get("bound") or {}).items()}
+        | {"folder": point.folder, "status": point.status, "error": point.error and point.error.message}
+        | {"case": case.get("name"), **point.swept}
+        for point in points
+        for case in point.cases or [{}]
     )
     text = io.StringIO(newline="")
-    write_csv(text, columns, lines)
+    write_csv(text, [*grid.labels, *COLUMNS], lines)
     write_text(folder / "summary.csv", text.getvalue())
 
 
+def _summary_of(row: Row) -> PointSummary:
+    return PointSummary(
+        index=row.point.index,
+        folder=row.point.folder,
+        overrides=Secrets().masked_arguments(row.point.overrides),
+        swept=row.point.swept,
+        status=row.status,
+        error=row.result.error,
+        cases=[_figures_of(case) for case in row.result.cases],
+    )
+
+
+def _figures_of(case: CaseResult) -> dict[str, Any]:
+    bound = case.bound
+    return {
+        "name": case.name,
+        "role": case.role,
+        "status": case.status,
+        "seconds": case.step_seconds,
+        "tokens_per_second": case.tokens_per_second,
+        "flops_per_second": case.flops_per_second,
+        "mfu": case.mfu,
+        "of_ceiling": case.of_ceiling,
+        "peak_memory": case.peak_memory,
+        "bound": bound
+        and {"soc": bound.soc, "min_seconds": bound.min_seconds, "max_mfu": bound.max_mfu, "fits": bound.fits},
+    }
+
+
 def set_aside(point_folder: Path) -> None:
-    """What an unfinished point had measured is kept, out of the way of its new run."""
+    """What a point had measured is kept, out of the way of its new run."""
     attic = point_folder.parent / ".unfinished"
     attic.mkdir(exist_ok=True)
     point_folder.rename(attic / f"{len(list(attic.iterdir()))}_{point_folder.name}")

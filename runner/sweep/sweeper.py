@@ -52,7 +52,7 @@ class PointSweeper(Sweeper):
 
     def run_points(self, points: Iterable[Point]) -> None:
         for row in self.launch(points):
-            self.rows[row["index"]] = row
+            self.rows[row.point.index] = row
             self.display.finished(row)
 
     def launch(self, points: Iterable[Point]) -> Iterator[Row]:

@@ -21,13 +21,14 @@ from runner.launch import run_with_report
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.results.presets import Preset
+from runner.results.result import Result
 
 PROBE = ".probe"
 """A point launched into this folder runs no stage, and so tells only which device it would get."""
 
 
 class Silence:
-    def record(self, part: Part, record: dict[str, Any]) -> None: ...
+    def record(self, part: Part, record: Result) -> None: ...
     def progress(self, text: str) -> None: ...
     def warning(self, text: str) -> None: ...
 

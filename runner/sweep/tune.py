@@ -1,6 +1,6 @@
 """Search a grid for the best throughput with Optuna, measure the winner again, and write it as an experiment."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any
@@ -13,10 +13,10 @@ from runner.conf import GROUPS
 from runner.config.composer import Composer, as_config
 from runner.errors import InputError
 from runner.isolation.pool import STOP
+from runner.results.provenance import OURS
 from runner.results.store import write_text
-from runner.sweep.display import label
 from runner.sweep.grid import Point
-from runner.sweep.summary import Row, read_result, set_aside
+from runner.sweep.summary import Row, set_aside
 from runner.sweep.sweeper import PointSweeper
 
 WINNERS_REPEATS = 3
@@ -34,32 +34,30 @@ def require_optuna() -> Any:
 
 
 @dataclass
-class Verdict:
+class Outcome:
     text: str
     has_winner: bool = False
 
 
 def throughput(row: Row) -> float:
-    """Tokens/s, or else FLOP/s. A stand-in has none, nor has a point that failed, which an inaccurate one does."""
-    cases = row["cases"] if row["status"] == "ok" else []
-    timed = [case for case in cases if case["seconds"] and case["role"] == "measured"]
-    rates = [case["tokens_per_second"] or case["flops_per_second"] or 1 / case["seconds"] for case in timed]
+    """Tokens/s, or else FLOP/s, or else steps a second."""
+    rates = [case.tokens_per_second or case.flops_per_second or 1 / (case.step_seconds or 1) for case in row.measured]
     return geometric_mean(rates) if rates else 0.0
 
 
-def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> Verdict:
+def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> Outcome:
     may_be_measured_later = any(axis.key in DECIDE_ON_A_STAND_IN for axis in sweeper.grid.swept)
     for point in _suggestions(sweeper, min(trials, sweeper.grid.size), seed):
         sweeper.run_points([point])
-        if _has_stand_in(sweeper.rows.values()) and not may_be_measured_later:
+        if any(row.result.has_stand_in for row in sweeper.rows.values()) and not may_be_measured_later:
             break
-    if obstacle := _why_no_winner(sweeper):
-        return Verdict(f"No winner: {obstacle}")
+    if obstacle := _why_no_winner(list(sweeper.rows.values())):
+        return Outcome(f"No winner: {obstacle}")
     for row in sorted(sweeper.rows.values(), key=throughput, reverse=True):
         if STOP.is_set() or not throughput(row):
             break
         # The best of many noisy figures flatters itself, so the one to quote comes from fresh runs.
-        point = sweeper.grid.point(row["index"])
+        point = row.point
         again = replace(
             point, folder=f"winner_{point.folder}", overrides=[*point.overrides, f"repeats={WINNERS_REPEATS}"]
         )
@@ -70,29 +68,25 @@ def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> V
             path = sweeper.folder / "experiment" / "tuned.yaml"
             path.parent.mkdir(exist_ok=True)
             write_text(path, _as_experiment(composer, point))
-            case = next(case for case in confirmed["cases"] if case["seconds"])
-            rate = f", {units.count(case['tokens_per_second'])} tokens/s" if case["tokens_per_second"] else ""
-            measured = f"{case['name']}, measured again: {units.seconds(case['seconds'])} a step{rate}"
-            return Verdict(f"Winner: {label(row)}\n{measured}\nIts experiment: {path}", has_winner=True)
-        if confirmed["status"] == "changed":
-            return Verdict(f"No winner: {confirmed['error']['message']}")
-    return Verdict("No point ran well, so there is no winner.")
+            case = confirmed.measured[0]
+            rate = f", {units.count(case.tokens_per_second)} tokens/s" if case.tokens_per_second else ""
+            measured = f"{case.name}, measured again: {units.seconds(case.step_seconds or 0)} a step{rate}"
+            return Outcome(f"Winner: {point.label}\n{measured}\nIts experiment: {path}", has_winner=True)
+        if confirmed.is_changed and confirmed.result.error:
+            return Outcome(f"No winner: {confirmed.result.error.message}")
+    return Outcome("No point ran well, so there is no winner.")
 
 
-def _has_stand_in(rows: Iterable[Row]) -> bool:
-    return any(case["role"] == "stand_in" for row in rows for case in row["cases"])
-
-
-def _why_no_winner(sweeper: PointSweeper) -> str | None:
-    rows = list(sweeper.rows.values())
-    rivals = [row for row in rows if throughput(row)]
-    if changed := next((row for row in rows if row["status"] == "changed"), None):
-        return str(changed["error"]["message"])
-    if not rivals and _has_stand_in(rows):
+def _why_no_winner(rows: list[Row]) -> str | None:
+    rivals = [row for row in rows if row.measured]
+    if error := next((row.result.error for row in rows if row.is_changed), None):
+        return error.message
+    if len({row.result.versions.get(OURS) for row in rivals}) > 1:
+        return "the points came from several versions of mfu-runner. Resume the sweep with --remeasure."
+    if not rivals and any(row.result.has_stand_in for row in rows):
         return "only a stand-in can be timed here. Tune on an accelerator, or add workload.on_cpu=full."
-    timed = [case for row in rivals for case in row["cases"] if case["seconds"]]
-    is_by_rate = all(case["tokens_per_second"] or case["flops_per_second"] for case in timed)
-    if not is_like_work([read_result(sweeper.folder / row["folder"]) or {} for row in rivals], at_any_size=is_by_rate):
+    is_by_rate = all(case.tokens_per_second or case.flops_per_second for row in rivals for case in row.measured)
+    if not is_like_work([row.result for row in rivals], at_any_size=is_by_rate):
         return "the points do unlike work, so the fastest is only the smallest. Tune one model, with the flops stage."
     return None
 

@@ -6,7 +6,6 @@ from contextlib import closing
 from runner import units
 from runner.errors import InputError
 from runner.results.archive import Archive, pack
-from runner.results.fields import field
 from runner.results.reader import has_plain_secret, open_stored, secrets_in
 from runner.verbs import users_path
 
@@ -34,13 +33,13 @@ def main(argv: list[str]) -> int:
         return 0
     if path.is_file():
         raise InputError(f"{path} is a file. Give a folder to pack, or add --check or --unpack for an archive.")
-    with open_stored(path) as stored:
+    with open_stored(path, analyse_points=False) as stored:
         # Any other folder may hold much that its owner does not mean to pass on.
         if stored.is_sweep and not stored.sweep:
             raise InputError(f"{path} only has runs somewhere inside it. Give the folder of one run or one sweep.")
         # A run that was killed had no time to mask its stages' files.
-        results = [run.result for run in stored.runs if run.result.get("masked") or has_plain_secret(run.result)]
-        secrets = secrets_in(results).learn(field(stored.sweep, "axes")) if results else None
+        results = [run.record for run in stored.runs if run.record.masked or has_plain_secret(run.record)]
+        secrets = secrets_in(results).learn(stored.sweep and stored.sweep.axes) if results else None
     folder = path.resolve()
     target = options.output or folder.with_name(f"{folder.name}.zip")
     files = pack(folder, target, secrets)

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
         raise InputError("Give two or more runs or sweeps, or one sweep with --axis KEY.")
     form = options.format or FORMAT_OF_SUFFIX.get(options.output.suffix.lower() if options.output else "", "table")
     with ExitStack() as stack:
-        stored = [stack.enter_context(open_stored(path)).masked() for path in options.paths]
+        stored = [stack.enter_context(open_stored(path, analyse_points=False)).masked() for path in options.paths]
         if options.axis:
             sides = sides_along(stored[0], options.axis)
         else:

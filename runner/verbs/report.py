@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from runner.report.html import REPORT, as_html, page_of
-from runner.results.fields import RESULT
+from runner.results.files import RESULT
 from runner.results.outputs import write_output
 from runner.results.reader import open_stored
 from runner.verbs import users_path
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
         "-o", "--output", type=users_path, help=f"default: {REPORT} in the folder, or beside the archive"
     )
     options = parser.parse_args(argv)
-    with open_stored(options.path) as stored:
+    with open_stored(options.path, analyse_points=False) as stored:
         source, path = stored.files.path, options.path
         is_of_a_folder = path.is_dir() or path.name == RESULT
         target: Path = options.output or (source / REPORT if is_of_a_folder else path.with_suffix(".html"))

@@ -12,8 +12,9 @@ from runner.config.composer import Composer, as_config, unresolved
 from runner.errors import InputError, unknown
 from runner.launch import launch
 from runner.masking import leaves
-from runner.results.fields import flattened
+from runner.results.mappings import flattened
 from runner.results.reader import open_stored
+from runner.results.result import Result
 
 
 def main(argv: list[str]) -> int:
@@ -26,14 +27,14 @@ def main(argv: list[str]) -> int:
     result = _stored_result(args.path, args.point)
     composer = Composer(args.config_dir)
     axes = composer.axes(args.overrides)
-    _require_fresh_trust(result["config"], {axis.key for axis in axes})
+    _require_fresh_trust(result.config, {axis.key for axis in axes})
     if any(len(axis.values) > 1 for axis in axes):
         raise InputError("rerun repeats one run, so each setting takes one value.")
     config = composer.compose([axis.override() for axis in axes if axis.is_group or axis.key.startswith("hydra")])
     config.hydra.mode = RunMode.RUN
     chosen = {axis.key for axis in axes if axis.is_group} | {"hydra"}
     with open_dict(config), composer.clear_errors():
-        for key, stored in as_config(result["config"], result.get("masked") or []).items():
+        for key, stored in as_config(result.config, result.masked or []).items():
             if key not in chosen:
                 config[key] = stored
         for axis in axes:
@@ -41,16 +42,16 @@ def main(argv: list[str]) -> int:
                 value = OverridesParser.create().parse_override(axis.override()).value()
                 OmegaConf.update(config, axis.key, value, force_add=True)
     if missing := [
-        key for key, value in leaves(unresolved(config)) if value == MISSING and key in (result.get("masked") or [])
+        key for key, value in leaves(unresolved(config)) if value == MISSING and key in (result.masked or [])
     ]:
         raise InputError(f"Secrets are not stored. Give them again: add {' '.join(f'{key}=...' for key in missing)}")
     composer.check_hydras_settings(config)
-    return launch(composer, config, axes, [*result["overrides"], *args.overrides])
+    return launch(composer, config, axes, [*result.overrides, *args.overrides])
 
 
-def _stored_result(path: Path, point: str | None) -> dict[str, Any]:
-    with open_stored(path.expanduser()) as stored:
-        results = {run.folder.rstrip("/"): run.result for run in stored.runs}
+def _stored_result(path: Path, point: str | None) -> Result:
+    with open_stored(path.expanduser(), analyse_points=False) as stored:
+        results = {run.folder.rstrip("/"): run.record for run in stored.runs}
     if point is None and len(results) == 1:
         return next(iter(results.values()))
     if point is None:

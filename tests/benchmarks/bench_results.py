@@ -67,7 +67,7 @@ def verdict_rates(folders):
     alike = [*combinations(plain, 2), *combinations(planted, 2)]
 
     def verdict(a, b):
-        return compare([Side("A", [a]), Side("B", [b])], Rule()).pairs[0].judgement.verdict
+        return compare([Side("A", [a]), Side("B", [b])], Rule()).pairs[0].time.verdict
 
     def pooled_alarm(*pair):
         return ttest_ind(*(each.result["cases"][0]["seconds"]["samples"] for each in pair)).pvalue < 0.05

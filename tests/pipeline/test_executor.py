@@ -3,6 +3,7 @@ import os
 import subprocess
 from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from runner import api
 from runner.errors import InputError
 from runner.pipeline import Stage
 from runner.pipeline.watch import Watch
+from runner.results.archive import pack
+from runner.results.reader import open_stored
+from runner.torch_private import UNAVAILABLE, find, optional
 from tests.conftest import Outcome
 from tests.sample_code import LINEAR, PROBE, QUICK, changes
 
@@ -190,3 +194,39 @@ def test_a_workload_that_compiles_itself_leaves_no_leak(run_command, tmp_path):
     outcome = run_command("device=cpu", *workload, "pipeline=[workload,benchmark]", "benchmark=quick")
     assert outcome.exit_status == 0, outcome.output
     assert outcome.result["teardown"]["leaks"] == []
+
+
+@dataclass
+class Adds(Stage):
+    name: str = "mine"
+
+    def run(self, run, folder):
+        run.cases[0].facts[self.name] = {"norms": torch.tensor([0.5, torch.nan])}
+        with optional("a planted feature"):
+            find("torch:_no_such_name")
+
+
+@pytest.fixture
+def adding(run_here):
+    stage = (f"+adds._target_={__name__}.Adds", "pipeline=[workload,adds,flops]")
+    with mock.patch.dict(UNAVAILABLE):
+        yield lambda name: run_here(*LINEAR, *stage, f"adds.name={name}")
+
+
+@pytest.mark.parametrize(("name", "stored_as"), [("mine", "mine"), ("extra", "extra"), ("losses", "user_losses")])
+def test_a_users_fact_is_a_field_of_the_case_and_survives_an_archive(adding, tmp_path, name, stored_as):
+    outcome = adding(name)
+    pack(outcome.folder, tmp_path / "run.zip")
+    with open_stored(tmp_path / "run.zip") as stored:
+        assert stored.runs[0].result == outcome.result
+        assert outcome.case[stored_as] == stored.runs[0].record.cases[0].extra[stored_as] == {"norms": [0.5, None]}
+
+
+def test_a_fact_that_would_make_the_result_unreadable_fails_its_case(adding):
+    result = adding("tokens").result
+    assert (result["status"], result["error"]["stage"]) == ("failed", "adds")
+    assert "$.tokens" in result["cases"][0]["reason"]
+
+
+def test_the_result_names_a_feature_that_torch_cannot_serve(adding):
+    assert adding("mine").result["unavailable"]["a planted feature"] == "this torch has no torch._no_such_name"

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from runner.__main__ import main
 from runner.report.terminal import print_run
+from runner.results.reader import open_stored
 from tests.results import samples
 
 TRIALS = 100
@@ -57,7 +58,8 @@ def test_a_result_with_facts_missing_or_odd(tmp_path, capsys, suite):
         (sweep / "1/result.json").write_text(json.dumps(result))
         if (status := main(["report", str(sweep / "1")])) == 0:
             shown += 1
-            print_run(result, sweep, Console(file=io.StringIO()))
+            with open_stored(sweep / "1") as stored:
+                print_run(stored.runs[0].record, sweep, Console(file=io.StringIO()))
             assert main(["report", str(sweep)]) == 0
             assert main(["compare", str(sweep), "--axis", "n", chance.choice(["--html", "--json"])]) == 0
         assert status in (0, 2)

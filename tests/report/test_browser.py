@@ -150,3 +150,17 @@ def test_names_holding_markup_stay_text(visit, tmp_path, verb):
     page = visit(verb[0], *(sweep / name for name in verb[1:]))
     assert page.locator("img, script, td b, th b, svg b").count() == 1
     assert MARKUP in page.locator("td").all_text_contents()
+
+
+def test_a_charts_text_keeps_its_size_and_stays_in_its_card_on_a_phone(visit, tmp_path):
+    page = visit("report", write_run(tmp_path / "run", profiled_case(compile=compiled()), code="generated = 1"))
+    page.set_viewport_size({"width": 390, "height": 800})
+    texts = page.eval_on_selector_all(
+        "figure svg text",
+        """texts => texts.map(text => [text.getBoundingClientRect(), text.closest("figure").getBoundingClientRect()])
+            .filter(([box]) => box.width)
+            .map(([box, card]) => [box.height, box.left >= card.left && box.right <= card.right])""",
+    )
+    assert len(texts) > 20
+    assert all(height >= 11 and is_inside for height, is_inside in texts)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390

@@ -8,7 +8,7 @@ import pytest
 from runner.__main__ import main
 from runner.analysis.attention import has_dense_mask
 from runner.results.reader import open_stored
-from runner.results.schema import schema
+from tests.results.schemas import schema
 
 MODEL = """
 import torch
@@ -36,7 +36,10 @@ def test_a_real_run_fits_the_schema_and_explains_itself(run_here, tmp_path, caps
     compiling = ["compile.backend=aot_eager", "compile.strategy=whole", "compile.check=false"]
     eager = run_here(*common, "workload.arguments.width=16", "pipeline=[workload,flops,benchmark]")
     broken = run_here(*common, "workload.arguments.width=32", *compiling)
+    assert "graph_break" in [finding["cause"] for finding in broken.case["findings"]]
     for outcome in (eager, broken):
+        step = outcome.case["seconds"]["median"]
+        assert sum(outcome.case["losses"].values()) == pytest.approx(step * (1 - outcome.case["of_ceiling"]))
         assert outcome.result["status"] == "ok"
         jsonschema.validate(outcome.result, schema("result"))
 
@@ -45,7 +48,7 @@ def test_a_real_run_fits_the_schema_and_explains_itself(run_here, tmp_path, caps
     for words in ("broken_graph.py:11", "BOUND on H200", "Timeline"):
         assert words in page
     with open_stored(broken.folder) as stored:
-        assert has_dense_mask(stored.runs[0], broken.case)
+        assert has_dense_mask((run := stored.runs[0]).record.cases[0], run.record, run)
 
     capsys.readouterr()
     assert main(["compare", str(eager.folder), str(broken.folder), "--json"]) == 0

@@ -7,12 +7,12 @@ from rich.console import Console
 
 from runner import units
 from runner.report.terminal import print_run
-from tests.results.samples import case, compiled, count, five, operator, profiled_case, result, write_run
+from tests.results.samples import case, compiled, count, five, operator, profiled_case, record, write_run
 
 
 def printed(*cases, **fields):
     console = Console(file=io.StringIO(), width=140)
-    print_run(result(*cases, **fields), Path("outputs/[run]"), console)
+    print_run(record(*cases, **fields), Path("outputs/[run]"), console)
     return re.sub(r"[ │|]+", " ", console.file.getvalue())
 
 
@@ -44,10 +44,12 @@ def test_whatever_spoils_the_figures_is_said():
         spoilt,
         status="failed",
         error={"stage": "mine", "message": "[/bold] broke"},
+        unavailable={"the compile timeline": "this torch has no a.b"},
         teardown={"clean": False, "leaks": ["environment FOO"]},
     )
     said = ["MFU ≥ 40.0%", "mine::gemm", "aten::sort", "not compiled: the recompile limit was hit"]
     said += ["failed in stage mine: [/bold] broke", "leak: environment FOO"]
+    said += ["Left out: the compile timeline, because this torch has no a.b."]
     assert [words for words in said if words not in output] == []
 
 

@@ -4,10 +4,13 @@ import json
 from itertools import product
 
 from runner.analysis.answers import derive
+from runner.results.result import result_from_json, result_to_json
+from runner.results.store import as_json
 
 PEAK, CEILING, BANDWIDTH = 1e15, 8e14, 4e12
 CHIP = {
     "name": "chip1",
+    "kind": "cuda",
     "peak": {"bf16": {"value": PEAK, "source": "made up"}, "fp32": {"value": PEAK / 16, "source": "made up"}},
     "memory": {"value": 8e10, "source": "made up"},
     "bandwidth": {"value": BANDWIDTH, "source": "made up"},
@@ -80,12 +83,12 @@ def compiled(**changes):
     return {**known, "breaks": [], "cache_hits": 1, "cache_misses": 0, "fallbacks": [], **changes}
 
 
-def result(*cases, kind="accelerator", **fields):
+def record(*cases, kind="accelerator", **fields):
     stages = [
         {"name": name, "status": "ok", "seconds": 1.0, "folder": f"{number}_{name}", "facts": {}}
         for number, name in enumerate(("workload", "compile", "benchmark"), 1)
     ]
-    record = {
+    data = {
         "format": 1,
         "status": "ok",
         "error": None,
@@ -98,11 +101,17 @@ def result(*cases, kind="accelerator", **fields):
         "presets": {"asked": CHIP, "detected": None if kind == "cpu" else CHIP},
         "stages": stages,
         "teardown": {"clean": True, "leaks": [], "imports": []},
+        "findings": None,
         "cases": list(cases),
         **fields,
     }
-    derive(record)
-    return record
+    derive(typed := result_from_json(as_json(data)))
+    return typed
+
+
+def result(*cases, **fields):
+    """As JSON data. It has no findings yet, so it gets them when it is read."""
+    return result_to_json(record(*cases, **fields))
 
 
 def write_run(folder, *cases, code=None, **fields):

@@ -99,7 +99,7 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path, capsys):
         ({"result.json": None}, "result.json is missing"),
         ({"manifest.json": None}, "has no manifest.json"),
         ({"manifest.json": b'{"format": 2}'}, "format 2.*Upgrade"),
-        ({"manifest.json": b'{"format": 1, "sha256": []}'}, "manifest.sha256 must be object"),
+        ({"manifest.json": b'{"format": 1, "sha256": []}'}, "Expected `object`, got `array`.*sha256"),
     ],
 )
 def test_an_altered_archive_says_what_changed(packed, change, message):

@@ -6,8 +6,8 @@ import pytest
 from runner.errors import InputError
 from runner.results import files
 from runner.results.reader import open_stored
-from runner.results.schema import SCHEMAS, schema
 from tests.results import samples
+from tests.results.schemas import TYPES, from_types, schema
 
 
 def read(path):
@@ -15,9 +15,10 @@ def read(path):
         return stored
 
 
-@pytest.mark.parametrize("kind", sorted(file.stem for file in SCHEMAS.iterdir()))
-def test_each_published_schema_is_a_valid_one(kind):
-    jsonschema.Draft7Validator.check_schema(schema(kind))
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_published_schema_is_valid_and_is_that_of_the_types(kind):
+    assert schema(kind) == from_types(kind), "Write it again with `python -m tests.results.schemas`."
+    jsonschema.Draft202012Validator.check_schema(schema(kind))
 
 
 @pytest.mark.parametrize(
@@ -28,10 +29,12 @@ def test_each_published_schema_is_a_valid_one(kind):
         (lambda text: "[" * 100_000, "truncated or is not JSON"),
         (lambda text: "[]", "no format number"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "in format 2, .* up to 1. Upgrade"),
-        (lambda text: text.replace('"median": 0.25', '"median": "fast"'), r"cases\[0\].seconds.median must be number"),
-        (lambda text: text.replace('"median": 0.25', '"median": -1'), "median must be bigger"),
-        (lambda text: text.replace('"cases"', '"caves"'), r"must contain \['cases'\]"),
-        (lambda text: text.replace('"mfu": null', '"mfu": 1.5'), "mfu must be smaller"),
+        (lambda text: text.replace('"median": 0.25', '"median": "fast"'), r"got `str`.*cases\[0\].seconds.median"),
+        (lambda text: text.replace('"median": 0.25', '"median": -1'), ">= 0.*median"),
+        (lambda text: text.replace('"cases"', '"caves"'), "missing required field `cases`"),
+        (lambda text: text.replace('"mfu": null', '"mfu": 1.5'), "<= 1.*mfu"),
+        (lambda text: text.replace('"cases": [', '"cases": [null, '), r"got `null`.*cases\[0\]"),
+        (lambda text: text.replace('"value": 80000000000.0', '"value": 0'), "damaged: A preset's figure"),
     ],
 )
 def test_a_bad_result_gets_a_clear_message(tmp_path, damage, message):
@@ -73,7 +76,7 @@ def test_a_sweep_killed_before_its_summary_still_has_its_axes(tmp_path):
 def test_a_point_that_never_ran_is_listed(tmp_path):
     sweep = samples.write_sweep(tmp_path / "sweep", {"dtype": ["bf16", "fp8"]}, lambda _: [samples.case()])
     (sweep / "1/result.json").unlink()
-    assert [point["swept"] for point in read(sweep).points_without_result] == [{"dtype": "fp8"}]
+    assert [point.swept for point in read(sweep).points_without_result] == [{"dtype": "fp8"}]
 
 
 def test_loose_runs_are_told_apart_by_their_overrides(tmp_path):

@@ -20,7 +20,7 @@ from tests.sample_code import QUICK
 
 def headlines(folder):
     with open_stored(folder) as stored:
-        return [finding.headline for finding in sweep_findings(stored)]
+        return [finding.message for finding in sweep_findings(stored)]
 
 
 def shown(folder):
@@ -218,3 +218,11 @@ def test_resume_refuses_an_edited_shape_file(run_command, tmp_path):
     folder = run_command("-m", "device=cpu", *settings, "seed=0,1").folder
     (tmp_path / "shapes.yaml").write_text("mm:\n  shapes: [[1, 8, 8, 16]]\n")
     assert "shapes.yaml has changed" in run_command("resume", folder).output
+
+
+def test_a_point_that_an_earlier_version_measured_is_not_ranked(tmp_path):
+    sweep = write_sweep(
+        tmp_path / "s", {"x": [1, 2, 3]}, lambda x: [timed(x, 8)], started="2", versions={"mfu-runner": "9"}
+    )
+    edit(sweep / "0/result.json", lambda result: result.update(started="1", versions={"mfu-runner": "8"}))
+    assert headlines(sweep) == ["1 point of 3 came from mfu-runner 8", "x=2 is the best point", "x matters: 1.50x"]

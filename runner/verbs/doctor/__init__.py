@@ -26,11 +26,11 @@ def main(argv: list[str]) -> int:
         "Device": examine(options.device, presets, self_test=not options.quick, patience=options.timeout),
     }
     failed = []
-    for title, findings in sections.items():
+    for title, diagnoses in sections.items():
         print(title)
-        for finding in findings:
-            print(finding, flush=True)
-            if finding.status == "FAIL":
-                failed.append(finding.subject)
+        for diagnosis in diagnoses:
+            print(diagnosis, flush=True)
+            if diagnosis.status == "FAIL":
+                failed.append(diagnosis.subject)
     print(f"Failed: {', '.join(failed)}." if failed else "No check failed.")
     return 1 if failed else 0

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from runner.devices.npu import has_triton_ascend
 from runner.results import provenance
-from runner.verbs.doctor.findings import Finding
+from runner.verbs.doctor.diagnosis import Diagnosis
 
 # From COMPATIBILITY.en.md in Ascend/pytorch, August 2026.
 CANN_FOR_TORCH_NPU = {"2.11.0": "9.1.0", "2.12.0": "9.1.0"}
@@ -21,40 +21,40 @@ DRIVER_FILES = (Path("/dev/davinci_manager"), Path("/usr/local/Ascend/driver"))
 QUICK_COMPILE = {"FAST_RUN_WITH_MAX_TILING_NUM": "2"}
 
 
-def installation(device: str) -> Iterator[Finding]:
+def installation(device: str) -> Iterator[Diagnosis]:
     if device not in ("auto", "npu"):
         return
     versions = provenance.versions()
     if "torch-npu" not in versions:
         if any(path.exists() for path in DRIVER_FILES):
-            yield Finding(
+            yield Diagnosis(
                 "torch-npu", "There is an Ascend driver and no torch_npu. Install mfu-runner[ascend].", "FAIL"
             )
         return
     if not has_triton_ascend():
-        yield Finding("triton-ascend", "It is not installed, so Inductor cannot compile for the NPU.", "FAIL")
+        yield Diagnosis("triton-ascend", "It is not installed, so Inductor cannot compile for the NPU.", "FAIL")
     if (Version(versions.get("torch", "0")).local or "").startswith(("cu", "rocm", "xpu")):
-        yield Finding("torch", "torch_npu loads only beside the CPU build of torch. Install that one.", "FAIL")
+        yield Diagnosis("torch", "torch_npu loads only beside the CPU build of torch. Install that one.", "FAIL")
     yield _cann(versions["torch-npu"])
     for program, without_it in PROGRAMS.items():
         path = shutil.which(program)
-        yield Finding(program, path or f"It is not on PATH, so {without_it}.", "ok" if path else "FAIL")
+        yield Diagnosis(program, path or f"It is not on PATH, so {without_it}.", "ok" if path else "FAIL")
     smi = shutil.which("npu-smi")
-    yield Finding("npu-smi", smi or "It is not on PATH, so the preset's clock is used.", "ok" if smi else "note")
+    yield Diagnosis("npu-smi", smi or "It is not on PATH, so the preset's clock is used.", "ok" if smi else "note")
 
 
-def _cann(torch_npu: str) -> Finding:
+def _cann(torch_npu: str) -> Diagnosis:
     home = os.environ.get("ASCEND_HOME_PATH")
     if not home or not Path(home).is_dir():
-        return Finding("CANN", "ASCEND_HOME_PATH names no folder. Source CANN's set_env.sh.", "FAIL")
+        return Diagnosis("CANN", "ASCEND_HOME_PATH names no folder. Source CANN's set_env.sh.", "FAIL")
     texts = (path.read_text(errors="replace") for path in Path(home).glob(f"{platform.machine()}-linux/*install.info"))
     stated = re.search(r"^version=(\S+)", "\n".join(texts), re.MULTILINE | re.IGNORECASE)
     found, paired = stated and stated[1], CANN_FOR_TORCH_NPU.get(torch_npu)
     text = f"{found or 'An unknown version'} in {home}"
     if paired is None:
-        return Finding(
+        return Diagnosis(
             "CANN", f"{text}; we know of no version that the vendor pairs with torch_npu {torch_npu}", "note"
         )
     if found != paired:
-        return Finding("CANN", f"{text}; the vendor pairs torch_npu {torch_npu} with {paired}", "note")
-    return Finding("CANN", text)
+        return Diagnosis("CANN", f"{text}; the vendor pairs torch_npu {torch_npu} with {paired}", "note")
+    return Diagnosis("CANN", text)

@@ -1,4 +1,4 @@
-"""Examine the device in another process, so that a crash or a hang in a driver is a finding like any other."""
+"""Examine the device in another process, so that a crash or a hang in a driver is a diagnosis like any other."""
 
 import multiprocessing
 import os
@@ -16,13 +16,13 @@ from runner.errors import describe
 from runner.results.presets import Preset
 from runner.scratch import scratch_folder
 from runner.verbs.doctor.ascend import QUICK_COMPILE
-from runner.verbs.doctor.findings import Finding
+from runner.verbs.doctor.diagnosis import Diagnosis
 
 DETECTION = "device"
 LINES_OF_OUTPUT = 15
 
 
-def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: float) -> Iterator[Finding]:
+def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: float) -> Iterator[Diagnosis]:
     """After a crash, a new process goes on with the checks that are left."""
     done: set[str] = set()
     with scratch_folder() as scratch:
@@ -51,7 +51,7 @@ def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: floa
                 _stop(child.pid)
                 child.join()
             done.add(subject)
-            yield Finding(subject, "\n".join([cause, *_last_lines(Path(scratch, "output"))]), "FAIL")
+            yield Diagnosis(subject, "\n".join([cause, *_last_lines(Path(scratch, "output"))]), "FAIL")
             if subject == DETECTION:
                 return
 
@@ -69,7 +69,7 @@ def _last_lines(output: Path) -> list[str]:
 
 
 def _work(parent: Connection, kind: str, presets: list[Preset], self_test: bool, done: set[str], scratch: str) -> None:
-    """Sends the name of each check as it starts, then its finding; None at the end."""
+    """Sends the name of each check as it starts, then its diagnosis; None at the end."""
     with Path(scratch, "output").open("w") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
@@ -81,23 +81,23 @@ def _work(parent: Connection, kind: str, presets: list[Preset], self_test: bool,
         device = found(0)
         device.activate()
         details = ", ".join(f"{key} {value}" for key, value in device.properties().items() if value is not None)
-        parent.send(Finding(DETECTION, f"{found.count()} x {device.name} ({device.kind})\n{details}"))
+        parent.send(Diagnosis(DETECTION, f"{found.count()} x {device.name} ({device.kind})\n{details}"))
         parent.send(_preset(device, presets))
     except Exception as error:
-        parent.send(Finding(DETECTION, describe(error), "FAIL"))
+        parent.send(Diagnosis(DETECTION, describe(error), "FAIL"))
     else:
         if self_test:
             _test(parent, device, done)
     parent.send(None)
 
 
-def _preset(device: Device, presets: list[Preset]) -> Finding:
-    chip = device.match(presets)
-    if chip is None or not chip.peak:
-        known = f"{chip.name} has no peak" if chip else f"None has '{device.name}' in its device_names"
-        return Finding("preset", f"{known}, so there is no MFU. One YAML file adds it: see docs/presets.md.", "note")
-    peaks = ", ".join(f"{dtype} {figure.value / 1e12:.1f}" for dtype, figure in chip.peak.items())
-    return Finding("preset", f"{chip.name}; peak TFLOP/s: {peaks}")
+def _preset(device: Device, presets: list[Preset]) -> Diagnosis:
+    preset = device.match(presets)
+    if preset is None or not preset.peak:
+        known = f"{preset.name} has no peak" if preset else f"None has '{device.name}' in its device_names"
+        return Diagnosis("preset", f"{known}, so there is no MFU. One YAML file adds it: see docs/presets.md.", "note")
+    peaks = ", ".join(f"{dtype} {figure.value / 1e12:.1f}" for dtype, figure in preset.peak.items())
+    return Diagnosis("preset", f"{preset.name}; peak TFLOP/s: {peaks}")
 
 
 def _test(parent: Connection, device: Device, done: set[str]) -> None:
@@ -108,7 +108,7 @@ def _test(parent: Connection, device: Device, done: set[str]) -> None:
             parent.send(check.__name__)
             started = time.perf_counter()
             try:
-                parent.send(Finding(check.__name__, f"{check(device)} ({time.perf_counter() - started:.1f} s)"))
+                parent.send(Diagnosis(check.__name__, f"{check(device)} ({time.perf_counter() - started:.1f} s)"))
             except Exception as error:
                 lines = describe(error).splitlines()[:LINES_OF_OUTPUT]
-                parent.send(Finding(check.__name__, "\n".join(lines), "FAIL"))
+                parent.send(Diagnosis(check.__name__, "\n".join(lines), "FAIL"))

@@ -11,16 +11,14 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from runner.results import provenance
-from runner.verbs.doctor.findings import Finding
-
-OURS = "mfu-runner"
+from runner.verbs.doctor.diagnosis import Diagnosis
 
 
-def packages() -> Iterator[Finding]:
-    yield Finding("system", platform.platform())
+def packages() -> Iterator[Diagnosis]:
+    yield Diagnosis("system", platform.platform())
     for name, version in provenance.versions().items():
         unmet = list(_unmet_requirements(name))
-        yield Finding(name, "; ".join([version, *unmet]), "FAIL" if unmet else "ok")
+        yield Diagnosis(name, "; ".join([version, *unmet]), "FAIL" if unmet else "ok")
 
 
 def _unmet_requirements(package: str) -> Iterator[str]:
@@ -32,22 +30,24 @@ def _unmet_requirements(package: str) -> Iterator[str]:
                 found = metadata.version(requirement.name)
             except metadata.PackageNotFoundError:
                 # Another package's may be left out on purpose; if it matters, the self-test fails.
-                if package == OURS:
+                if package == provenance.OURS:
                     yield f"needs {requirement.name}, which is not installed"
             else:
                 if not requirement.specifier.contains(found, prereleases=True):
                     yield f"needs {requirement.name}{requirement.specifier}, not {found}"
 
 
-def compiler() -> Iterator[Finding]:
+def compiler() -> Iterator[Diagnosis]:
     name = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
     if path := shutil.which(name):
         answer = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace", timeout=30)
-        yield Finding("C++ compiler", answer.stdout.partition("\n")[0], "FAIL" if answer.returncode else "ok")
+        yield Diagnosis("C++ compiler", answer.stdout.partition("\n")[0], "FAIL" if answer.returncode else "ok")
     else:
-        yield Finding("C++ compiler", f"There is no {name}, which torch.compile needs. Install it or set CXX.", "FAIL")
+        yield Diagnosis(
+            "C++ compiler", f"There is no {name}, which torch.compile needs. Install it or set CXX.", "FAIL"
+        )
 
 
-def variables() -> Iterator[Finding]:
+def variables() -> Iterator[Diagnosis]:
     if found := provenance.environment():
-        yield Finding("variables", "\n".join(f"{name}={value}" for name, value in found.items()))
+        yield Diagnosis("variables", "\n".join(f"{name}={value}" for name, value in found.items()))

@@ -185,7 +185,7 @@ def test_a_saved_dtype_yields_to_the_runs(case_of, tmp_path):
 )
 def test_a_multimodal_model_that_gets_only_text_says_so(case_of, model_type, text_only):
     work = case_of(HfWorkload(model_type=model_type, seq=8)).recipe.describe()
-    assert describe_work({"work": work}).endswith("inputs text only") == text_only
+    assert describe_work(work).endswith("inputs text only") == text_only
 
 
 def test_a_recurrent_state_is_among_the_inputs_of_a_decode_step(case_of):

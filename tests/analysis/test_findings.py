@@ -1,8 +1,7 @@
 import pytest
 
 from runner.analysis.attention import has_dense_mask
-from runner.analysis.findings import run_findings
-from runner.report.waterfall import waterfall
+from runner.analysis.findings import top_findings
 from runner.results.reader import open_stored
 from tests.results import samples
 from tests.results.samples import compiled, count, five, operator, profiled_case
@@ -21,7 +20,7 @@ def stored(tmp_path):
 
 @pytest.fixture
 def headlines(stored):
-    return lambda *cases, **fields: [finding.headline for finding in run_findings(stored(*cases, **fields))]
+    return lambda *cases, **fields: [finding.message for finding in top_findings(stored(*cases, **fields).record)]
 
 
 def test_the_three_largest_losses_come_first(headlines):
@@ -52,7 +51,7 @@ def test_a_dense_mask_is_named(headlines):
 def test_a_mask_is_read_from_the_call(stored, kernel, rest, masked):
     """The argument orders are those of torch's schemas for these operators."""
     run = stored(profiled_case(), code=CALL.format(kernel, rest))
-    assert has_dense_mask(run, run.result["cases"][0]) is masked
+    assert has_dense_mask(run.record.cases[0], run.record, run) is masked
 
 
 def test_graph_breaks_are_summed_by_line(headlines):
@@ -90,33 +89,39 @@ def test_a_suite_names_what_lost_to_the_reference(stored):
     cases = [
         operator("add", size, five(time), baseline_seconds=five(1)) for size, time in ((1, 2), (2, 1.25), (3, 0.5))
     ]
-    first = run_findings(stored(*cases))[0]
-    assert first.headline == "2 cases of 3 ran slower than the eager reference"
+    first = top_findings(stored(*cases).record)[0]
+    assert first.message == "2 cases of 3 ran slower than the eager reference"
     assert first.advice == "The worst is add bf16 1, at 0.50x."
 
 
-def test_the_waterfall_by_hand():
-    """Of 250 ms, 100 TFLOP need 100 ms at the peak and 125 at the ceiling: 100 for matmuls, 25 for attention."""
-    fall = waterfall(samples.result(profiled_case())["cases"][0])
-    assert (fall.top, fall.achieved) == pytest.approx((1e15, 0.4))
-    lost_ms = {"peak not sustained": 25, "idle": 10, "other kernels": 50, "attention below ceiling": 55}
-    lost_ms |= {"matmul below ceiling": 10, "communication": 0, "recomputation": 0}
-    assert fall.losses == pytest.approx({name: ms / 250 for name, ms in lost_ms.items()})
+def test_a_dense_mask_is_known_from_the_count_and_not_from_a_note(stored):
+    run = stored(profiled_case(flops=count(has_dense_mask=True)), profiled_case(flops=count(notes=["a dense mask"])))
+    record = samples.record(*run.result["cases"])
+    assert [has_dense_mask(case, record, run) for case in record.cases] == [True, False]
 
 
-def test_matmuls_that_beat_the_ceiling_do_not_hide_slow_attention():
-    """80 TFLOP in 88 ms: at that rate the whole step needs 110 ms, and attention 22 of its 102."""
-    fall = waterfall(samples.result(profiled_case(matmul=0.088, attention=0.102))["cases"][0])
-    assert fall.losses["peak not sustained"] == pytest.approx(10 / 250)
-    assert fall.losses["attention below ceiling"] == pytest.approx(80 / 250)
+def test_a_cases_findings_are_stored_with_the_most_seconds_first(stored):
+    breaks = [{"reason": "print", "where": "/src/model.py:88", "count": 1}]
+    case = profiled_case(matmul=0.1, idle=0.02, compile=compiled(breaks=breaks), seconds=samples.timing(0.25))
+    findings = stored(case).result["cases"][0]["findings"]
+    assert [(each["cause"], each["seconds"], each["where"], each["fix"]) for each in findings] == [
+        ("slow_attention", pytest.approx(0.055), None, None),
+        ("memory_bound_kernels", pytest.approx(0.05), "add_kernel", None),
+        ("host_bound", pytest.approx(0.02), None, None),
+        ("graph_break", None, "/src/model.py:88", None),
+        ("one_process", None, None, ["repeats=5"]),
+        ("largest_module", None, "layers.*.mlp", None),
+    ]
 
 
-@pytest.mark.parametrize("kind", ["accelerator", "cpu"])
-@pytest.mark.parametrize(
-    "facts", [{}, {"profile": None}, {"matmul": 0.01, "other": 0.2}, {"flops": count(hardware=2e14)}]
-)
-def test_the_losses_always_add_up(kind, facts):
-    fall = waterfall(samples.result(profiled_case(**facts), kind=kind)["cases"][0])
-    assert fall.top == pytest.approx(samples.CEILING if kind == "cpu" else samples.PEAK)
-    assert min(fall.losses.values()) >= 0
-    assert sum(fall.losses.values()) + fall.achieved == pytest.approx(1)
+@pytest.mark.parametrize(("strategy", "fix"), [("whole", ["compile.strategy=regional"]), ("regional", None)])
+def test_a_fix_is_not_what_the_run_already_has(stored, strategy, fix):
+    case = profiled_case(flops=count(has_dense_mask=True), compile=compiled(strategy=strategy))
+    first = stored(case).record.cases[0].findings[0]
+    assert (first.cause, first.fix) == ("dense_mask", fix)
+
+
+def test_a_doubt_that_a_stand_in_shares_with_its_model_is_shown_once(headlines):
+    flops = count(uncounted=[{"op": "mine::gemm"}])
+    found = headlines(profiled_case(role="stand_in", flops=flops), samples.case(role="bound_only", flops=flops))
+    assert found[:2] == ["The FLOPs of 1 operator are not counted", "The full-size model was not measured"]

@@ -12,7 +12,7 @@ from runner.analysis.pairing import Side
 from runner.analysis.significance import Rule
 from runner.results.merge import merge_repeats
 from runner.results.reader import StoredRun
-from tests.results.samples import case, five, operator, result, timing, write_run, write_sweep
+from tests.results.samples import case, five, operator, record, timing, write_run, write_sweep
 
 MIB = 2**20
 
@@ -129,8 +129,8 @@ def test_every_format_shows_peak_memory_and_why_the_gate_fails(stored, capsys, t
 
 
 def test_the_peak_of_repeats_is_their_median():
-    repeats = [result(case(peak_memory=peak)) for peak in (90, 10, 12)]
-    assert merge_repeats(repeats)["cases"][0]["peak_memory"] == 12
+    repeats = [record(case(peak_memory=peak)) for peak in (90, 10, 12)]
+    assert merge_repeats(repeats).cases[0].peak_memory == 12
 
 
 def simulated_failures(chance, kind, noise, processes, cases, slowed=()):
@@ -141,7 +141,7 @@ def simulated_failures(chance, kind, noise, processes, cases, slowed=()):
         levels[: len(factors)] *= np.array(factors).reshape(-1, 1)
         peaks = 2 * MIB + (kind == "cpu") * chance.integers(MIB, size=cases)
         timed = [operator("mm", n, timing(*levels[n]), peak_memory=int(peaks[n])) for n in range(cases)]
-        return Side("side", [StoredRun(object(), "", {**result(kind=kind), "cases": timed}, {})])
+        return Side("side", [StoredRun(object(), record=record(*timed, kind=kind), result={})])
 
     return gate_failures(compare([side(()), side(slowed)], Rule()))
 

@@ -1,4 +1,3 @@
-import copy
 import json
 
 import pytest
@@ -6,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.analysis.answers import derive
+from runner.results.result import result_from_json, result_to_json
 
 
 def figure(value, source="the data sheet"):
@@ -14,6 +14,7 @@ def figure(value, source="the data sheet"):
 
 HERE = {
     "name": "here",
+    "kind": "cuda",
     "peak": {"bf16": figure(100e12), "fp8": figure(200e12, "the fp8 note")},
     "bandwidth": figure(1e12),
     "memory": figure(80e9),
@@ -22,19 +23,26 @@ HERE = {
 ELSEWHERE = HERE | {"name": "elsewhere", "peak": {"bf16": figure(25e12)}, "memory": figure(8e9)}
 
 
-def result_of(by_dtype, seconds=1.0, asked=HERE, detected=HERE, chips=1, flops=None, **case):
+def recorded(by_dtype, seconds=1.0, asked=HERE, detected=HERE, chips=1, flops=None, **case):
     model = sum(by_dtype.values())
     counted = {"model": model, "hardware": model, "by_dtype": by_dtype, "hardware_by_dtype": by_dtype, "uncounted": []}
-    case = {"role": "measured", "status": "ok", "flops": counted | (flops or {}), "seconds": {"median": seconds}} | case
-    result = {
+    case = {"name": "a", "role": "measured", "status": "ok", "seconds": {"median": seconds}} | case
+    return {
         "status": "ok",
         "device": {"count": chips},
         "dtype": {"math": "bf16"},
         "presets": {"asked": asked, "detected": detected},
-        "cases": [case],
+        "cases": [case | {"flops": counted | (flops or {})}],
     }
-    derive(result)
-    return result
+
+
+def derived(data):
+    derive(record := result_from_json(data))
+    return result_to_json(record)
+
+
+def result_of(*args, **kwargs):
+    return derived(recorded(*args, **kwargs))
 
 
 def case_of(*args, **kwargs):
@@ -95,9 +103,9 @@ def test_compiled_code_gets_no_credit_for_work_that_reaches_no_result():
 
 
 def test_the_time_of_a_launch_gives_a_speed_up_and_no_rate():
-    result = result_of({"bf16": 10e12}, baseline_seconds={"median": 2.0})
+    result = recorded({"bf16": 10e12}, baseline_seconds={"median": 2.0})
     result["cases"][0]["seconds"]["mode"] = "wrapper"
-    derive(result)
+    result = derived(result)
     assert [result["cases"][0][name] for name in ("speedup", "mfu", "flops_per_second")] == [2.0, None, None]
 
 
@@ -149,7 +157,7 @@ def test_roles_and_failures():
 @settings(max_examples=100, derandomize=True, database=None)
 @given(st.data())
 def test_any_subset_of_the_facts_will_do(data):
-    result = result_of({"bf16": 50e12}, tokens=8, ceiling={"flops": 80e12}, size={"state_bytes": 1})
+    result = recorded({"bf16": 50e12}, tokens=8, ceiling={"flops": 80e12}, size={"state_bytes": 1})
     for record, names in [
         (result, ["device", "dtype", "presets"]),
         (result["cases"][0]["flops"], ["hardware", "hardware_by_dtype"]),
@@ -157,8 +165,7 @@ def test_any_subset_of_the_facts_will_do(data):
     ]:
         for name in data.draw(st.sets(st.sampled_from(names))):
             record.pop(name) if data.draw(st.booleans()) else record.update({name: None})
-    derive(result)
-    once, case = copy.deepcopy(result), result["cases"][0]
-    derive(result)
-    assert json.loads(json.dumps(result, allow_nan=False)) == once
+    once = derived(result)
+    case = once["cases"][0]
+    assert json.loads(json.dumps(derived(once), allow_nan=False)) == once
     assert case["mfu"] == (0.5 if result.get("presets") and case.get("flops") and case.get("seconds") else None)

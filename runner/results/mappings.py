@@ -1,29 +1,27 @@
-"""Reading a result in which any stage may have been left out."""
+"""Free-form data, such as a config or a case's `work`, by dotted keys as overrides name them."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-Json = dict[str, Any]
-RESULT = "result.json"
-SWEEP = "sweep.json"
-SUMMARY = "summary.json"
 
-
-def field(record: Any, *path: str) -> Any:
-    """The value under a path of keys, or None where any step of it is absent."""
-    for key in path:
-        record = record.get(key) if isinstance(record, dict) else None
-    return record
+def lookup(mapping: Any, key: str) -> Any:
+    """None where any part of the key is absent."""
+    for name in key.split("."):
+        mapping = mapping.get(name) if isinstance(mapping, dict) else None
+    return mapping
 
 
 def flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf under its dotted key, as an override would name it."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def label_of(values: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def as_label(value: str) -> str:
@@ -33,7 +31,7 @@ def as_label(value: str) -> str:
     return re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", value)
 
 
-def differences(old: Json, new: Json, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each leaf that differs, as its dotted key and both values. An absent one is None."""
     for key in {**old, **new}:
         was, now = old.get(key), new.get(key)

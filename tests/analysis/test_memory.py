@@ -3,7 +3,7 @@ import json
 import pytest
 
 from runner.__main__ import main
-from runner.analysis.findings import run_findings
+from runner.analysis.findings import top_findings
 from runner.results.reader import open_stored
 from tests.results import samples
 
@@ -69,7 +69,7 @@ def test_a_real_model_on_a_910b2(run_here, step, batch, least, fits):
     bound = outcome.case["bound"]
     assert (bound["least_bytes"], bound["fits"]) == (pytest.approx(least, rel=0.002), fits)
     with open_stored(outcome.folder) as stored:
-        advice = " ".join(finding.advice for finding in run_findings(stored.runs[0]))
+        advice = " ".join(finding.advice for finding in top_findings(stored.runs[0].record))
     assert "larger batch" not in advice
 
 
@@ -78,7 +78,7 @@ def test_a_larger_batch_is_advised_only_where_there_may_be_room(tmp_path):
         flops = samples.count(unavoidable_bytes=10**13)
         folder = samples.write_run(tmp_path / name, samples.profiled_case(idle=3, flops=flops, **facts))
         with open_stored(folder) as stored:
-            return " ".join(finding.advice for finding in run_findings(stored.runs[0]))
+            return " ".join(finding.advice for finding in top_findings(stored.runs[0].record))
 
     roomy = advice("roomy", size={"state_bytes": 1e9})
     assert all(words in roomy for words in ("larger batch", "Raise the batch"))
@@ -91,6 +91,7 @@ def test_a_stored_fits_true_is_not_believed(tmp_path, strategy, state, fits):
     case = samples.case(role="bound_only", flops=samples.count(), size={"state_bytes": 100e9})
     device = {"kind": "cpu", "name": "host", "count": 2}
     result = samples.result(case, kind="cpu", device=device, config={"distributed": {"strategy": strategy}})
+    (case,) = result["cases"]
     del case["bound"]["least_bytes"]
     case["bound"] |= {"state_bytes": 100e9, "fits": True}
     (tmp_path / "result.json").write_text(json.dumps(result))

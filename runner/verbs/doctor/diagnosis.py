@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     subject: str
     text: str
     status: Literal["ok", "note", "FAIL"] = "ok"

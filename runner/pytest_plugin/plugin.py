@@ -1,4 +1,4 @@
-"""One pytest session: its plan, its hooks and the fixture."""
+"""The hooks and the fixture, with the plan that one pytest session runs."""
 
 import gc
 import itertools
@@ -34,6 +34,7 @@ from runner.pytest_plugin.marks import marks_of, recommended_shapes
 from runner.pytest_plugin.records import join_records, record_call
 from runner.report.terminal import print_run
 from runner.results.outputs import require_no_measurement, write_output
+from runner.results.result import Result, result_to_json
 from runner.stages.workload.operators import Operator, OperatorWorkload, as_yaml
 from runner.undo import UndoLog
 
@@ -51,7 +52,7 @@ class GivenOperators(OperatorWorkload):
         return self.given
 
 
-class Session:
+class BenchPlugin:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.options = config, config.option
         fresh = Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}_pytest")
@@ -149,7 +150,7 @@ class Session:
             if all(each.candidate for each in given):
                 del stages["compile"]
             plan, call = replace(self.plan, stages=stages), f"{request.node.nodeid}#{next(calls)}"
-            return _judged(record_call(plan, self.folder, call, self.options.mfu_shard))
+            return _cases_if_passed(record_call(plan, self.folder, call, self.options.mfu_shard))
 
         return bench
 
@@ -173,19 +174,19 @@ def _operators(operator: Any) -> list[Operator]:
     return [Operator(getattr(operator, "__name__", type(operator).__name__), operator)]
 
 
-def _judged(record: Facts) -> list[Facts]:
+def _cases_if_passed(record: Result) -> list[Facts]:
     __tracebackhide__ = True
-    if record["status"] == "interrupted":
+    if record.status == "interrupted":
         raise KeyboardInterrupt
-    cases: list[Facts] = record["cases"]
-    if failures := [f"{case['name']}: {case['reason']}" for case in cases if case["status"] == "failed"]:
-        pytest.fail("\n".join(failures), pytrace=False)
-    if record["error"]:
-        pytest.fail(record["error"]["message"], pytrace=False)
-    if cases and all(case["status"] == "skipped" for case in cases):
-        pytest.skip(cases[0]["reason"])
+    # Analysis fails a case too, as for a rate above the peak.
     derive(record)
-    return cases
+    if failures := [f"{case.name}: {case.reason}" for case in record.cases if case.status == "failed"]:
+        pytest.fail("\n".join(failures), pytrace=False)
+    if record.error:
+        pytest.fail(record.error.message, pytrace=False)
+    if record.cases and all(case.status == "skipped" for case in record.cases):
+        pytest.skip(record.cases[0].reason or "")
+    return list(result_to_json(record)["cases"])
 
 
 def _uses_fixture(item: pytest.Item) -> bool:

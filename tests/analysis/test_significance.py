@@ -9,15 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from runner.analysis.significance import Rule, estimate, judge, scatter, stray_limit
+from runner.analysis.significance import Rule, estimate, scatter, stray_limit, time_change
 from runner.errors import InputError
+from runner.results.records import Timing
+from runner.results.store import as_json, decode
 from tests.results.samples import five, timing
 
 TRIALS = 2000
 
 
-def judged(a, b, pairs=1, kind="accelerator", **rule):
-    return judge(*(estimate(side, kind, Rule(**rule), stray_limit(a, b)) for side in (a, b)), Rule(**rule), pairs)
+def compared(a, b, pairs=1, kind="accelerator", **rule):
+    a, b = (decode(as_json(side), Timing) for side in (a, b))
+    return time_change(*(estimate(side, kind, Rule(**rule), stray_limit(a, b)) for side in (a, b)), Rule(**rule), pairs)
 
 
 def noisy(chance, processes, noise, factor=1.0, samples=1, disturbed=0):
@@ -37,14 +40,14 @@ def share(verdicts, *wanted):
 def trials(noise, factor=1.0, processes=(5, 5), count=TRIALS, **options):
     chance = np.random.default_rng(0)
     sides = ((noisy(chance, processes[0], noise), noisy(chance, processes[1], noise, factor)) for _ in range(count))
-    return [judged(a, b, **options) for a, b in sides]
+    return [compared(a, b, **options) for a, b in sides]
 
 
 def test_the_interval_is_welchs():
     a, b = [1.00, 1.03, 0.98, 1.01], [1.10, 1.21, 1.08, 1.15, 1.12, 1.2]
     for pairs in (1, 20):
         expected = stats.ttest_ind(np.log(b), np.log(a), equal_var=False).confidence_interval(1 - 0.05 / pairs)
-        ours = judged(timing(*a), timing(*b), pairs)
+        ours = compared(timing(*a), timing(*b), pairs)
         assert (ours.low, ours.high) == pytest.approx(np.exp(expected))
     assert ours.ratio == pytest.approx(stats.gmean(b) / stats.gmean(a))
 
@@ -64,7 +67,7 @@ def test_disturbed_processes_neither_hide_a_change_nor_fake_one():
 
     def verdicts(factor):
         sides = ([noisy(chance, 5, 0.02, level, disturbed=0.07) for level in (1, factor)] for _ in range(1000))
-        return [judged(a, b).verdict for a, b in sides]
+        return [compared(a, b).verdict for a, b in sides]
 
     assert share(verdicts(1.1), "slower") >= 0.9
     assert share(verdicts(1), "faster", "slower") <= 0.05
@@ -78,7 +81,7 @@ def test_more_samples_do_not_buy_certainty():
     chance = np.random.default_rng(1)
     sides = [[noisy(chance, 5, 0.03, samples=100) for _ in "ab"] for _ in range(300)]
     assert np.mean([stats.ttest_ind(a["samples"], b["samples"]).pvalue < 0.05 for a, b in sides]) > 0.5
-    assert share((judged(a, b).verdict for a, b in sides), "faster", "slower") <= 0.05
+    assert share((compared(a, b).verdict for a, b in sides), "faster", "slower") <= 0.05
 
 
 def test_many_cases_together_raise_no_more_alarms_than_one():
@@ -98,26 +101,26 @@ def test_one_process_claims_little(kind, noise, processes):
 def test_one_process_still_shows_a_large_change():
     # With 5% of noise on each side, the margin is exp(1.96 * 0.05 * sqrt(2)) = 1.149.
     # The allowance for drift, 1.03 ** (1 / 3), makes it 1.160.
-    verdicts = [judged(timing(1), timing(factor)).verdict for factor in (1.155, 1.165, 0.5)]
+    verdicts = [compared(timing(1), timing(factor)).verdict for factor in (1.155, 1.165, 0.5)]
     assert verdicts == ["inconclusive", "slower", "faster"]
-    assert judged(timing(1), timing(1.1), noise=0.01).verdict == "slower"
+    assert compared(timing(1), timing(1.1), noise=0.01).verdict == "slower"
 
 
 def test_a_process_with_wild_samples_widens_the_assumed_noise():
     wild = {"median": 1.3, "samples": [0.7, 0.9, 1.3, 1.9, 2.5]}
-    assert judged(timing(1), timing(1.3)).verdict == "slower"
-    assert judged(timing(1), wild).verdict == "inconclusive"
+    assert compared(timing(1), timing(1.3)).verdict == "slower"
+    assert compared(timing(1), wild).verdict == "inconclusive"
 
 
 def test_a_sure_but_tiny_change_is_the_same():
-    assert judged(five(1), five(1.015)).low > 1
-    assert judged(five(1), five(1.015)).verdict == "same"
-    assert judged(five(1), five(1.015), least_effect=0.01).verdict == "slower"
+    assert compared(five(1), five(1.015)).low > 1
+    assert compared(five(1), five(1.015)).verdict == "same"
+    assert compared(five(1), five(1.015), least_effect=0.01).verdict == "slower"
 
 
 def test_a_coarse_timer_gives_no_interval_of_zero_width():
-    judgement = judged(timing(1, 1), timing(1, 1))
-    assert judgement.low < 1 < judgement.high
+    change = compared(timing(1, 1), timing(1, 1))
+    assert change.low < 1 < change.high
 
 
 def test_scatter_estimates_the_deviation_despite_strays():
@@ -131,7 +134,7 @@ medians = st.lists(st.floats(1e-7, 1e3), min_size=1, max_size=6)
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(medians, medians, st.integers(1, 10**6))
 def test_swapping_the_sides_inverts_the_answer(a, b, pairs):
-    forward, back = judged(timing(*a), timing(*b), pairs), judged(timing(*b), timing(*a), pairs)
+    forward, back = compared(timing(*a), timing(*b), pairs), compared(timing(*b), timing(*a), pairs)
     assert 0 < forward.low <= forward.ratio <= forward.high < math.inf
     assert (forward.ratio * back.ratio, forward.low * back.high) == pytest.approx((1, 1))
     assert back.verdict == {"faster": "slower", "slower": "faster"}.get(forward.verdict, forward.verdict)

@@ -98,3 +98,13 @@ def test_bad_options(run_pytest, option, message):
 
 def test_it_is_opt_in(request):
     assert not hasattr(request.config.option, "mfu_mode")
+
+
+def test_a_rate_above_the_peak_fails_the_test(run_pytest, tmp_path):
+    slow_chip = "Cpu.match = lambda *_: Preset('slow', 'cpu', peak={'fp32': Figure(1, 'made up')})"
+    (tmp_path / "conftest.py").write_text(f"{CONFTEST}from runner.results.presets import Figure, Preset\n{slow_chip}")
+    (tmp_path / "test_kernels.py").write_text(
+        "import torch\ndef test_mm(mfu_bench):\n    mfu_bench('mm', torch.mm, shapes=[(1, 8, 8, 8)])"
+    )
+    done = run_pytest(*QUICK)
+    assert "1 failed" in done.stdout.splitlines()[-1] and "above the peak" in done.stdout, done.stdout

@@ -1,0 +1,31 @@
+"""Where the step's time went, beyond what its model FLOPs need at the peak."""
+
+from runner.analysis.facts import attention_share, executed_ratio, time_shares
+from runner.results.result import CaseResult
+
+
+def losses_of(case: CaseResult) -> dict[str, float] | None:
+    """In seconds. Where the chip has no sourced peak, the measured ceiling takes its place."""
+    achieved, step = case.mfu or case.of_ceiling, case.step_seconds
+    if not achieved or not step or not case.model_flops or achieved > 1:
+        return None
+    shares, executed, in_attention = time_shares(case), max(1, executed_ratio(case)), attention_share(case)
+    at_ceiling = case.of_ceiling or achieved
+    # Matmuls with rests between them can beat the ceiling, which is measured flat out. Their own rate then stands in.
+    if case.mfu and shares.get("matmul") and executed > in_attention:
+        at_ceiling = max(achieved, min(at_ceiling, shares["matmul"] / (executed - in_attention)))
+    claims = {
+        "peak_not_sustained": executed * (at_ceiling - achieved),
+        "idle": shares.get("idle", 0),
+        "communication": shares.get("communication", 0),
+        "other_kernels": shares.get("other", 0),
+        "recomputation": (executed - 1) * achieved,
+        "attention_below_ceiling": shares.get("attention", 0) - at_ceiling * in_attention,
+    }
+    left = 1 - achieved
+    # The profile is of one step and the ceiling of one shape, so together they may claim more than was lost.
+    for name in sorted(claims, key=lambda name: name in ("peak_not_sustained", "attention_below_ceiling")):
+        claims[name] = min(max(claims[name], 0), left)
+        left -= claims[name]
+    claims["matmul_below_ceiling" if shares else "not_profiled"] = left
+    return {name: share * step for name, share in claims.items()}

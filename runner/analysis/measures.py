@@ -1,0 +1,42 @@
+"""The figures of a case that tables show and sweeps rank by."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+
+from runner import units
+from runner.results.result import CaseResult
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    of: Callable[[CaseResult], float | None]
+    unit: units.Unit
+    higher_is_better: bool = True
+
+    def mean(self, cases: Iterable[CaseResult]) -> float | None:
+        """The geometric mean over the cases that have the figure."""
+        values = [value for case in cases if (value := self.of(case))]
+        return geometric_mean(values) if len(values) > 1 else next(iter(values), None)
+
+
+TOKEN_RATE = Measure("tokens/s", lambda case: case.tokens_per_second, units.count)
+FLOP_RATE = Measure("FLOP/s", lambda case: case.flops_per_second, units.flop_rate)
+STEP_TIME = Measure("step time", lambda case: case.step_seconds, units.seconds, higher_is_better=False)
+MFU = Measure("MFU", lambda case: case.mfu, units.percent)
+SPEEDUP = Measure("speed-up", lambda case: case.speedup, units.times)
+BOUND = replace(STEP_TIME, title="least step time", of=lambda case: case.bound.min_seconds if case.bound else None)
+
+# By the names that `benchmark.metrics` gives them.
+METRICS = {
+    "latency": replace(STEP_TIME, title="time"),
+    "latency_base": replace(STEP_TIME, title="baseline", of=lambda case: case.baseline_step_seconds),
+    "speedup": SPEEDUP,
+    "tflops": FLOP_RATE,
+    "gbps": Measure("bytes/s", lambda case: case.bytes_per_second, units.byte_rate),
+    "mfu": MFU,
+    "tokens_per_second": TOKEN_RATE,
+    "peak_memory": Measure("peak memory", lambda case: case.peak_memory, units.size, higher_is_better=False),
+    "energy": Measure("energy", lambda case: case.energy, units.joules, higher_is_better=False),
+}
