@@ -9,12 +9,12 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import runner
-from runner.results.result import GitState
 
 OURS = "mfu-runner"
 PACKAGES = (
@@ -28,6 +28,12 @@ RELEVANT = re.compile(
 )
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE")
 URL_WITH_LOGIN = re.compile(r"://.*[@?]")
+
+
+@dataclass(slots=True)
+class GitState:
+    commit: str
+    dirty: bool | None = None
 
 
 @cache

@@ -1,5 +1,6 @@
 """result.json as types: a run, its stages and its cases, with the answers that analysis adds."""
 
+from runner.results.provenance import GitState
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -189,12 +190,6 @@ class Peak:
     """Dense FLOP/s of one chip."""
     source: str
     by_dtype: dict[str, Amount] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class GitState:
-    commit: str
-    dirty: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -38,8 +38,9 @@ def test_a_real_run_fits_the_schema_and_explains_itself(run_here, tmp_path, caps
     broken = run_here(*common, "workload.arguments.width=32", *compiling)
     assert "graph_break" in [finding["cause"] for finding in broken.case["findings"]]
     for outcome in (eager, broken):
-        step = outcome.case["seconds"]["median"]
-        assert sum(outcome.case["losses"].values()) == pytest.approx(step * (1 - outcome.case["of_ceiling"]))
+        # On a busy machine the step may beat the ceiling, and then nothing is lost.
+        lost = outcome.case["seconds"]["median"] * max(0, 1 - outcome.case["of_ceiling"])
+        assert sum((outcome.case["losses"] or {}).values()) == pytest.approx(lost)
         assert outcome.result["status"] == "ok"
         jsonschema.validate(outcome.result, schema("result"))
 
