@@ -7,6 +7,7 @@ from hydra.types import RunMode
 from runner.config.composer import Composer, argument_parser
 from runner.config.overrides import Axis
 from runner.errors import InputError
+from runner.garbage import collections_paused
 
 
 def run_command(argv: list[str]) -> int:
@@ -31,12 +32,15 @@ def run_command(argv: list[str]) -> int:
     for axis in axes:
         if len(axis.values) > 1:
             raise InputError(f"{axis.key} has several values. Add -m to sweep them, or write a list as [a,b].")
+    config.hydra.mode = RunMode.RUN
+    plan = composer.plan(config, axes)
+    # Only now, so that a bad setting is refused without this wait.
     from runner.launch import launch
 
-    config.hydra.mode = RunMode.RUN
-    return launch(composer, config, axes, args.overrides)
+    return launch(composer, config, plan, args.overrides)
 
 
+@collections_paused()
 def _show(composer: Composer, args: Namespace, axes: list[Axis]) -> None:
     overrides = args.overrides = [axis.override() for axis in axes]
     hydra, name = composer.hydra, composer.config_name

@@ -13,7 +13,6 @@ from rich.console import Console
 
 from runner.config.composer import Composer, literal
 from runner.config.hydra_files import output_folder, save_configs
-from runner.config.overrides import Axis
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError, describe
 from runner.isolation.ledger import UnsavedError, claim
@@ -28,8 +27,7 @@ from runner.results.result import Result
 from runner.scratch import keep_for_a_while, scratch_folder
 
 
-def launch(composer: Composer, config: DictConfig, typed: Sequence[Axis], overrides: Sequence[str]) -> int:
-    plan = composer.plan(config, typed)
+def launch(composer: Composer, config: DictConfig, plan: Plan, overrides: Sequence[str]) -> int:
     lock_folder()
     plan.settings.require_dtype_on(plan.settings.soc)
     if torchrun_rank() is not None and plan.settings.distributed.strategy == "none":

@@ -47,7 +47,7 @@ class Pair:
     drift: dict[str, float]
     """B over A for each gauge of the machine that moved by more than the least effect."""
     memory: MemoryChange | None
-    """Of the peak, where both sides have one."""
+    """Of the peak memory, where both sides have one."""
 
     @property
     def name(self) -> str:

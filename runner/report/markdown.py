@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from runner.report.blocks import Block, Code, Findings, Notes, Page, Table, printable
+from runner.report.blocks import Block, Code, Notes, Page, Table, printable
 
 # An underscore between letters is never emphasis, and names are full of them.
 MARKUP = re.compile(r"[\\`*\[\]<|&~#$@]|(?<![^\W_])_|_(?![^\W_])")
@@ -36,8 +36,6 @@ def _paragraphs(block: Block) -> Iterator[str]:
                 yield _escaped(block.note)
         case Notes():
             yield "\n".join(f"- {_escaped(line.text)}" for line in block.lines)
-        case Findings():
-            yield "\n".join(f"1. **{_escaped(item.message)}.** {_escaped(item.advice)}" for item in block.findings)
         case Code():
             fence = "`" * max(3, 1 + max(map(len, re.findall("`+", block.text)), default=0))
             yield f"### {_escaped(block.title)}"

@@ -1,6 +1,5 @@
 """result.json as types: a run, its stages and its cases, with the answers that analysis adds."""
 
-from runner.results.provenance import GitState
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -8,6 +7,7 @@ from msgspec import Meta
 
 from runner.devices.dtypes import DType
 from runner.results.presets import Preset
+from runner.results.provenance import GitState
 from runner.results.records import Amount, StepRecord, Whole, is_operator
 from runner.results.store import FORMAT, as_json, decode
 

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     ]:
         raise InputError(f"Secrets are not stored. Give them again: add {' '.join(f'{key}=...' for key in missing)}")
     composer.check_hydras_settings(config)
-    return launch(composer, config, axes, [*result.overrides, *args.overrides])
+    return launch(composer, config, composer.plan(config, axes), [*result.overrides, *args.overrides])
 
 
 def _stored_result(path: Path, point: str | None) -> Result:

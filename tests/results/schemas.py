@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from runner.devices import dtypes
-from runner.results import manifests, presets, records, result
+from runner.results import manifests, presets, provenance, records, result
 from runner.results.store import FORMAT
 
 SCHEMAS = Path(result.__file__).with_name("schemas")
@@ -42,7 +42,9 @@ def from_types(kind):
 
 def _docstrings(class_name):
     """Of a class's fields, inherited ones too. Python keeps none of them at run time."""
-    module = next(each for each in (result, records, presets, manifests, dtypes) if hasattr(each, class_name))
+    module = next(
+        each for each in (result, records, presets, manifests, dtypes, provenance) if hasattr(each, class_name)
+    )
     for owner in getattr(module, class_name).__mro__:
         body = [] if owner.__module__ == "builtins" else ast.parse(inspect.getsource(owner)).body[0].body
         for pair in pairwise(body):

@@ -25,7 +25,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 
 def _matrix(device: Device) -> tuple[torch.Tensor, torch.Tensor]:
-    """On the host and on the device. Small whole numbers, so that products are exact in any precision mode."""
+    """On the host and on the device. Small whole numbers, so that matmuls are exact in any precision mode."""
     host = torch.randint(-2, 3, (SIZE, SIZE), generator=torch.Generator().manual_seed(0)).float()
     return host, host.to(device.torch_device, copy=True)
 
@@ -44,7 +44,7 @@ def copies(device: Device) -> str:
 def arithmetic(device: Device) -> str:
     host, there = _matrix(device)
     _require_equal(there @ there, (host.double() @ host.double()).float())
-    return "a matrix product is right"
+    return "a matmul is right"
 
 
 def events(device: Device) -> str:
@@ -103,10 +103,10 @@ def profiler(device: Device) -> str:
         trace = Path(folder, "trace.json")
         kernels = record_kernels(device, work, trace)
         _require(trace.exists(), "The profiler wrote no trace.")
-    products = [kernel for kernel in kernels if kernel.operator == "aten::mm"]
-    seen = len({kernel.call for kernel in products})
-    _require(seen == calls, f"The profiler shows {seen} of {calls} products, among {len(kernels)} kernels.")
-    return f"{calls} products in ranges, {sum(kernel.seconds for kernel in products) / calls * 1e6:.1f} us each"
+    matmuls = [kernel for kernel in kernels if kernel.operator == "aten::mm"]
+    seen = len({kernel.call for kernel in matmuls})
+    _require(seen == calls, f"The profiler shows {seen} of {calls} matmuls, among {len(kernels)} kernels.")
+    return f"{calls} matmuls in ranges, {sum(kernel.seconds for kernel in matmuls) / calls * 1e6:.1f} us each"
 
 
 def _attention_step(device: str) -> Callable[[], None]:
