@@ -76,19 +76,9 @@ class Sketch:
         special = Special(*map(sum, zip(self.special, other.special, strict=True)))
         return type(self)(self.shape, self.values + other.values, special)
 
-    def size(self, order: float) -> float:
-        return _norm(self.values, order)
-
-    def distance(self, other: Self, order: float) -> float:
-        return _norm(self.values - other.values, order)
-
 
 def _ordinary(values: torch.Tensor, lowest: float) -> tuple[torch.Tensor, torch.Tensor]:
     """A copy with zeros for the special elements, and their counts in the order of `Special`."""
     nan, plus_inf, minus_inf, masked = values.isnan(), values.isposinf(), values.isneginf(), values <= lowest
     counts = torch.stack([kind.sum() for kind in (nan, plus_inf, minus_inf, masked & ~minus_inf)])
     return values.masked_fill(nan | plus_inf | masked, 0.0), counts
-
-
-def _norm(values: torch.Tensor, order: float) -> float:
-    return float(torch.linalg.vector_norm(values, order)) if values.numel() else 0.0

@@ -1,32 +1,21 @@
 """dtype=fp8: torchao's float8 training, with one dynamic scale for each tensor, in every linear layer that fits."""
 
 from functools import partial
-from importlib.util import find_spec
 
 from torch import nn
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from runner.errors import InputError, RunError
-from runner.pipeline import Case, Run
+from runner.errors import RunError
+from runner.results.records import Float8Layers
 from runner.undo import UndoLog
-from runner.workloads.instance import Instance
 
-# Float8 products take only sizes that are multiples of this.
+# Float8 matmuls take only sizes that are multiples of this.
 ALIGNMENT = 16
 
 
-def quantise_cases(run: Run) -> None:
-    if find_spec("torchao") is None:
-        raise InputError("dtype=fp8 needs torchao: pip install 'mfu-runner[fp8]'.")
-    with run.importing("torchao"):
-        import torchao.float8  # noqa: F401
-    for case in run.cases:
-        case.add_transform("quantise", partial(_quantise, case))
-
-
-def _quantise(case: Case, instance: Instance, undo: UndoLog) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    root = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
+def quantise(model: object, undo: UndoLog) -> Float8Layers:
+    """In place, until `undo` unwinds."""
+    root = model if isinstance(model, nn.Module) else nn.Module()
     linears = {name: module for name, module in root.named_modules() if type(module) is nn.Linear}
     fitting = {name: linear for name, linear in linears.items() if _fits(linear)}
     if not fitting:
@@ -34,7 +23,6 @@ def _quantise(case: Case, instance: Instance, undo: UndoLog) -> None:
             f"dtype=fp8 found no torch.nn.Linear whose sizes are multiples of {ALIGNMENT}, so nothing would run in "
             "float8. Use dtype=bf16."
         )
-    case.facts["fp8"] = {"converted": len(fitting), "left": [name for name in linears if name not in fitting]}
     # The weight's gradient multiplies along the tokens, whose count is anything.
     config = Float8LinearConfig(pad_inner_dim=True)
     for linear in fitting.values():
@@ -44,6 +32,7 @@ def _quantise(case: Case, instance: Instance, undo: UndoLog) -> None:
             undo.set_attribute(linear, name, getattr(converted, name))
         undo.defer("a float8 layer", partial(setattr, linear, "__class__", nn.Linear))
         linear.__class__ = type(converted)
+    return Float8Layers(len(fitting), [name for name in linears if name not in fitting])
 
 
 def _fits(linear: nn.Linear) -> bool:

@@ -19,6 +19,7 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
+from runner.torch_private.operators import has_hooks
 from runner.workloads.instance import Instance, sum_of_floating_outputs
 
 IGNORED_LABEL = -100
@@ -47,8 +48,7 @@ def same_code(function: Any, original: Any) -> bool:
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether anything would notice that the module is no longer called."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return "forward" not in vars(module) and not any(hooks)
+    return "forward" not in vars(module) and not has_hooks(module)
 
 
 def acts_as(module: nn.Module, original: Any) -> bool:

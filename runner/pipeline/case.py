@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from runner.pipeline.stage import Facts
-from runner.results.records import StepRecord
+from runner.results.records import Check, StepRecord
 from runner.undo import UndoLog
 from runner.workloads.recipe import Recipe
 
@@ -34,7 +34,7 @@ Transform = Callable[["Instance", UndoLog], None]
 class Verifiable(Protocol):
     """A recipe that can tell a right candidate from a wrong one."""
 
-    def verify(self, reference: Instance, candidate: Instance) -> Facts:
+    def verify(self, reference: Instance, candidate: Instance) -> Check:
         """Raises `RunError` on a wrong one."""
 
 

@@ -11,7 +11,7 @@ from runner.devices.base import Budget
 from runner.pipeline import Case, Run
 from runner.pipeline.case import Verifiable
 from runner.profiles.recording import profile_step, record_kernels
-from runner.results.records import Ceiling, Check, Profile, StepRecord
+from runner.results.records import Ceiling, Profile, StepRecord
 from runner.stages.benchmark import BenchmarkStage
 from runner.stages.benchmark.metrics import choose_metrics
 from runner.timing.ceiling import Ceilings, require_plausible
@@ -83,7 +83,7 @@ class Bench:
             every += [Timed(reference, device, instance if checked else None)] if reference and has_baseline else []
         case.record.cpu_fallbacks = fallbacks
         if checked and reference:
-            case.record.check = Check(**checked.verify(reference, instance))
+            case.record.check = checked.verify(reference, instance)
         if not has_baseline:
             beside.close()
         return every

@@ -5,13 +5,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from runner.accuracy.tolerances import CHECK_FACTOR
 from runner.errors import require_choice, require_range
+from runner.optimize.fused import FUSE_FROM
+from runner.optimize.ops.namespace import ops
+from runner.optimize.ops.requests import ModuleRequest, SwapRequest
 from runner.pipeline import Facts, Run, Stage
-from runner.stages.custom_ops.namespace import ops
-from runner.stages.custom_ops.requests import ModuleRequest, SwapRequest
 
 if TYPE_CHECKING:
-    from runner.optimize.declaration import declare
+    from runner.optimize.ops.declaration import declare
 
 __all__ = ["CustomOpsStage", "declare", "ops"]
 
@@ -34,10 +36,10 @@ class CustomOpsStage(Stage):
     """Ready-made sets of swaps. Each goes where it fits, after the swaps above and the providers before it."""
     check: bool = True
     """Compare each op with its reference, and each swap with what it replaces."""
-    check_factor: float = 3.0
+    check_factor: float = CHECK_FACTOR
     """How many times the reference's own error an op may have."""
-    fuse_from: int = 2**23
-    """The least tokens x hidden size that `fused` takes on. Below it, launches cost more than the kernels save."""
+    fuse_from: int = FUSE_FROM
+    """The least tokens x hidden size that `fused` takes on."""
 
     def __post_init__(self) -> None:
         require_range("The length of custom_ops.modules", len(self.modules), 0, MOST_ENTRIES)
@@ -57,17 +59,17 @@ class CustomOpsStage(Stage):
 
     def warm_up(self) -> None:
         if self.modules or self.swaps or self.providers:
-            import_module(f"{__name__}.session")
+            import_module(f"{__name__}.cases")
 
     def run(self, run: Run, folder: Path) -> Facts | None:
         if not (self.modules or self.swaps or self.providers):
             return {"ops": []}
-        from runner.stages.custom_ops.session import Session
+        from runner.stages.custom_ops.cases import prepare_cases
 
-        return Session(self, run).prepare()
+        return prepare_cases(self, run)
 
 
 def __getattr__(name: str) -> Any:
     if name != "declare":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("runner.optimize.declaration").declare
+    return import_module("runner.optimize.ops.declaration").declare

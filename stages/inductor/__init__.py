@@ -1,11 +1,13 @@
-"""Inductor's and Dynamo's settings: who asked for what, applied through the undo log and read back."""
+"""Inductor's and Dynamo's settings, for one run."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from runner.optimize.inductor.ascend_rules import soc_rules
+from runner.optimize.inductor.ascend_settings import core_limit
+from runner.optimize.inductor.layers import Layer, Profile
 from runner.pipeline import Facts, Run, Settings, Stage
-from runner.stages.inductor.ascend_settings import core_limit
-from runner.stages.inductor.layers import Layer, Profile
+from runner.results.store import write_json
 
 
 @dataclass
@@ -19,6 +21,22 @@ class InductorStage(Layer, Stage):
         return core_limit(self.ascend)
 
     def run(self, run: Run, folder: Path) -> Facts | None:
-        from runner.stages.inductor.apply import apply_settings
+        from runner.optimize.inductor.apply import apply_settings
 
-        return apply_settings(self, self.profile, run, folder)
+        rows, code_key = apply_settings(self, self.profile, run.device, run.exported, folder, run.undo, run.importing)
+        if code_key:
+            run.code_keys["inductor.ascend"] = code_key
+        facts = {"settings": list(map(asdict, rows)), "derived": self._derived_for_absent_chip(run)}
+        write_json(folder / "settings.json", facts)
+        return facts
+
+    def _derived_for_absent_chip(self, run: Run) -> Facts | None:
+        """What the rules give for a preset that is not the chip here. It is shown and never applied."""
+        preset = run.settings.soc
+        if not (self.profile.soc_rules and preset and preset.soc_version) or (
+            run.chip and run.chip.name == preset.name
+        ):
+            return None
+        cubes = int(preset.cores["cube"].value) if "cube" in preset.cores else None
+        mode = self.ascend.indirect_memory_mode if self.ascend else None
+        return {"soc": preset.name, "settings": soc_rules(preset.soc_version, cubes, mode)}

@@ -31,7 +31,7 @@ def test_device_npu_with_no_chip_is_an_error(run_command):
 
 
 def test_with_no_chip_auto_says_so_and_compiles_for_the_cpu_unpatched(run_command):
-    workload = ("workload=callable", "workload.target=tests.stages.inductor.probe:build", "dtype=fp32")
+    workload = ("workload=callable", "workload.target=tests.optimize.inductor.probe:build", "dtype=fp32")
     outcome = run_command("pipeline=[workload,compile]", *workload, env=environment(devices=0))
     assert (outcome.exit_status, "torch_npu sees no NPU" in outcome.output) == (0, True)
     assert (outcome.result["device"]["kind"], outcome.result["teardown"]["leaks"]) == ("cpu", [])

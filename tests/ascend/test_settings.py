@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from runner.stages.inductor.ascend_settings import PLACES
+from runner.optimize.inductor.ascend_settings import PLACES
 from tests.ascend.stand_in import environment
 
 # Our key: a value that is not torch_npu's default, and its name there.
@@ -57,7 +57,7 @@ def settle(run_command, tmp_path):
 
     def run(*overrides, exported=None, **chip):
         seen = tmp_path / "seen.json"
-        workload = ("workload=callable", "workload.target=tests.stages.inductor.probe:build")
+        workload = ("workload=callable", "workload.target=tests.optimize.inductor.probe:build")
         stages = ("pipeline=[inductor,workload]", *workload, f"workload.arguments.into={seen}")
         outcome = run_command(*stages, *overrides, env=environment(**chip) | (exported or {}))
         if outcome.exit_status:

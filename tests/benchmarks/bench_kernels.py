@@ -157,9 +157,9 @@ def loss_curve(instance, device):
 
 def op_steps(device, tokens=16384, width=2048, inner=8192, classes=128256):
     """Each fused op, forward and backward, against Inductor's code for its reference, at the sizes of llama_1b."""
-    from runner.optimize.declaration import declaration_of, register
     from runner.optimize.fused import ops
-    from runner.stages.custom_ops.loading import declarations_in
+    from runner.optimize.ops.declaration import declaration_of, register
+    from runner.optimize.ops.loading import declarations_in
 
     def random(*shape, spread=1.0):
         return (torch.randn(shape, device=device.torch_device, dtype=torch.bfloat16) * spread).requires_grad_()

@@ -108,12 +108,11 @@ class CompileByHand(Stage):
         CompileStage().warm_up()
 
     def run(self, run, folder):
+        import torch
         from torch._dynamo.utils import counters
 
-        from runner.torch_private.compiler import start_dynamo
-
         with run.importing("Dynamo"):
-            start_dynamo()
+            torch.compile(lambda: None, backend="eager")()
         run.undo.set_environment("TORCHINDUCTOR_CACHE_DIR", f"{os.environ['XDG_CACHE_HOME']}/inductor")
         case, device = run.cases[0], run.device
         case.add_transform("compile", compile_by_hand)

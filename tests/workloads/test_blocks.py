@@ -4,7 +4,7 @@ import transformers
 from torch import nn
 
 from runner.workloads.blocks import blocks_of, checkpoint_blocks
-from tests.stages.compile.workloads import Block, Model, Trunk
+from tests.optimize.compile.workloads import Block, Model, Trunk
 
 
 def paths_of_blocks(model):

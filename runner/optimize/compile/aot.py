@@ -9,8 +9,8 @@ import io
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,24 +20,26 @@ from torch.fx import GraphModule
 
 from runner.errors import RunError, describe
 from runner.optimize.compile import keys, reads
-from runner.optimize.compile.graphs import GraphCompiler, Runnable
+from runner.optimize.compile.graphs import Compiler, Runnable
 from runner.optimize.compile.untraced import changes_to_torch
-from runner.pipeline import Facts
+from runner.optimize.ops.entries import ENTRIES
 from runner.results.store import write_json
+from runner.torch_private import caches, needed_for, options
 from runner.torch_private import compiler as internals
+from runner.undo import UndoLog
 
-KEYED_SETTINGS = ("backend", "mode", "dynamic")
+SAVING = "saving and loading aot artifacts"
 
 log = logging.getLogger(__name__)
 
 
-class _SavedGraph(internals.SerializableGraph):
+class _SavedGraph(caches.SerializableGraph):
     """The traced graph, compiled on use: for another back end than Inductor, and for a graph that hides code."""
 
     backend: Callable[[GraphModule, tuple[Any, ...]], Runnable]
 
     def __call__(self, *args: Any) -> Any:
-        by_sizes = vars(self).setdefault("by_sizes", {})
+        by_sizes = self.__dict__.setdefault("by_sizes", {})
         sizes = tuple(arg for arg in args if isinstance(arg, int))
         if sizes not in by_sizes:
             by_sizes[sizes] = self.backend(self.graph_module, args)
@@ -47,7 +49,7 @@ class _SavedGraph(internals.SerializableGraph):
 class Artifact:
     """Calls as `entry` does. It is loaded or compiled at the first call, under that call's grad mode and autocast."""
 
-    def __init__(self, entry: FunctionType, compiler: GraphCompiler) -> None:
+    def __init__(self, entry: FunctionType, compiler: Compiler) -> None:
         # torch 2.11 looks for the builtins that an artifact uses among the globals alone.
         self._entry = FunctionType(entry.__code__, vars(builtins) | entry.__globals__)
         self._compiler, self._timeline = compiler, compiler.timeline
@@ -56,9 +58,10 @@ class Artifact:
 
     def __call__(self, *inputs: Any) -> Any:
         if self._compiled is None:
-            path = self._compiler.cache_folder / "aot" / f"{self._key(inputs)}.bin"
+            key = self._compiler.cache.whole_key(lambda: self._key_parts(inputs))
+            path = Path(str(self._compiler.cache.folder), "aot", f"{key}.bin")
             self._compiled = self._load(path, inputs) or self._compile(inputs, path)
-            if isinstance(graph := internals.code_in(self._compiled), _SavedGraph):
+            if isinstance(graph := caches.code_in(self._compiled), _SavedGraph):
                 graph.backend = self._compile_for
         return self._compiled(*inputs)
 
@@ -67,15 +70,15 @@ class Artifact:
         with internals.tracing_with(fakes):
             return self._compiler.whole_graph(copy.deepcopy(graph), fakes)
 
-    def _key(self, inputs: tuple[Any, ...]) -> str:
+    def _key_parts(self, inputs: tuple[Any, ...]) -> list[object]:
         """Workloads that differ in these have artifacts side by side. `_read` checks the rest."""
-        settings = asdict(self._compiler.settings)
+        settings = self._compiler.settings
         state = list(keys.state_of(inputs))
-        if settings["dynamic"]:
+        if settings.dynamic:
             # The guards on the sizes decide whether it fits other ones.
             state = [*keys.state_of(inputs[0]), *keys.state_of(inputs[1:], sizes=False)]
-        process = (internals.compiler_state(), keys.process_state(), changes_to_torch())
-        return keys.digest(self._compiler.run_key(), [settings[name] for name in KEYED_SETTINGS], process, state)
+        process = (caches.compiler_state(), keys.process_state(), changes_to_torch())
+        return [self._compiler.key, settings.backend, settings.mode, settings.dynamic, process, state]
 
     def _load(self, path: Path, inputs: tuple[Any, ...]) -> Runnable | None:
         with self._timeline.phase("cache"), self._timeline.span("aot_cache_load", path=path) as call:
@@ -85,7 +88,8 @@ class Artifact:
                 call.notes["reason"] = "source_meta_missing"
             else:
                 try:
-                    call.result = self._read(path, inputs)
+                    with needed_for(SAVING):
+                        call.result = self._read(path, inputs)
                 except Exception as error:
                     call.notes |= {"reason": "cache_entry_load_miss", "detail": describe(error)}
         loaded: Runnable | None = call.result
@@ -104,6 +108,8 @@ class Artifact:
         loaded: Any = torch.compiler.load_compiled_function(io.BytesIO(data), f_globals=names)
         if not loaded.guard_check(*inputs):
             raise RunError("its guards do not hold for these inputs")
+        # It holds the swaps that were traced into it, though nothing traces them now.
+        ENTRIES.update(saved["entries"])
         artifact: Runnable = loaded
         return artifact
 
@@ -112,13 +118,14 @@ class Artifact:
         return reads.digests_of(expressions, arguments, self._entry.__globals__)
 
     def _compile(self, inputs: tuple[Any, ...], path: Path) -> Runnable:
-        settings = self._compiler.settings
+        settings, entries_before = self._compiler.settings, ENTRIES.copy()
         with (
             self._timeline.phase("trace"),
             self._timeline.span("aot_compile", max_retries=settings.aot_retries) as call,
-            internals.dynamo_config.patch(enable_aot_compile=True),
+            UndoLog() as undo,
             self._reads.watching_the_environment(),
         ):
+            options.write("dynamo.enable_aot_compile", True, undo)
             compiled = torch.compile(
                 self._entry,
                 backend=self._serializable,
@@ -128,8 +135,8 @@ class Artifact:
             )
             call.result = _with_retries(lambda: compiled.aot_compile((inputs, {})), settings.aot_retries, call.notes)  # type: ignore[attr-defined]
         try:
-            with self._timeline.phase("cache"), self._timeline.span("aot_artifact_save", path=path):
-                self._save(call.result, inputs, path)
+            with self._timeline.phase("cache"), self._timeline.span("aot_artifact_save", path=path), needed_for(SAVING):
+                self._save(call.result, inputs, ENTRIES - entries_before, path)
         except Exception as error:
             log.warning("The aot artifact runs, but could not be saved: %s", describe(error))
         artifact: Runnable = call.result
@@ -137,12 +144,13 @@ class Artifact:
 
     def _serializable(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
         if self._compiler.settings.backend == "inductor" and not self._compiler.hides_code(graph, inputs):
-            return internals.SerializableCode(self._compiler.whole_graph(graph, inputs))
+            code: Runnable = caches.SerializableCode(self._compiler.whole_graph(graph, inputs))
+            return code
         self._compiler.operators.update(keys.custom_operators(graph))
         return _SavedGraph(graph)
 
-    def _save(self, artifact: Any, inputs: tuple[Any, ...], path: Path) -> None:
-        read = self._digests_of(sorted(self._reads.expressions), inputs)
+    def _save(self, artifact: Any, inputs: tuple[Any, ...], entries: Counter[str], path: Path) -> None:
+        read = self._digests_of(self._reads.expressions(), inputs)
         path.parent.mkdir(exist_ok=True)
         data = artifact.save_compiled_function(str(path)).serialized_data
         modules = sorted({source.module for source in artifact.source_info().inlined_sources})
@@ -154,7 +162,7 @@ class Artifact:
         used = ((alias, value) for alias, value in names if isinstance(value, ModuleType) and alias.encode() in data)
         aliases = {alias: module.__name__ for alias, module in used}
         meta = {"modules": modules, "operators": operators, "aliases": aliases, "digests": digests, "reads": read}
-        write_json(path.with_suffix(".json"), meta)
+        write_json(path.with_suffix(".json"), meta | {"entries": entries})
 
 
 def _dependencies(modules: list[str], operators: list[str], data: bytes) -> dict[str, str]:
@@ -169,7 +177,7 @@ def _dependencies(modules: list[str], operators: list[str], data: bytes) -> dict
     return found
 
 
-def _with_retries(attempt: Callable[[], object], most: int, notes: Facts) -> object:
+def _with_retries(attempt: Callable[[], object], most: int, notes: dict[str, Any]) -> object:
     while True:
         try:
             return attempt()

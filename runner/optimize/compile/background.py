@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.optimize.compile.timeline import Timeline
 from runner.torch_private import compiler as internals
+from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
 
@@ -33,24 +34,23 @@ class _Building:
 def building_in_background(timeline: Timeline) -> Iterator[None]:
     """Every kernel is built and in its place once the block ends, so none of this is timed later."""
     started: list[_Building] = []
-    start, wait = internals.AsyncCompile.cpp_pybinding, internals.AsyncCompile.wait
 
-    def start_building(compiler: Any, *args: Any, **kwargs: Any) -> Any:
-        future = start(compiler, *args, **kwargs)
+    def start_building(arguments: Arguments, proceed: Proceed) -> Any:
+        future = proceed()
         if not isinstance(future, internals.CodeCacheFuture) or internals.needs_kernels_at_once():
             return future
         started.append(_Building(future, timeline))
         return started[-1]
 
-    def wait_for_the_others(compiler: Any, scope: dict[str, Any]) -> None:
-        for name, value in scope.items():
+    def wait_for_the_others(arguments: Arguments, proceed: Proceed) -> None:
+        for name, value in arguments["scope"].items():
             if isinstance(value, _Building):
-                value.places.append((scope, name))
-        wait(compiler, scope)
+                value.places.append((arguments["scope"], name))
+        proceed()
 
     with UndoLog() as undo:
-        undo.set_attribute(internals.AsyncCompile, "cpp_pybinding", start_building)
-        undo.set_attribute(internals.AsyncCompile, "wait", wait_for_the_others)
+        arounds = {"cpp_build": start_building, "kernel_wait": wait_for_the_others}
+        intercept("building C++ kernels in the background", arounds, undo)
         yield
     for kernel in started:
         kernel.finish()

@@ -2,44 +2,63 @@
 
 import os
 import struct
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from runner import caches
 from runner.errors import InputError
-from runner.pipeline.watch import KERNEL_LOADER_VARIABLE
+from runner.optimize.compile import keys
 from runner.scratch import scratch_folder
-from runner.stages.compile import CompileStage
 from runner.torch_private import compiler as internals
+from runner.torch_private import optional
 from runner.undo import UndoLog
 
+KEYING = "the compile cache"
 ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 # Of the header's fields, those that locate the table of sections, which ends the file.
 ELF_HEADER = struct.Struct("<40xQ10xHH")
 
 
 class Cache:
-    """Points Inductor and Triton at one folder until the run ends.
+    """torch's own caches, with a key that holds all that shapes the code. They stay where they are until told.
 
-    The shared cache has a folder for each key. A damaged one is never repaired, since other runs may be reading it: a
+    The shared cache has a folder for each model. A damaged one is never repaired, since other runs may be reading it: a
     new generation takes over.
     """
 
-    def __init__(self, settings: CompileStage, key: str, undo: UndoLog) -> None:
-        self._undo = undo
-        self.was_empty = True
-        undo.set_environment(KERNEL_LOADER_VARIABLE, os.environ.get(KERNEL_LOADER_VARIABLE))
-        if settings.cache == "cold":
-            self._use(undo.enter(scratch_folder()))
-            return
-        root = _private_folder(settings.cache_dir)
-        undo.defer("the compile cache's excess", partial(caches.trim, root, settings.cache_gib * 2**30))
-        folder = caches.newest_generation(root, key)
-        self.was_empty = not folder.exists()
-        undo.enter(caches.in_use(folder))
+    def __init__(self, undo: UndoLog, keyed_on: Callable[[], object], keyed_operators: Container[str] = ()) -> None:
+        """`keyed_on` gives what only the caller knows, such as the chip. `keyed_operators` read nothing else."""
+        self._undo, self.keyed_on, self.keyed_operators = undo, keyed_on, keyed_operators
+        self.folder: Path | None = None
+        self.is_shared, self.was_empty, self._is_off = False, True, False
+
+    def use_shared_folder(self, base: str | None, model: object, most_bytes: float) -> None:
+        root = _private_folder(base)
+        self._undo.defer("the compile cache's excess", partial(caches.trim, root, most_bytes))
+        folder = caches.newest_generation(root, keys.folder_key(model))
+        self.is_shared, self.was_empty = True, not folder.exists()
+        self._undo.enter(caches.in_use(folder))
         self._use(folder)
+
+    def use_empty_folder(self) -> None:
+        self.is_shared, self.was_empty = False, True
+        self._use(self._undo.enter(scratch_folder()))
+
+    def turn_off(self) -> None:
+        """No switch that does so is in every torch."""
+        if not self._is_off:
+            self._is_off = True
+            self.use_empty_folder()
+
+    def whole_key(self, parts: Callable[[], object]) -> str:
+        """Where this torch hides a part, a key that nothing matches."""
+        with optional(KEYING):
+            return keys.digest(parts())
+        self.turn_off()
+        return uuid.uuid4().hex
 
     def _use(self, folder: Path) -> None:
         self.folder = folder
@@ -51,6 +70,7 @@ class Cache:
     @contextmanager
     def new_generation(self) -> Iterator[None]:
         """Try the work in an empty folder. If it succeeds there the old one was damaged, and this one takes over."""
+        assert self.folder
         old, new, trial = self.folder, caches.next_generation(self.folder), self._undo.scope()
         trial.enter(caches.in_use(new))
         self._use(new)
@@ -61,19 +81,6 @@ class Cache:
             caches.evict(new)
             self._use(old)
             raise
-
-
-def entries_of(cache: object, key: str) -> list[Path]:
-    # A name with a leading dot is another process's write in progress.
-    return list(Path(internals.entry_folder(cache, key)).glob("[!.]*"))
-
-
-def is_corrupt(entry: Path) -> bool:
-    """torch names an entry by its hash, but never compares the two."""
-    try:
-        return bool(internals.entry_name(entry.read_bytes()) != entry.name)
-    except FileNotFoundError:
-        return False
 
 
 def require_whole_library(library: Path) -> None:

@@ -1,8 +1,8 @@
 """Turns one captured graph or piece into code: through the back end, with the cache keyed and the timeline kept."""
 
 import copy
-from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,30 +10,70 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from runner.accuracy.calls import check_piece
+from runner.accuracy.samples import Sample
+from runner.devices.base import Device
+from runner.errors import RunError, unknown
 from runner.optimize.compile import keys
-from runner.optimize.compile.debugging import CheckedPiece
-from runner.optimize.compile.timeline import Timeline
+from runner.optimize.compile.cache import KEYING, Cache
+from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.untraced import graph_hides_code
-from runner.stages.compile import CompileStage
+from runner.optimize.compile.watch import Watcher
+from runner.targets import load_target
 from runner.torch_private import compiler as internals
+from runner.torch_private import optional, options
+from runner.undo import UndoLog
 
 Runnable = Callable[..., Any]
 
 
-@dataclass
-class GraphCompiler:
-    """Each case has its own, so its graphs count from 0."""
+def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> internals.Backend:
+    """This changes the process as an import does: Dynamo's first use patches nn.Module and the optimizers for good."""
+    device.load_compiler()
+    torch.compile(_nothing, backend="eager")()
+    if ":" in settings.backend:
+        backend: internals.Backend = load_target(settings.backend)
+        return backend
+    if settings.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+        raise unknown("compile.backend", settings.backend, known)
+    if settings.backend == "inductor" and not device.is_accelerator:
+        internals.require_cpp_compiler()
+    with optional(KEYING):
+        return internals.named_backend(settings.backend, settings.mode, settings.dynamic)
 
-    settings: CompileStage
+    def traced_again(graph: GraphModule, inputs: list[Any]) -> Runnable:
+        # It compiles at the graph's first call, where no key of ours holds.
+        cache.turn_off()
+        return torch.compile(graph.forward, backend=settings.backend, mode=settings.mode, dynamic=settings.dynamic)
+
+    return traced_again
+
+
+def _nothing() -> None:
+    return None
+
+
+@dataclass
+class Compiler:
+    """Each model works with a copy, so its graphs count from 0."""
+
+    settings: CompileOptions
     backend: internals.Backend
-    timeline: Timeline
-    run_key: Callable[[], str]
-    cache_folder: Path
-    keyed_operators: Container[str] = ()
-    """The custom operators that read nothing but what `run_key` holds."""
-    operators: set[str] = field(default_factory=set)
-    """The custom operators in the graphs so far."""
-    _indexes: dict[object, int] = field(default_factory=dict)
+    watcher: Watcher
+    cache: Cache
+    save_piece: Callable[[int, GraphModule, Sample], Path | None] = lambda *_: None
+    """Writes a script that reproduces a piece's difference from eager."""
+
+    def __post_init__(self) -> None:
+        self.timeline = self.watcher.timeline
+        self.operators: set[str] = set()
+        """The custom operators in the graphs so far."""
+        self._indexes: dict[object, int] = {}
+
+    @cached_property
+    def key(self) -> str:
+        """Asked at the first graph: building a model may register decompositions."""
+        return keys.digest(keys.installation_key(), self.cache.keyed_on())
 
     @cached_property
     def runs_users_passes(self) -> bool:
@@ -41,7 +81,9 @@ class GraphCompiler:
         return bool(keys.override_files())
 
     def hides_code(self, graph: GraphModule, inputs: list[Any]) -> bool:
-        return self.runs_users_passes or graph_hides_code(graph, inputs, self.keyed_operators)
+        with optional("AOTAutograd's cache"):
+            return self.runs_users_passes or graph_hides_code(graph, inputs, self.cache.keyed_operators)
+        return True
 
     def index_of(self, identity: str, piece: str = "") -> int:
         """The same when a graph is traced again, as it is at each build of a class defined inside a function."""
@@ -60,37 +102,64 @@ class GraphCompiler:
         if not self.settings.debug:
             return compile_it(graph)
         # A back end may change the graph that it is given.
-        return CheckedPiece(index, graph, compile_it(copy.deepcopy(graph)), self.settings, self.timeline)
+        compiled, chosen = compile_it(copy.deepcopy(graph)), list[Runnable]()
+
+        def checked_at_first_call(*args: Any) -> Any:
+            if not chosen:
+                with self.timeline.phase("check"):
+                    chosen.append(self._checked(index, graph, compiled, Sample.as_called(args)))
+            return chosen[0](*args)
+
+        return checked_at_first_call
+
+    def _checked(self, index: int, graph: GraphModule, compiled: Runnable, sample: Sample) -> Runnable:
+        check = check_piece(compiled, graph.forward, sample, self.settings.tolerances)
+        if check.passed is not False:
+            return compiled
+        script = self.save_piece(index, graph, sample)
+        relative = script and "/".join(script.parts[-3:])
+        self.timeline.instant("piece_mismatch", graph_index=index, difference=check.reason, script=relative)
+        if self.settings.on_mismatch == "fail":
+            reproduce = f"`python {script}` reproduces it, and " if script else ""
+            raise RunError(
+                f"Piece {index} differs from eager: {check.reason}. {reproduce}"
+                f"compile.eager_pieces=[{index}] or compile.on_mismatch=eager leaves it uncompiled."
+            )
+        self.timeline.instant("fallback", graph_index=index, reason=check.reason)
+        return graph.forward
 
     def compile(self, index: int, graph: GraphModule, inputs: list[Any], runtime_shape: int | None = None) -> Runnable:
-        operators = keys.custom_operators(graph)
-        self.operators.update(operators)
-        tag = keys.digest(
-            torch.compiler.config.cache_key_tag,
-            self.run_key(),
-            keys.process_state(),
-            keys.files_key(keys.operator_files(operators)),
-            keys.custom_results(graph),
-        )
-        hides_code = self.hides_code(graph, inputs)
         about = {"graph_index": index, "runtime_shape": runtime_shape, "backend_name": self.settings.backend}
-        with (
-            self.timeline.phase("autograd"),
-            self.timeline.span("compiler_manager_compile", graph=graph, inputs=inputs, **about) as call,
-            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-            # The backward is compiled now, so that it gets this key and the entry is whole when it is stored.
-            internals.functorch_config.patch(force_non_lazy_backward_lowering=True),
-            internals.functorch_config.patch({"enable_autograd_cache": False} if hides_code else {}),
-            internals.inductor_config.patch({"fx_graph_cache": False} if self.runs_users_passes else {}),
+        with UndoLog() as undo:
+            tag = self.cache.whole_key(lambda: self._prepare_caches(graph, inputs, undo))
+            undo.enter(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
             # Random numbers can be compared only if they are drawn as eager draws them.
-            internals.inductor_config.patch({"fallback_random": True} if self.settings.debug else {}),
-        ):
-            call.result = compiled = self.backend(graph, inputs)
-            if call.notes.get("unstored"):
-                with self.timeline.span("compiler_manager_cache_store", key=None, cache_level="inductor") as store:
-                    is_off = internals.caches_are_off()
-                    store.notes["skipped"] = "cache_disabled" if is_off else "compiler_returned_no_cache_handle"
+            options.write_where_present({"inductor.fallback_random": True} if self.settings.debug else {}, undo)
+            with (
+                self.timeline.phase("autograd"),
+                self.timeline.span("compiler_manager_compile", graph=graph, inputs=inputs, **about) as call,
+            ):
+                call.result = compiled = self.backend(graph, inputs)
+                self.watcher.note_skipped_store(call)
         return compiled
+
+    def _prepare_caches(self, graph: GraphModule, inputs: list[Any], undo: UndoLog) -> list[object]:
+        """Turns off those that cannot be keyed for this graph, and gives the parts of the key for the others."""
+        self.operators.update(operators := keys.custom_operators(graph))
+        # The backward is compiled now, so that it gets this key and the entry is whole when it is stored.
+        options.write("functorch.force_non_lazy_backward_lowering", True, undo)
+        if self.hides_code(graph, inputs):
+            options.write("functorch.enable_autograd_cache", False, undo)
+        if self.runs_users_passes:
+            options.write("inductor.fx_graph_cache", False, undo)
+        sources = keys.files_key(keys.operator_files(operators))
+        return [
+            torch.compiler.config.cache_key_tag,
+            self.key,
+            keys.process_state(),
+            sources,
+            keys.custom_results(graph),
+        ]
 
 
 def identity_of(graph: GraphModule) -> str:

@@ -17,9 +17,9 @@ import torch
 import runner
 from runner.contents import walk
 from runner.devices.precision import precision_switches
-from runner.pipeline import Run
 from runner.tensors import tensors_in
-from runner.torch_private import compiler as internals
+from runner.torch_private import caches as internals
+from runner.torch_private.operators import operator_name
 
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 TORCH_NAMESPACES = ("aten", "prims", "inductor", "profiler", "c10d", "_c10d_functional")
@@ -47,26 +47,17 @@ def _file_digest(path: str, modified: int, size: int) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
 
 
-def folder_key(run: Run) -> str:
+def folder_key(model: object) -> str:
     """Runs of one model share a folder of the cache, and it is evicted as one. Other models share little code."""
-    models = {str(case.recipe.describe().get("model")) for case in run.cases}
-    return digest(sorted(models), torch.__version__)[:16]
+    return digest(model, torch.__version__)[:16]
 
 
-def run_key(run: Run) -> str:
-    """torch keys on the graph, on Inductor's settings and on its own source. This adds the rest of the run."""
-    overrides = sorted(
-        (name, _function_key(function)) for name, function in internals.code_generation_tables() if is_foreign(function)
-    )
-    dtype = run.settings.dtype
-    return digest(
-        sorted(run.code_keys.items()),
-        overrides,
-        sorted(str(op) for op in internals.select_decomp_table()),
-        (dtype.weights, dtype.math, dtype.autocast, sorted(precision_switches().items())),
-        (run.device.kind, run.device.name),
-        (runner.__version__, sys.version, _installed_versions()),
-    )
+def installation_key() -> str:
+    """torch keys on the graph, on Inductor's settings and on its own source. This adds the code around it."""
+    tables = internals.code_generation_tables()
+    overrides = sorted((name, _function_key(function)) for name, function in tables if is_foreign(function))
+    decomposed = sorted(name for name, _ in tables if name.startswith("decomposition"))
+    return digest(overrides, decomposed, runner.__version__, sys.version, _installed_versions())
 
 
 @cache
@@ -94,7 +85,7 @@ def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
 def process_state() -> list[object]:
     """Switches and variables that decide which kernels a graph gets, and that torch's keys leave out."""
     variables = [(name, value) for name, value in os.environ.items() if COMPILER_VARIABLE.fullmatch(name)]
-    return [internals.dispatch_switches(), sorted(variables)]
+    return [internals.dispatch_switches(), sorted(precision_switches().items()), sorted(variables)]
 
 
 def nodes_of(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -118,7 +109,7 @@ def layout_of(tensor: torch.Tensor, sizes: bool = True) -> tuple[object, ...]:
 
 
 def custom_operator(target: object) -> str | None:
-    name = internals.operator_name(target)
+    name = operator_name(target)
     return name if name and name.partition("::")[0] not in TORCH_NAMESPACES else None
 
 

@@ -11,11 +11,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from runner.optimize.compile import keys
-from runner.optimize.compile.graphs import GraphCompiler, Runnable, identity_of
+from runner.optimize.compile.graphs import Compiler, Runnable, identity_of
 from runner.torch_private import compiler as internals
+from runner.torch_private.operators import operator_name
 
 
-def compile_in_pieces(compiler: GraphCompiler, graph: GraphModule, inputs: list[Any]) -> Runnable:
+def compile_in_pieces(compiler: Compiler, graph: GraphModule, inputs: list[Any]) -> Runnable:
     """A back end for torch.compile. The ops that it cuts at are single kernels already, and run as they are."""
     with compiler.timeline.phase("split"), compiler.timeline.span("graph_split", graph=graph) as call:
         call.result, names = split(graph, compiler.settings.split_ops)
@@ -67,7 +68,7 @@ def _is_one_value(node: Node) -> bool:
 def _is_cut(node: Node, split_ops: list[str]) -> bool:
     if node.op not in ("call_function", "call_method"):
         return False
-    qualified = internals.operator_name(node.target) or getattr(node.target, "__name__", str(node.target))
+    qualified = operator_name(node.target) or getattr(node.target, "__name__", str(node.target))
     name = qualified.rpartition("::")[2]
     # flex_attention is no kernel until Inductor has compiled it.
     kinds = {"attention": "attention" in name and name != "flex_attention", "custom": keys.custom_operator(node.target)}
@@ -122,7 +123,7 @@ def _signature(piece: GraphModule, fakes: list[Any]) -> str:
     return keys.digest(code, constants, described)
 
 
-def _compile_piece(compiler: GraphCompiler, index: int, piece: GraphModule, fakes: list[Any]) -> Runnable:
+def _compile_piece(compiler: Compiler, index: int, piece: GraphModule, fakes: list[Any]) -> Runnable:
     symbolic = [position for position, fake in enumerate(fakes) if isinstance(fake, torch.SymInt)]
     pristine = copy.deepcopy(piece) if compiler.settings.shapes and symbolic else None
     with internals.tracing_with(fakes):

@@ -17,7 +17,9 @@ import torch
 
 from runner.errors import RunError
 from runner.optimize.compile import keys
-from runner.torch_private import compiler as internals
+from runner.torch_private import MissingNameError
+from runner.torch_private import caches as internals
+from runner.torch_private.operators import operator_name
 from runner.undo import UndoLog
 
 # These say which key or attribute was looked for. The rest of the object was not read.
@@ -33,13 +35,22 @@ class Reads:
 
     def __init__(self, names: Mapping[str, Any]) -> None:
         self._names = names
-        self.expressions: set[str] = set()
+        self._expressions: set[str] = set()
+        self._unreadable: MissingNameError | None = None
+
+    def expressions(self) -> list[str]:
+        if self._unreadable:
+            raise self._unreadable
+        return sorted(self._expressions)
 
     def filter_guards(self, guards: Sequence[Any]) -> list[bool]:
         """A `guard_filter_fn`. It keeps the guards that torch can save, and notes the others."""
         kept = [guard.guard_type in ("TENSOR_MATCH", "SHAPE_ENV") and not guard.is_global for guard in guards]
         others = (self._expression_of(guard) for guard, is_kept in zip(guards, kept, strict=True) if not is_kept)
-        self.expressions.update(filter(None, others))
+        try:
+            self._expressions.update(filter(None, others))
+        except MissingNameError as error:
+            self._unreadable = error
         return kept
 
     @contextmanager
@@ -49,7 +60,7 @@ class Reads:
 
         @torch.compiler.assume_constant_result
         def note(name: str) -> None:
-            self.expressions.add(f"__load_module('os').getenv({name!r})")
+            self._expressions.add(f"__load_module('os').getenv({name!r})")
 
         def note_and_encode(name: str) -> str:
             if torch.compiler.is_dynamo_compiling():
@@ -125,7 +136,7 @@ class _Describer:
         if isinstance(value, CodeType):
             # Later versions of the format depend on reference counts.
             return marshal.dumps(value, 2)
-        name = internals.operator_name(value) or (getattr(value, "__name__", None) if callable(value) else None)
+        name = operator_name(value) or (getattr(value, "__name__", None) if callable(value) else None)
         return self._of_class(type(value)), name  # type: ignore[arg-type]
 
     def _describe_class(self, kind: type) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,10 @@ CompileForward = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass
-class Plan:
-    """Modules are named by their path, so one plan fits every build of a case."""
+class Regions:
+    """Modules are named by their path, so that these fit every build of a case."""
 
-    regions: list[list[str]] = field(default_factory=list)
+    groups: list[list[str]] = field(default_factory=list)
     """Each is compiled once, for all the modules listed."""
     loops: list[str] = field(default_factory=list)
     """The modules that call the regions in turn. They stay eager, since tracing them would trace every block."""
@@ -33,7 +34,16 @@ class Plan:
 
     @property
     def repeated(self) -> list[list[str]]:
-        return [paths for paths in self.regions if len(paths) > 1]
+        return [paths for paths in self.groups if len(paths) > 1]
+
+    @property
+    def compiled(self) -> list[list[str]]:
+        return [*self.groups, *([head] for head in self.heads)]
+
+    @property
+    def watched(self) -> list[str]:
+        """The first path of each region whose calls are noted."""
+        return [*(paths[0] for paths in self.repeated), *(head for head in self.heads if head != ROOT)]
 
     @property
     def final_head(self) -> str | None:
@@ -42,7 +52,7 @@ class Plan:
         return outermost if outermost is not None and set(_above(outermost)) <= set(self.wrappers) else None
 
 
-def plan_regions(root: object) -> Plan | None:
+def find_regions(root: object) -> Regions | None:
     """None where nothing repeats."""
     if not isinstance(root, nn.Module):
         return None
@@ -50,8 +60,8 @@ def plan_regions(root: object) -> Plan | None:
     if not divider.holds_blocks(root):
         return None
     divider.add_model(root, ROOT)
-    divider.plan.regions = list(divider.by_structure.values())
-    return divider.plan
+    divider.regions.groups = list(divider.by_structure.values())
+    return divider.regions
 
 
 def _above(path: str) -> list[str]:
@@ -62,7 +72,7 @@ def _above(path: str) -> list[str]:
 class _Divider(BlockFinder):
     def __init__(self) -> None:
         super().__init__()
-        self.plan = Plan()
+        self.regions = Regions()
         self.by_structure: dict[object, list[str]] = defaultdict(list)
         self._placed: set[nn.Module] = set()
 
@@ -75,7 +85,7 @@ class _Divider(BlockFinder):
         inner = {name: child for name, child in model.named_children() if self.holds_blocks(child)}
         only_wraps = set(model.parameters()) == {weight for child in inner.values() for weight in child.parameters()}
         passes_on = only_wraps and _package_of(model) in PACKAGES_OF_WRAPPERS
-        (self.plan.wrappers if passes_on else self.plan.heads).append(path)
+        (self.regions.wrappers if passes_on else self.regions.heads).append(path)
         for name, child in inner.items():
             child_path = f"{path}.{name}".removeprefix(".")
             if child in self._placed:
@@ -89,7 +99,7 @@ class _Divider(BlockFinder):
     def open(self, module: nn.Module, path: str, is_model: bool = False) -> None:
         """Leave this module's own code eager, and make regions of its children."""
         if not isinstance(module, CONTAINERS):
-            self.plan.loops.append(path)
+            self.regions.loops.append(path)
         blocks = self.twins_in(module)
         for name, child in module.named_children():
             child_path = f"{path}.{name}".removeprefix(".")
@@ -116,9 +126,8 @@ def _package_of(module: nn.Module) -> str:
 class Boundary:
     """Stands in for a `forward`. Dynamo stops here and goes on after it, so that no caller's graph takes it in."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.__wrapped__ = forward
-        self.was_called = False
+    def __init__(self, forward: Callable[..., Any], note_call: Callable[[], None]) -> None:
+        self.__wrapped__, self.note_call = forward, note_call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _leave_the_graph_for_regions(self, args, kwargs)
@@ -126,7 +135,7 @@ class Boundary:
 
 @torch.compiler.disable
 def _leave_the_graph_for_regions(boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    boundary.was_called = True
+    boundary.note_call()
     return boundary.__wrapped__(*args, **kwargs)
 
 
@@ -135,21 +144,14 @@ BOUNDARY_NAME = _leave_the_graph_for_regions.__name__
 
 
 def compile_regions(
-    root: nn.Module, plan: Plan, compile_forward: CompileForward, undo: UndoLog
-) -> Callable[[], set[str]]:
-    """Gives a function that tells which heads and repeated regions have run so far, each by its first path.
-
-    Hooks, such as those that gather a sharded block's weights, stay outside the graphs.
-    """
-    for paths in (*plan.regions, *([head] for head in plan.heads)):
+    root: nn.Module, regions: Regions, compile_forward: CompileForward, called: set[str], undo: UndoLog
+) -> None:
+    """A watched region joins `called` when it runs. Hooks, such as those of sharding, stay outside the graphs."""
+    for paths in regions.compiled:
         for module in map(root.get_submodule, paths):
             undo.set_attribute(module, "forward", compile_forward(paths[0], module.forward))
     # A wrapper may skip any level, as peft does. So there is a boundary at each, down to the blocks.
-    boundaries: dict[str, Boundary] = {}
-    for path in (*plan.wrappers, *plan.heads, *plan.loops, *(path for paths in plan.repeated for path in paths)):
-        if path != ROOT:
-            module = root.get_submodule(path)
-            boundaries[path] = Boundary(module.forward)
-            undo.set_attribute(module, "forward", boundaries[path])
-    watched = [*plan.repeated, *([head] for head in plan.heads)]
-    return lambda: {paths[0] for paths in watched if any(path == ROOT or boundaries[path].was_called for path in paths)}
+    around = [[path] for path in (*regions.wrappers, *regions.heads, *regions.loops) if path != ROOT]
+    for paths in (*around, *regions.repeated):
+        for module in map(root.get_submodule, paths):
+            undo.set_attribute(module, "forward", Boundary(module.forward, partial(called.add, paths[0])))

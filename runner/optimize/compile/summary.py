@@ -1,39 +1,46 @@
-"""What a case's lines of the timeline add up to."""
+"""What a model's lines of the timeline add up to."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from runner.pipeline import Facts
+from runner.optimize.compile.timeline import Line
+from runner.optimize.compile.watch import PROOF, RECOMPILES, SPANS, Watcher
+from runner.results.records import Compilation, GraphBreak
+from runner.torch_private import UNAVAILABLE
 
-LOADS = ("compiler_manager_load", "aot_cache_load")
 
+def summarise(choice: Compilation, lines: Sequence[Line], watcher: Watcher, is_sharded: bool) -> Compilation:
+    """The choice of a strategy with its outcome. What the watcher did not see stays None."""
 
-def summarise(lines: Sequence[Facts], sharded: bool) -> Facts:
-    done = [line for line in lines if line["phase"] in ("after", "instant")]
+    def of(*events: str) -> list[Line]:
+        return [line for line in lines if line["event"] in events and line["phase"] in ("after", "instant")]
 
-    def of(*events: str) -> list[Facts]:
-        return [line for line in done if line["event"] in events]
-
-    loads = of(*LOADS)
+    loads = of("compiler_manager_load", "aot_cache_load")
     hits = [line for line in loads if line.get("load_result") == "hit"]
-    graphs = len(of("compiler_manager_compile")) or sum(line["event"] == "aot_cache_load" for line in hits)
     breaks = Counter((line["reason"], line["where"]) for line in of("graph_break"))
-    left_eager = [f"{line['function']} ({line['where']}) runs eagerly: {line['reason']}" for line in of("eager_frame")]
+    eager = [f"{line['function']} ({line['where']}) runs eagerly: {line['reason']}" for line in of("eager_frame")]
     # Sharding keeps its own hooks out of the graph in this way.
-    if not sharded:
-        left_eager += [f"a call at {where} runs eagerly: {why}" for why, where in breaks if "compiler.disable" in why]
-    fallbacks = [f"piece {line['graph_index']} runs eagerly: {line['reason']}" for line in of("fallback")]
-    problems = list(dict.fromkeys([*left_eager, *fallbacks])) or ([] if graphs else ["Dynamo captured no graph"])
-    return {
-        "compiled": not problems,
-        "reason": problems[0] + (f" (and {len(problems) - 1} more)" if problems[1:] else "") if problems else None,
-        "graphs": graphs,
-        "kernels": sum(line.get("kernels", 0) for line in done),
-        "breaks": [{"reason": why, "where": where, "count": count} for (why, where), count in breaks.items()],
-        "eager_callers": list(dict.fromkeys(f"{line['function']} ({line['where']})" for line in of("eager_caller"))),
-        "recompiles": len(of("recompile")),
-        "cache_hits": len(hits),
-        "cache_misses": len(loads) - len(hits),
-        "cache_miss_reasons": dict(Counter(line.get("reason") for line in loads if line.get("load_result") == "miss")),
-        "fallbacks": list(dict.fromkeys([*left_eager, *fallbacks])),
-    }
+    if not is_sharded:
+        eager += [f"a call at {where} runs eagerly: {why}" for why, where in breaks if "compiler.disable" in why]
+    eager += [f"piece {line['graph_index']} runs eagerly: {line['reason']}" for line in of("fallback")]
+    record = replace(
+        choice,
+        graphs=len(of("compiler_manager_compile")) or sum(line["event"] == "aot_cache_load" for line in hits),
+        breaks=[GraphBreak(why, where, count) for (why, where), count in breaks.items()],
+        eager_callers=list(dict.fromkeys(f"{line['function']} ({line['where']})" for line in of("eager_caller"))),
+        recompiles=len(of("recompile")) if watcher.sees(RECOMPILES) else None,
+        fallbacks=list(dict.fromkeys(eager)),
+    )
+    if problems := record.fallbacks or ([] if record.graphs else ["Dynamo captured no graph"]):
+        more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
+        record.compiled, record.reason = False, problems[0] + more
+    elif watcher.sees(PROOF):
+        record.compiled = True
+    else:
+        record.reason = f"it is not known whether any code was left eager: {UNAVAILABLE.get(PROOF)}"
+    if watcher.sees(SPANS):
+        record.kernels = sum(line.get("kernels", 0) for line in lines) if choice.backend == "inductor" else None
+        record.cache_hits, record.cache_misses = len(hits), len(loads) - len(hits)
+        record.cache_miss_reasons = dict(Counter(line["reason"] for line in loads if line.get("load_result") == "miss"))
+    return record

@@ -1,81 +1,44 @@
-"""The timeline: each event is written as it happens, as a line of JSON and as a span for Perfetto."""
+"""The timeline: what the compiler does, as one line of attributes for each event."""
 
 import json
 import logging
-import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from runner.errors import describe
-from runner.pipeline import Facts
+from runner.optimize.compile.resolvers import BUILT_IN, Call, Resolver
 from runner.undo import UndoLog
 
-SPANS = (
-    "graph_split",
-    "piecewise_compile",
-    "compiler_manager_compile",
-    "compiler_manager_load",
-    "compiler_compile",
-    "compiler_manager_cache_store",
-    "aot_cache_load",
-    "aot_compile",
-    "aot_artifact_save",
-)
-INSTANTS = ("graph_break", "recompile", "eager_frame", "eager_caller", "piece_mismatch", "fallback")
-EVENTS = SPANS + INSTANTS
+Line = dict[str, Any]
+"""Resolvers may add any attribute."""
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Call:
-    """What a resolver gets. It returns attributes for the event's line, or None."""
-
-    event: str
-    phase: str
-    """before, after, failed or instant."""
-    arguments: dict[str, Any]
-    result: Any = None
-    error: BaseException | None = None
-    notes: Facts = field(default_factory=dict)
-    """What was learnt during the call that its result does not tell."""
-    attached: dict[str, str] = field(default_factory=dict)
-
-    def attach(self, name: str, text: str) -> None:
-        """Keep a text file with the event."""
-        if Path(name).name != name or name in ("", ".."):
-            raise ValueError(f"{name!r} is not a plain file name")
-        self.attached[name] = text
-
-
-Resolver = Callable[[Call], Mapping[str, Any] | None]
-
-
 class Timeline:
-    def __init__(self, folder: Path, resolvers: Mapping[str, Sequence[Resolver]], undo: UndoLog) -> None:
-        self.folder = folder
-        self.lines: list[Facts] = []
-        self.labels: Facts = {}
-        """Goes on every line: the case, and whether the compile is only for the check."""
+    def __init__(
+        self,
+        resolvers: Mapping[str, Sequence[Resolver]] | None = None,
+        write: Callable[[Line, dict[str, str]], None] = lambda line, attached: None,
+    ) -> None:
+        """`resolvers` add to the built-in ones. `write` gets each line at once, with the texts attached to it."""
+        self.lines: list[Line] = []
+        self.labels: Line = {}
+        self.count = 0
         self.seconds_by_phase: dict[str, float] = {}
         self.own_seconds = 0.0
         """What resolving and writing has cost."""
-        self._resolvers = resolvers
+        self._resolvers, self._write_out = resolvers or {}, write
         self._open_calls: list[Call] = []
         self._nested_seconds = [0.0]
-        self._failed_resolvers: Counter[str] = Counter()
-        self._lines_file = undo.enter((folder / "timeline.jsonl").open("w", encoding="utf-8", buffering=1))
-        self._perfetto = undo.enter((folder / "perfetto.json").open("w", encoding="utf-8", buffering=1))
-        # Perfetto reads the list without its closing bracket too, which is what a crash leaves.
-        self._perfetto.write("[" + json.dumps({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "torch"}}))
-        undo.defer("the Perfetto trace", lambda: self._perfetto.write("\n]\n"))
-        self._pid = os.getpid()
-        self.add_to_perfetto(json.dumps({"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "timeline"}}))
+        self._warned_of: set[str] = set()
+
+    def write_to(self, lines: list[Line], labels: Line, undo: UndoLog) -> None:
+        """Until `undo` unwinds, the events are one model's. They join its lines, each with these labels."""
+        undo.set_attribute(self, "lines", lines)
+        undo.set_attribute(self, "labels", labels)
 
     @contextmanager
     def span(self, event: str, **arguments: Any) -> Iterator[Call]:
@@ -110,51 +73,36 @@ class Timeline:
             self._nested_seconds[-1] += seconds
             self.seconds_by_phase[name] = self.seconds_by_phase.get(name, 0.0) + own
 
-    def notes_of(self, event: str) -> Facts:
+    def notes_of(self, event: str) -> dict[str, Any]:
         """The notes of the innermost such call in progress. With none, what is noted is dropped."""
         return next((call.notes for call in reversed(self._open_calls) if call.event == event), {})
 
-    def add_to_perfetto(self, event_json: str) -> None:
-        # A forked compile worker inherits the open file.
-        if os.getpid() == self._pid:
-            self._perfetto.write(",\n" + event_json)
-
-    def _inherited(self) -> Facts:
+    def _inherited(self) -> Line:
         outer = self._open_calls[-1].arguments if self._open_calls else {}
         return {key: outer[key] for key in ("graph_index", "runtime_shape", "backend_name") if key in outer}
 
     def _write(self, call: Call, **measured: float) -> None:
         start = time.perf_counter()
-        fixed: Facts = {"index": len(self.lines), "time": time.time(), "event": call.event, "phase": call.phase}
+        fixed: Line = {"index": self.count, "time": time.time(), "event": call.event, "phase": call.phase}
         fixed |= self.labels | measured
         if call.error is not None:
             fixed |= {"error_type": type(call.error).__name__, "error_message": str(call.error)}
         line = fixed | self._resolve(call) | fixed
-        if call.attached:
-            line["files"] = self._save_files(call, Path("events", f"{line['index']:05}_{call.event}"))
+        attached, call.attached = call.attached, {}
+        self._write_out(line, attached)
         self.lines.append(line)
-        self._lines_file.write(json.dumps(line) + "\n")
-        kind = {"before": "B", "instant": "i"}.get(call.phase, "E")
-        span = {"name": call.event, "ph": kind, "ts": line["time"] * 1e6, "pid": 1, "tid": 0, "args": line}
-        self.add_to_perfetto(json.dumps(span))
+        self.count += 1
         self.own_seconds += time.perf_counter() - start
 
-    def _resolve(self, call: Call) -> Facts:
-        attributes: Facts = {}
-        for resolver in self._resolvers.get(call.event, ()):
+    def _resolve(self, call: Call) -> Line:
+        attributes: Line = {}
+        for resolver in (*BUILT_IN[call.event], *self._resolvers.get(call.event, ())):
             try:
                 attributes |= json.loads(json.dumps(dict(resolver(call) or {}), default=repr, allow_nan=False))
             except (Exception, SystemExit) as error:
                 problem = f"{getattr(resolver, '__name__', resolver)}: {describe(error)}"
                 attributes.setdefault("resolver_errors", []).append(problem)
-                self._failed_resolvers[problem] += 1
-                if self._failed_resolvers[problem] == 1:
+                if problem not in self._warned_of:
+                    self._warned_of.add(problem)
                     log.warning("A resolver of %s failed. %s", call.event, problem)
         return attributes
-
-    def _save_files(self, call: Call, relative: Path) -> list[str]:
-        (self.folder / relative).mkdir(parents=True, exist_ok=True)
-        files, call.attached = call.attached, {}
-        for name, text in files.items():
-            (self.folder / relative / name).write_text(str(text), encoding="utf-8", errors="replace")
-        return [(relative / name).as_posix() for name in files]

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from runner.optimize.compile import keys
-from runner.torch_private import compiler as internals
+from runner.torch_private import caches as internals
 
 
 def graph_hides_code(graph: GraphModule, inputs: Sequence[object], keyed_operators: Container[str] = ()) -> bool:

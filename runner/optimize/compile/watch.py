@@ -3,53 +3,79 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
 from runner.errors import describe
-from runner.optimize.compile.cache import entries_of, is_corrupt, require_whole_library
+from runner.optimize.compile.cache import require_whole_library
 from runner.optimize.compile.entry import code_behind
 from runner.optimize.compile.keys import TORCH_FOLDER
 from runner.optimize.compile.regions import BOUNDARY_NAME
-from runner.optimize.compile.timeline import Timeline
-from runner.pipeline import Facts
+from runner.optimize.compile.resolvers import Call
+from runner.optimize.compile.timeline import Line, Timeline
+from runner.torch_private import UNAVAILABLE, caches, optional, options
 from runner.torch_private import compiler as internals
+from runner.torch_private.intercept import Arguments, Around, Proceed, intercept
 from runner.undo import UndoLog
 
-Proceed = Callable[[], Any]
 PLUMBING = (TORCH_FOLDER, inspect.getfile(code_behind))
+PROOF = "proof that no code was left eager"
+RECOMPILES = "counting recompiles"
+SPANS = "the timeline of Inductor and its caches"
 
 
 class Watcher:
-    """Each method that is named in `internals.WATCHED` runs in place of that call, and lets it proceed."""
+    """Its methods run around the calls in `intercept.CALLS`. Those that only add spans are left out without `spans`."""
 
-    def __init__(self, timeline: Timeline, undo: UndoLog) -> None:
+    def __init__(self, timeline: Timeline, undo: UndoLog, *, spans: bool = False) -> None:
         self.timeline = timeline
         self.traces: Counter[CodeType] = Counter()
         """How often Dynamo has traced each function."""
+        self.lookups = 0
+        """How often a cache was asked."""
         self._traced_for: set[tuple[int, object]] = set()
-        self._left_eager: dict[tuple[str, str], Facts] = {}
+        self._left_eager: dict[tuple[str, str], Line] = {}
         self._depth_of_break: dict[tuple[str, str], int] = {}
         self._is_retrace = False
         self._restarts = 0
-        for name, (owner, attribute, _) in internals.WATCHED.items():
-            _intercept(owner, attribute, getattr(self, name), undo)
+        watches: dict[str, dict[str, Around]] = {
+            PROOF: {"frame": self.frame, "graph_break": self.graph_break},
+            RECOMPILES: {"frame": self.count_trace, "recompile": self.recompile},
+            "finding damage in the compile cache": {"find_entry": self.find_entry, "kernel_load": self.kernel_load},
+        }
+        if spans:
+            watches[SPANS] = {
+                "autograd_load": partial(self._load, "autograd"),
+                "inductor_load": self.inductor_load,
+                "inductor_loaded": self.inductor_loaded,
+                "inductor_run": self.inductor_run,
+                **{f"{level}_store": partial(self._store, level) for level in ("autograd", "inductor")},
+                **dict.fromkeys(("kernel_wait", "triton_build"), self.kernel_wait),
+            }
+        self._watching = {feature for feature, arounds in watches.items() if intercept(feature, arounds, undo)}
 
-    def frame(self, arguments: Facts, proceed: Proceed) -> Any:
-        code: CodeType = arguments["code"]
-        # Cases share library code. Only a second trace for the same case is a recompile.
-        trace = (id(code), tuple(self.timeline.labels.items()))
+    def sees(self, feature: str) -> bool:
+        return feature in self._watching and feature not in UNAVAILABLE
+
+    def count_trace(self, arguments: Arguments, proceed: Proceed) -> Any:
+        # Models share library code. Only a second trace for the same model is a recompile.
+        trace = (id(arguments["code"]), tuple(self.timeline.labels.items()))
         self._is_retrace, self._restarts = trace in self._traced_for, 0
         self._traced_for.add(trace)
-        self.traces[code] += 1
+        self.traces[arguments["code"]] += 1
+        return proceed()
+
+    def frame(self, arguments: Arguments, proceed: Proceed) -> Any:
+        code: CodeType = arguments["code"]
         try:
             with self.timeline.phase("trace"):
                 return proceed()
         except Exception as error:
-            survived = isinstance(error, internals.Unsupported) or internals.dynamo_config.suppress_errors
+            survived = isinstance(error, internals.Unsupported) or options.read("dynamo.suppress_errors")
             named = code_behind(code, arguments["locals"])
             where = f"{named.co_filename}:{named.co_firstlineno}"
             if survived and BOUNDARY_NAME in str(error):
@@ -61,7 +87,7 @@ class Watcher:
                 self.timeline.instant("eager_frame", **facts)
             raise
 
-    def recompile(self, arguments: Facts, proceed: Proceed) -> Any:
+    def recompile(self, arguments: Arguments, proceed: Proceed) -> Any:
         reasons = proceed()
         if self._is_retrace:
             code = code_behind(arguments["frame"].f_code, arguments["frame"].f_locals)
@@ -73,7 +99,7 @@ class Watcher:
             self.timeline.instant("recompile", function=code.co_name, where=f"{file}:{line}", reason=summary)
         return reasons
 
-    def graph_break(self, arguments: Facts, proceed: Proceed) -> Any:
+    def graph_break(self, arguments: Arguments, proceed: Proceed) -> Any:
         error = arguments["exc"]
         if not error.logged and BOUNDARY_NAME not in str(error):
             self._note_break(error, list(error.real_stack or [FrameSummary("unknown", 0, "")]))
@@ -99,17 +125,14 @@ class Watcher:
             elif facts := self._left_eager.get((frame.filename, frame.name)):
                 self.timeline.instant("eager_frame", **facts)
 
-    def autograd_load(self, arguments: Facts, proceed: Proceed) -> Any:
-        return self._load("autograd", arguments, proceed)
-
-    def inductor_load(self, arguments: Facts, proceed: Proceed) -> Any:
+    def inductor_load(self, arguments: Arguments, proceed: Proceed) -> Any:
         # An entry of the autograd cache fetches its forward and backward in this way.
         if "cache_key" in self.timeline.notes_of("compiler_manager_load"):
             return proceed()
         self.timeline.notes_of("compiler_manager_compile")["key"] = arguments["key"]
         return self._load("inductor", arguments, proceed)
 
-    def _load(self, level: str, arguments: Facts, proceed: Proceed) -> Any:
+    def _load(self, level: str, arguments: Arguments, proceed: Proceed) -> Any:
         with (
             self.timeline.phase("cache"),
             self.timeline.span("compiler_manager_load", cache_level=level, **arguments) as call,
@@ -118,26 +141,29 @@ class Watcher:
             call.notes.setdefault("detail", None if "cache_key" in call.notes else "torch cannot key this graph")
         return call.result
 
-    def find_entry(self, arguments: Facts, proceed: Proceed) -> Any:
+    def find_entry(self, arguments: Arguments, proceed: Proceed) -> Any:
         notes = self.timeline.notes_of("compiler_manager_load")
-        entries = entries_of(arguments["cls"], arguments["key"])
+        entries = caches.entries_of(arguments["cls"], arguments["key"])
+        self.lookups += 1
         notes.setdefault("cache_key", arguments["key"])
         notes.setdefault("cache_has_entry", bool(entries))
         for entry in entries:
-            if is_corrupt(entry):
-                entry.unlink(missing_ok=True)
-                notes["detail"] = "the entry is corrupt"
+            with suppress(FileNotFoundError):
+                # torch names an entry by its hash, but never compares the two.
+                if caches.entry_name(entry.read_bytes()) != entry.name:
+                    entry.unlink()
+                    notes["detail"] = "the entry is corrupt"
         found = proceed()
         if found[2]["cache_status_detailed"] == "guard_miss":
             notes["detail"] = "the entry's guards do not hold for these shapes"
         return found
 
-    def inductor_loaded(self, arguments: Facts, proceed: Proceed) -> Any:
+    def inductor_loaded(self, arguments: Arguments, proceed: Proceed) -> Any:
         for event in ("compiler_manager_load", "aot_cache_load"):
             self.timeline.notes_of(event).setdefault("sources", []).append(arguments["graph"].source_code)
         return proceed()
 
-    def inductor_run(self, arguments: Facts, proceed: Proceed) -> Any:
+    def inductor_run(self, arguments: Arguments, proceed: Proceed) -> Any:
         graph_notes = self.timeline.notes_of("compiler_manager_compile")
         graph_notes["unstored"] = True
         named = {"key": graph_notes.pop("key", None), **arguments.pop("graph_kwargs", {}), **arguments}
@@ -150,46 +176,33 @@ class Watcher:
                 raise
         return call.result
 
-    def autograd_store(self, arguments: Facts, proceed: Proceed) -> Any:
-        return self._store("autograd", arguments, proceed)
-
-    def inductor_store(self, arguments: Facts, proceed: Proceed) -> Any:
-        return self._store("inductor", arguments, proceed)
-
-    def _store(self, level: str, arguments: Facts, proceed: Proceed) -> Any:
+    def _store(self, level: str, arguments: Arguments, proceed: Proceed) -> Any:
         self.timeline.notes_of("compiler_manager_compile")["unstored"] = False
         with (
             self.timeline.phase("cache"),
             self.timeline.span("compiler_manager_cache_store", cache_level=level, **arguments) as call,
         ):
             call.result = proceed()
-            if not entries_of(internals.CACHES[level], arguments["key"]):
+            if not caches.entries_of(getattr(caches, level), arguments["key"]):
                 call.notes["skipped"] = "store_condition_not_met"
         return call.result
 
-    def kernel_load(self, arguments: Facts, proceed: Proceed) -> Any:
+    def note_skipped_store(self, graph_compile: Call) -> None:
+        """Where Inductor ran for a graph, and torch then tried to store nothing."""
+        if graph_compile.notes.get("unstored"):
+            with self.timeline.span("compiler_manager_cache_store", key=None, cache_level="inductor") as store:
+                store.notes["skipped"] = "compiler_returned_no_cache_handle"
+                with optional(SPANS):
+                    if options.read("inductor.force_disable_caches") or not options.read("inductor.fx_graph_cache"):
+                        store.notes["skipped"] = "cache_disabled"
+
+    def kernel_load(self, arguments: Arguments, proceed: Proceed) -> Any:
         require_whole_library(Path(arguments["path"]))
         return proceed()
 
-    def kernel_wait(self, arguments: Facts, proceed: Proceed) -> Any:
+    def kernel_wait(self, arguments: Arguments, proceed: Proceed) -> Any:
         with self.timeline.phase("kernels"):
             return proceed()
-
-    kernel_build = kernel_wait
-
-
-def _intercept(owner: Any, attribute: str, around: Callable[[Facts, Proceed], Any], undo: UndoLog) -> None:
-    declared = inspect.getattr_static(owner, attribute)
-    is_bound_specially = isinstance(declared, staticmethod | classmethod)
-    function = declared.__func__ if is_bound_specially else declared
-    signature = inspect.signature(function)
-
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
-        arguments.pop("self", None)
-        return around(arguments, lambda: function(*args, **kwargs))
-
-    undo.set_attribute(owner, attribute, type(declared)(intercepted) if is_bound_specially else intercepted)
 
 
 def _headline(error: BaseException) -> str:

@@ -1,82 +1,65 @@
 """Puts the fused forward passes into the parts of a model that match them."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from runner.optimize import llama
-from runner.optimize.declaration import Function, declaration_of
-from runner.optimize.fused import forwards, ops
+from runner.optimize.fused import NAME, forwards, ops
 from runner.optimize.kernels.portable import kernels_for
-from runner.optimize.swaps import modules_of, patch_forward
-from runner.pipeline import Case
-from runner.stages.custom_ops.witness import Witness
+from runner.optimize.ops.declaration import declaration_of
+from runner.optimize.ops.registry import Registry
+from runner.optimize.ops.swaps import modules_of, patch_forward
+from runner.optimize.ops.witness import Witness
 from runner.undo import UndoLog
 from runner.workloads.blocks import blocks_of
-from runner.workloads.instance import Instance
-
-if TYPE_CHECKING:
-    from runner.stages.custom_ops.session import Session
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 WIDEST_HEAD = 256
 
 
-def _layers_in(blocks: list[nn.Module]) -> list[Any]:
-    return [module for block in blocks for module in block.modules() if hasattr(module, "self_attn")]
-
-
+@dataclass
 class Installer:
-    def __init__(self, session: Session, witness: Witness, provider: str) -> None:
-        self._session, self._witness, self._provider = session, witness, provider
-        self._used: dict[str, Function] = {}
+    registry: Registry
+    witness: Witness
+    fuse_from: int
 
-    def check_what_fits(self, case: Case) -> None:
-        run = self._session.run
-        # Only a Hugging Face model is sure to build on meta.
-        device = "meta" if case.recipe.describe().get("kind") == "hf" else run.device.torch_device
-        with case.open(device, "uncompiled"):
-            pass
-        for name, example in self._used.items():
-            self._session.check_on(name, partial(example, float8=run.settings.dtype.math == "fp8"), remember=True)
+    def __post_init__(self) -> None:
+        self.registry.load_own(ops.__name__)
 
-    def install(self, instance: Instance, undo: UndoLog) -> None:
-        name, fuse_from = type(instance.module).__name__, self._session.settings.fuse_from
-        layers = _layers_in(blocks_of(instance.module)) or _layers_in(modules_of(instance)[:1])
+    def install(self, model: object, undo: UndoLog, why_logits_stay: str | None, tokens: int | None = None) -> None:
+        name, head = type(model).__name__, getattr(model, "lm_head", None)
+        layers = _layers_in(blocks_of(model)) or _layers_in(modules_of(model)[:1])
         if not layers:
-            self._witness.pass_over(name, self._provider, "it has no Llama-style layers")
-            return
-        tokens, head = instance.kwargs.get("input_ids"), getattr(instance.module, "lm_head", None)
-        if tokens is not None and isinstance(head, nn.Linear) and tokens.numel() * head.in_features < fuse_from:
-            self._witness.pass_over(name, self._provider, "the step is smaller than custom_ops.fuse_from")
-            return
+            return self.witness.pass_over(name, NAME, "it has no Llama-style layers")
+        if tokens is not None and isinstance(head, nn.Linear) and tokens * head.in_features < self.fuse_from:
+            return self.witness.pass_over(name, NAME, "the step is smaller than custom_ops.fuse_from")
         for layer in layers:
-            target = type(layer).__name__
+            original, target = layer.__class__, type(layer).__name__
             if reason := self._why_not(layer):
-                self._witness.pass_over(target, self._provider, reason)
+                self.witness.pass_over(target, NAME, reason)
                 continue
-            original, kind = layer.__class__, llama.attention_kind(layer.self_attn)
+            if (kind := llama.attention_kind(layer.self_attn)) is not llama.Qwen3Attention:
+                self._use(target, ops.attention_inputs)
+            self._use(target, ops.feed_forward)
             undo.defer(f"the class of a {target}", partial(setattr, layer, "__class__", original))
-            layer.__class__ = forwards.fused_layer_class(original, kind, fuse_from)
-            if kind is not llama.Qwen3Attention:
-                self._expect(target, ops.attention_inputs)
-            self._expect(target, ops.feed_forward)
-        if reason := llama.why_logits_stay(instance):
-            self._witness.pass_over(name, self._provider, reason)
-        else:
-            patch_forward(instance.module, forwards.model_forward, undo)
-            self._expect(name, ops.linear_cross_entropy)
+            layer.__class__ = forwards.fused_layer_class(original, kind, self.fuse_from)
+        if why_logits_stay:
+            return self.witness.pass_over(name, NAME, why_logits_stay)
+        self._use(name, ops.linear_cross_entropy)
+        return patch_forward(model, forwards.model_forward, undo)
 
-    def _expect(self, target: str, op: Any) -> None:
+    def _use(self, target: str, op: Any) -> None:
+        """An op is checked before its first use."""
         declared = declaration_of(op)
         assert declared and declared.example
-        self._used[declared.name] = declared.example
-        self._witness.expect(target, declared.name, self._provider, lambda: declared.calls)
+        example: Any = declared.example
+        self.registry.check_on(declared.name, partial(example, float8=self.registry.dtype.math == "fp8"), remember=True)
+        self.witness.expect(target, declared.name, NAME, lambda: declared.calls)
 
     def _why_not(self, layer: Any) -> str | None:
         if "forward" in vars(layer) or not llama.same_code(type(layer).forward, LlamaDecoderLayer.forward):
@@ -92,7 +75,11 @@ class Installer:
         if not all(llama.is_linear(each, may_have_bias=merged[0].bias is not None) for each in merged):
             return "its projections are not plain linear layers, or have hooks or swaps"
         weight = mlp.down_proj.weight
-        widest = kernels_for(torch.device(self._session.run.device.torch_device)).widest_norm
+        widest = kernels_for(torch.device(self.registry.device.torch_device)).widest_norm
         if weight.dtype not in DTYPES or len(weight) > widest or attention.head_dim > WIDEST_HEAD:
             return f"the kernels take bf16, fp16 and fp32, hidden sizes to {widest} and heads to {WIDEST_HEAD} wide"
         return None
+
+
+def _layers_in(blocks: list[nn.Module]) -> list[Any]:
+    return [module for block in blocks for module in block.modules() if hasattr(module, "self_attn")]

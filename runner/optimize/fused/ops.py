@@ -7,9 +7,9 @@ from torch import Tensor
 from runner.devices.detect import CLASS_NAMES
 from runner.devices.dtypes import short_name
 from runner.flops.work import Work
-from runner.optimize.declaration import Function, declare
 from runner.optimize.fused import blocks, references
-from runner.stages.custom_ops.providers import is_interpreting
+from runner.optimize.ops.declaration import Function, declare
+from runner.optimize.providers import is_interpreting
 
 __all__ = ["attention_inputs", "feed_forward", "linear_cross_entropy"]
 

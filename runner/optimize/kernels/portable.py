@@ -14,6 +14,7 @@ from runner.optimize.kernels.rms_norm import rms_norm_backward_kernel, rms_norm_
 from runner.optimize.kernels.rope import rope_kernel
 from runner.optimize.kernels.rows import scale_rows_kernel, sum_rows_kernel
 from runner.optimize.kernels.swiglu import swiglu_backward_kernel, swiglu_kernel
+from runner.torch_private import tensors
 
 Scales = tuple[Tensor, ...]
 """Of two float8 operands. Others have none."""
@@ -29,7 +30,8 @@ def matmul(x: Tensor, weight: Tensor, scales: Scales = (), fast: bool = True, **
     """x @ weight.T. `fast` lets a float8 matmul accumulate in less than float32."""
     if not scales:
         return x @ weight.T
-    return torch._scaled_mm(x, weight.T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast, **out)
+    result: Tensor = tensors.scaled_mm(x, weight.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast, **out)
+    return result
 
 
 def has_wide_range(dtype: torch.dtype) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from runner.accuracy import operators as check
-from runner.accuracy.finite import require_finite
+from runner.accuracy.check import GRADIENT
+from runner.accuracy.operators import check_operator, widen
 from runner.errors import RunError
+from runner.results.records import Check
 from runner.targets import load_target
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch
@@ -100,26 +101,24 @@ class OperatorRecipe(Recipe):
             "layout": self.layout,
         }
 
-    def verify(self, reference: Instance, candidate: Instance) -> dict[str, Any]:
+    def verify(self, reference: Instance, candidate: Instance) -> Check:
         assert isinstance(reference, OperatorInstance)
 
-        def precise() -> list[check.Result]:
-            instance = self._build(reference.device, check.widen)
+        def wider() -> dict[str, torch.Tensor]:
+            instance = self._build(reference.device, widen)
             instance.autocast = None
-            instance.cotangents = [check.widen(cotangent) for cotangent in reference.cotangents]
+            instance.cotangents = [widen(cotangent) for cotangent in reference.cotangents]
             return self._results(instance)
 
         expected, actual = self._results(reference), self._results(candidate)
-        require_finite({f"{name} of the reference": tensor for name, tensor in expected})
-        return check.judge(actual, expected, precise, self.precision.name, self.operator.tolerance)
+        return check_operator(actual, expected, wider, self.precision.name, self.operator.tolerance)
 
-    def _results(self, instance: Instance) -> list[check.Result]:
+    def _results(self, instance: Instance) -> dict[str, torch.Tensor]:
         outputs = instance.evaluate()
         checked = self.operator.checked(outputs) if self.operator.checked else outputs
         # A function that returns nothing has written to its inputs.
         tensors = tensors_in(checked) or tensors_in((instance.args, instance.kwargs))
-        results = [check.Result(f"output {position}", tensor.detach()) for position, tensor in enumerate(tensors)]
+        results = {f"output {position}": tensor.detach() for position, tensor in enumerate(tensors)}
         for position, leaf in enumerate(instance.leaves):
-            gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-            results.append(check.Result(f"the gradient of input {position}", gradient))
+            results[f"{GRADIENT}input {position}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
         return results

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
+from runner.accuracy.tolerances import Tolerance
 from runner.errors import InputError
-from runner.stages.compile import CompileStage, Tolerance
-from tests.stages.compile.helpers import on
+from runner.stages.compile import CompileStage
+from tests.optimize.compile.helpers import on
 
 
 @pytest.mark.parametrize(

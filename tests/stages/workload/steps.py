@@ -117,7 +117,7 @@ def whole_step(device, dtype, update):
 
 
 def whole_step_of_blocks(device, dtype):
-    from tests.stages.compile.workloads import model
+    from tests.optimize.compile.workloads import model
 
     net, inputs = model(device, dtype)
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)

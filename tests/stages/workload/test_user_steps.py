@@ -109,7 +109,7 @@ def test_a_whole_step_is_compiled_by_blocks(run_step, device):
 
 
 def test_the_check_sees_the_gradients_of_a_whole_step(run_step):
-    wrong = "compile.backend=tests.stages.compile.workloads:wrong_backward"
+    wrong = "compile.backend=tests.optimize.compile.workloads:wrong_backward"
     assert "The compiled result is wrong" in run_step("whole_step_of_blocks", "dtype=fp32", wrong).case["reason"]
 
 

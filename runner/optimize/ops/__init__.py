@@ -1,0 +1,1 @@
+"""Custom ops: declaring, loading and checking them, and swapping them into a model."""

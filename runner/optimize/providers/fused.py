@@ -1,0 +1,60 @@
+"""Our own kernels. Where they do not apply, the model's own code runs, and the witness says why."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+
+from torch import nn
+
+from runner.accuracy.samples import device_of
+from runner.devices.detect import device_class
+from runner.devices.dtypes import DType
+from runner.optimize.fused import FUSE_FROM, NAME
+from runner.optimize.ops.registry import Registry
+from runner.optimize.ops.swaps import ModuleSwap
+from runner.optimize.ops.witness import Witness
+from runner.optimize.providers import Workload, runs_triton
+from runner.undo import UndoLog
+from runner.workloads.instance import Instance
+
+
+def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, fuse_from: int = FUSE_FROM) -> Witness:
+    """Until `undo` unwinds. Each kernel is checked first, at `dtype` or else at that of the weights."""
+    where, weights = device_of(model.parameters()), (str(weight.dtype) for weight in model.parameters())
+    dtype = dtype or DType(weights=next(weights, "float32").removeprefix("torch."))
+    registry, witness = Registry(device_class(where.type)(where.index or 0), dtype, undo), Witness()
+    if reason := _why_not(registry):
+        witness.pass_over(type(model).__name__, NAME, reason)
+    else:
+        from runner.optimize.fused.install import Installer
+
+        Installer(registry, witness, fuse_from).install(model, undo, "its callers may need the logits")
+    return witness
+
+
+def provide(registry: Registry, workload: Workload) -> None:
+    bypasses = not all(isinstance(swap, ModuleSwap) for swap in workload.requested)
+    why_bypassed = "it would bypass the functions and operators in custom_ops.swaps" if bypasses else None
+    if reason := _why_not(registry) or workload.why_no_layers or why_bypassed:
+        workload.witness.pass_over(workload.name, NAME, reason)
+        return
+    with registry.importing("the fused kernels"):
+        from runner.optimize.fused.install import Installer
+        from runner.optimize.llama import why_logits_stay
+    installer = Installer(registry, workload.witness, workload.fuse_from)
+
+    def install(instance: Instance, undo: UndoLog) -> None:
+        tokens = instance.kwargs.get("input_ids")
+        installer.install(instance.module, undo, why_logits_stay(instance), None if tokens is None else tokens.numel())
+
+    workload.add(install)
+    # One build finds the ops that fit, and has them checked. On meta it is free, but some models fail there.
+    with suppress(Exception), workload.open("meta"):
+        return
+    with workload.open(registry.device.torch_device):
+        return
+
+
+def _why_not(registry: Registry) -> str | None:
+    if not runs_triton(registry.device):
+        return "on a CPU the model's own code runs"
+    return None if find_spec("triton") else "Triton is not installed"
