@@ -9,7 +9,6 @@ from time import perf_counter
 from runner.devices.base import Device
 from runner.results.records import Timing
 from runner.timing import modes
-from runner.timing.gauge import read_gauges
 from runner.timing.modes import Step
 from runner.timing.recompiles import forbid_compiling, forbid_giving_up
 from runner.timing.sampling import Sampler, Take, median_interval
@@ -25,7 +24,7 @@ class Timer:
     """`mode` is kernel, operator, wrapper or graph. In kernel mode it holds a buffer, so keep it for many cases."""
 
     def __init__(self, device: Device, mode: str = "operator") -> None:
-        self._device, self.mode = device, mode
+        self.device, self.mode = device, mode
         self._by_clock = partial(modes.wrapper_timer if mode == "wrapper" else modes.operator_timer, device)
         self._timer = modes.KernelTimers(device) if mode == "kernel" else self._by_clock
 
@@ -33,7 +32,7 @@ class Timer:
         self, *steps: Step, sampler: Sampler | None = None, restores: Sequence[Step] = (), calls_made: int = 0
     ) -> list[Timing]:
         """The steps are called in turn. Each of `restores` runs before its step, off the clock."""
-        device, mode = self._device, self.mode
+        device, mode = self.device, self.mode
         sampler = sampler or Sampler(device.model_budget)
         started = perf_counter()
         with forbid_giving_up():
@@ -44,18 +43,20 @@ class Timer:
             warmup = sampler.warm_up(warming, calls_made)
         with forbid_compiling():
             series, stopped = sampler.sample(take, len(steps))
-        spent, gauge = perf_counter() - started, None if device.is_accelerator else read_gauges()
-        equivalent = HOST_EQUIVALENTS.get(mode) if gauge else ONE_REPLAY if mode == "graph" and restores else None
-        how = Timing(mode=mode, equivalent=equivalent, stopped=stopped, warmup=warmup, spent=spent, gauge=gauge)
+        how = Timing(mode=mode, stopped=stopped, warmup=warmup, spent=perf_counter() - started)
+        if mode == "graph" and restores:
+            how.equivalent = ONE_REPLAY
+        elif not device.is_accelerator:
+            how.equivalent = HOST_EQUIVALENTS.get(mode)
         return [replace(how, median=median(each), samples=each, interval=median_interval(each)) for each in series]
 
     def _take(self, steps: Sequence[Step], restores: Sequence[Step], *, in_lockstep: bool) -> Take:
         if self.mode != "graph":
             return modes.restoring(self._timer, steps, restores)
         if not restores:
-            return modes.graph_timer(self._device, steps, in_lockstep=in_lockstep)
+            return modes.graph_timer(self.device, steps, in_lockstep=in_lockstep)
         replays = []
         for step, restore in zip(steps, restores, strict=True):
             restore()
-            replays.append(self._device.capture_graph(step))
+            replays.append(self.device.capture_graph(step))
         return modes.restoring(self._timer, replays, restores)

@@ -1,6 +1,7 @@
 """An instance as it is timed: every call finds the same inputs, and its values are finite."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from runner.accuracy.finite import require_finite
 from runner.devices.base import Device
 from runner.results.records import Timing
 from runner.tensors import bytes_of, tensors_in
+from runner.timing.gauge import read_gauges
 from runner.timing.memory import peak_memory
 from runner.timing.sampling import Agree, Sampler
 from runner.timing.telemetry import Monitor
@@ -87,4 +89,6 @@ def time_in_turn(timer: Timer, every: Sequence[Timed], sampler: Sampler) -> list
         for group in instance.optimizer.param_groups if instance.adds_optimizer else ():
             group["capturable"] = True
     restores = [timed.inputs.restore for timed in every] if any(timed.inputs for timed in every) else []
-    return timer.time(*(instance.step for instance in instances), sampler=sampler, restores=restores, calls_made=1)
+    timings = timer.time(*(instance.step for instance in instances), sampler=sampler, restores=restores, calls_made=1)
+    gauge = None if timer.device.is_accelerator else read_gauges()
+    return [replace(timing, gauge=gauge) for timing in timings]
