@@ -14,6 +14,7 @@ from functools import cached_property
 
 from runner import api
 from runner.pipeline import Stage
+from runner.results.records import Compilation
 from runner.stages.compile import CompileStage
 from tests.benchmarks.harness import seconds_of
 
@@ -122,7 +123,7 @@ class CompileByHand(Stage):
         # A peer that fell back to eager code would be no peer.
         reason = next(iter(counters["unimplemented"]), None)
         is_compiled = bool(counters["stats"]["unique_graphs"]) and not reason
-        case.facts["compile"] = {"first_step_seconds": seconds, "compiled": is_compiled, "reason": reason}
+        case.record.compile = Compilation(first_step_seconds=seconds, compiled=is_compiled, reason=reason)
 
 
 @dataclass

@@ -24,13 +24,13 @@ from tests.optimize.compile.helpers import WORKLOADS, on
 SHARED = {path for module in (autograd, dispatch, process, tensors) for path in module.PATHS.values()}
 OPS = """
 import torch
-from runner.stages.custom_ops import declare, ops
+from runner.stages.custom_ops import declare
 
 def _plain(x: torch.Tensor) -> torch.Tensor: return x * x
-square = declare("square", reference=_plain, kernels={"any": _plain})
+square = declare("{name}", reference=_plain, kernels=dict(any=_plain))
 def silu(x): return x * x.sigmoid()
 def static_op_silu(x): return x * x.sigmoid()
-def _build(device, dtype): return lambda x: torch.nn.functional.silu(ops.square(x)), (torch.randn(8),)
+def _build(device, dtype): return lambda x: torch.nn.functional.silu(square(x)), (torch.randn(8),)
 """
 
 
@@ -135,14 +135,20 @@ def test_regions_and_debugging_go_on(run_here, compile_anew):
 
 
 def test_only_a_swap_that_was_asked_for_ends_the_run(run_here, tmp_path):
-    (file := tmp_path / "missing_ops.py").write_text(OPS)
-    settings = [*on(f"{file}:_build")[1:-1], "pipeline=[workload,custom_ops]", f"custom_ops.modules=[{file}]"]
+    def run(*overrides):
+        # An op that could not be removed keeps its name for the rest of the process.
+        name = f"missing_{next(numbers)}"
+        (file := tmp_path / f"{name}.py").write_text(OPS.format(name=name))
+        settings = [*on(f"{file}:_build")[1:-1], "pipeline=[workload,custom_ops]", f"custom_ops.modules=[{file}]"]
+        return run_here(*settings, *overrides, config_dir=tmp_path)
+
+    numbers = itertools.count()
     (tmp_path / "custom_ops").mkdir()
     (tmp_path / "custom_ops/swap.yaml").write_text("defaults: [default]\nswaps: {'aten::silu': silu}")
-    for fault, outcome in each_fault(lambda: run_here(*settings, "custom_ops=swap", config_dir=tmp_path)):
+    for fault, outcome in each_fault(lambda: run("custom_ops=swap")):
         if reason := UNAVAILABLE.get("swapping aten operators"):
             assert reason in outcome.result["error"]["message"], fault
-            assert run_here(*settings).exit_status == 0, fault
+            assert run().exit_status == 0, fault
         else:
             assert outcome.exit_status == 0, fault
 
