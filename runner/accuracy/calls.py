@@ -12,7 +12,7 @@ from runner.accuracy.norms import tensor_max
 from runner.accuracy.samples import Sample, coarsest_format
 from runner.accuracy.sketch import Sketch
 from runner.accuracy.tolerances import ROUNDING, Tolerance
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import RunError, describe
 from runner.results.records import Check
 from runner.torch_private import dispatch

@@ -11,7 +11,7 @@ from runner.accuracy.check import Rule, compare
 from runner.accuracy.finite import require_finite
 from runner.accuracy.norms import elementwise
 from runner.accuracy.tolerances import ROUNDING
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import RunError
 from runner.results.records import Check
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from runner.accuracy.check import GRADIENT
 from runner.accuracy.tolerances import ROUNDING
-from runner.devices.dtypes import short_name
 from runner.devices.precision import uses_tf32
+from runner.dtypes import short_name
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch
 

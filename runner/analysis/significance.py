@@ -22,7 +22,7 @@ LEAST_STRAY = 0.05
 FEWEST_KEPT = 3
 # For the drift between two runs that no gauge shows, the interval must clear this share of the least effect.
 DRIFT_SHARE = 1 / 3
-# By how many bytes the peak resident sets of identical processes may differ.
+# By how many bytes the peak resident sets of identical processes may differ. Version 0.1.0 stored those.
 CPU_MEMORY_NOISE = 4 * 2**20
 QUARTILE_IN_DEVIATIONS = NormalDist().inv_cdf(0.75)
 
@@ -86,7 +86,7 @@ class MemoryChange:
 
 
 def memory_change(a: float, b: float, device_kind: str | None, rule: Rule) -> MemoryChange:
-    """An accelerator's allocator counts exactly. A CPU's figure is the resident set, which wanders."""
+    """An accelerator's allocator counts exactly. A CPU's stored figure may be a resident set, which wanders."""
     noise = CPU_MEMORY_NOISE if device_kind == "cpu" else 0
     is_change = abs(b - a) > noise and round(max(a, b) / min(a, b) - 1, 9) > rule.memory_rise
     return MemoryChange(a, b, "same" if not is_change else "more" if b > a else "less")

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from runner.devices.detect import CLASS_NAMES
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import InputError, require_choice, unknown
 from runner.masking import Secrets
 from runner.pipeline import Settings, Stage

@@ -10,7 +10,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import OmegaConf
 
 from runner.conf import GROUPS
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import InputError
 from runner.results.presets import spelling
 from runner.yaml_files import read_text, read_yaml

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import MethodType, ModuleType
 from typing import Any
 
+from runner.torch_private import is_private_module
 from runner.undo import UndoLog
 
 
@@ -31,7 +32,7 @@ def hook_aliases(hooks: list[tuple[Any, Any]], undo: UndoLog) -> None:
 def _modules() -> dict[str, ModuleType]:
     # Torch's private modules hold its tables of its own functions, which must keep the real ones.
     named = list(sys.modules.items())
-    return {name: each for name, each in named if issubclass(type(each), ModuleType) and not name.startswith("torch._")}
+    return {name: each for name, each in named if issubclass(type(each), ModuleType) and not is_private_module(name)}
 
 
 def _replace(owners: Iterable[Any], pairs: list[tuple[Any, Any]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.flops.dataflow import Dataflow
 from runner.flops.location import Locator
 from runner.flops.traffic import Traffic

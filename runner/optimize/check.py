@@ -17,7 +17,7 @@ from runner.accuracy.samples import Sample, coarsest_format, device_of
 from runner.accuracy.sketch import Sketch
 from runner.accuracy.tolerances import CHECK_FACTOR, ROUNDING, Tolerance, default_tolerances
 from runner.contents import tensors_by_path
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import describe, is_out_of_memory
 from runner.optimize.compile.regions import find_regions
 from runner.results.records import Check

@@ -21,7 +21,7 @@ from runner.pipeline.watch import Watch
 from runner.results import provenance
 from runner.results.result import Error, PresetChoice, Presets, Result, Status, Teardown, device_from_json
 from runner.results.store import as_json
-from runner.torch_private import UNAVAILABLE
+from runner.torch_private import UNAVAILABLE, process
 from runner.undo import UndoLog
 
 SET_UP = "set-up"
@@ -47,11 +47,7 @@ def warm_up(plan: Plan, watch: Watch, *, stages_too: bool = True) -> None:
     """The imports and set-up that no model affects. Touches no device."""
     with collections_paused(), watch.importing("torch and the stages' modules"):
         find_kind(plan.settings.device)
-        import torch._dynamo.mutation_guard
-        import torch._inductor.config
-
-        # The first call of torch.compile would patch nn.Module for good, and a workload may make that call itself.
-        torch._dynamo.mutation_guard.install_generation_tagging_init()
+        process.patch_modules_as_compiling_would()
         for stage in plan.stages.values() if stages_too else ():
             stage.warm_up()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import ImpossibleError, InputError, require_choice, require_range
 from runner.results.presets import Preset
 

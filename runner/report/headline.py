@@ -83,7 +83,7 @@ def _compile_time(record: Compilation | None) -> Iterator[Figure]:
         how = [record.strategy, record.cache and f"{record.cache} cache", "to the first step"]
         yield from _figure("compile time", record.first_step_seconds, units.seconds, ", ".join(filter(None, how)))
     elif record:
-        yield Figure("compile time", "not compiled")
+        yield Figure("compile time", "not compiled" if record.compiled is False else "not proved to be compiled")
 
 
 def _bound(case: CaseResult, bound: Bound) -> Figures:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import InputError, require_choice
 
 KINDS = ("cpu", "cuda", "npu")

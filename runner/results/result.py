@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.results.presets import Preset
 from runner.results.provenance import GitState
 from runner.results.records import Amount, StepRecord, Whole, is_operator

@@ -9,7 +9,6 @@ from omegaconf import DictConfig
 
 import runner
 import runner.conf
-import runner.stages
 from runner.config.composer import Composer, unresolved
 from runner.config.overrides import Axis
 from runner.errors import InputError
@@ -77,6 +76,6 @@ def refusal(cause: str) -> InputError:
 
 
 def _our_digest() -> str:
-    folders = [Path(package.__path__[0]) for package in (runner, runner.stages, runner.conf)]
+    folders = [Path(runner.__path__[0]), runner.conf.FOLDER, runner.conf.FOLDER.with_name("stages")]
     files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".yaml")}
     return provenance.digest_of_all(files)

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from runner.devices.base import Device
-from runner.devices.dtypes import TORCH_NAMES
 from runner.devices.precision import precision_restored, set_matmul_precision
+from runner.dtypes import TORCH_NAMES
 from runner.errors import LIKELY_CAUSES, RunError
 from runner.results.records import Ceiling
 from runner.results.store import write_json

@@ -84,3 +84,7 @@ def serves(feature: str, otherwise: Any = None) -> Callable[[Callable[Parameters
         return or_else
 
     return decorate
+
+
+def is_private_module(name: str) -> bool:
+    return name.startswith("torch._")

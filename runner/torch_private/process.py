@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from runner.torch_private import dispatch, find, may_change, on_first_use, serves
+from runner.torch_private import dispatch, find, may_change, on_first_use, optional, serves
 
 PATHS = {
     "fp32_precision": "torch._C:_get_fp32_precision_getter",
@@ -28,6 +28,13 @@ COUNTS: dict[str, Callable[[], int]] = {
 }
 # Dynamo counts this among its graph breaks, under a message that has had both spellings.
 LIMIT_HIT = re.compile("recompile[ _]limit")
+
+
+def patch_modules_as_compiling_would() -> None:
+    """The first call of torch.compile patches nn.Module for good, and a workload may make that call itself."""
+    with optional("telling torch.compile's own patch from a leak"):
+        find("torch._inductor.config:")
+        find("torch._dynamo.mutation_guard:install_generation_tagging_init")()
 
 
 def config_of(module: str) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import RunError
 from runner.tensors import tensors_in
 from runner.workloads.optimizer import ScaledTraining, adamw

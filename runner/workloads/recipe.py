@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from runner.devices.base import Device
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.results.records import Size
 from runner.undo import UndoLog
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from runner.devices.dtypes import TORCH_NAMES
+from runner.dtypes import TORCH_NAMES
 from runner.pipeline import Facts
 
 RECORD_FILE = "record.log"

@@ -3,7 +3,7 @@
 import torch
 
 from runner.devices.cpu import Cpu
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.undo import UndoLog
 from runner.workloads.callables.recipe import CallableRecipe
 from runner.workloads.hf.recipe import HfRecipe

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.flops.formulas.ascend_attention import ATTENTION_FORMULAS
 from runner.flops.formulas.convolutions import convolution, transposed_convolution
 from runner.flops.formulas.matmuls import matmul

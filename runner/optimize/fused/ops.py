@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from runner.devices.detect import CLASS_NAMES
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.flops.work import Work
 from runner.optimize.fused import blocks, references
 from runner.optimize.ops.declaration import Function, declare

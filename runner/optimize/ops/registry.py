@@ -18,7 +18,7 @@ from runner.accuracy.samples import Sample
 from runner.accuracy.tolerances import CHECK_FACTOR
 from runner.caches import keep_newest_files, users_cache_folder
 from runner.devices.base import Device
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import InputError
 from runner.optimize.compile.keys import digest
 from runner.optimize.ops import loading

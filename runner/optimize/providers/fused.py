@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.accuracy.samples import device_of
 from runner.devices.detect import device_class
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.optimize.fused import FUSE_FROM, NAME
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.swaps import ModuleSwap

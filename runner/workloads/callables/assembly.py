@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.devices.dtypes import TORCH_NAMES, DType, short_name
+from runner.dtypes import TORCH_NAMES, DType, short_name
 from runner.tensors import tensors_in
 from runner.torch_private.tensors import can_redirect_calls
 from runner.workloads.callables.holder import Held, Holder

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.devices.dtypes import TORCH_NAMES, short_name
+from runner.dtypes import TORCH_NAMES, short_name
 from runner.flops.counter import count
 from runner.tensors import storages_of, tensors_in
 from runner.torch_private import dispatch

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.devices.dtypes import short_name
+from runner.dtypes import short_name
 from runner.errors import InputError, require_range
 
 MOST_TOKENS = 2**27

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner.devices.dtypes import TORCH_NAMES, short_name
+from runner.dtypes import TORCH_NAMES, short_name
 from runner.errors import InputError, require_choice
 
 if TYPE_CHECKING:

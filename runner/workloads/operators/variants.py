@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from runner.devices.base import Device
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import describe
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch

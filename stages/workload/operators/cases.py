@@ -48,7 +48,7 @@ def _use_candidate(case: Case, candidate: Function) -> None:
 
 def _custom_op(name: str) -> Callable[..., Any]:
     """Looked up late: the custom_ops stage runs after the workload."""
-    from runner.stages.custom_ops import ops
+    from runner.optimize.ops.namespace import ops
 
     namespace, _, short = name.removeprefix("ops.").rpartition("::")
     try:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from runner.errors import RunError
+from runner.flops.counter import counting
 from runner.pipeline import Case, Facts, Run, Stage
-from runner.stages.flops import counting
 from runner.workloads.operators.catalogue import BUILT_IN
 from runner.workloads.operators.declaration import Shape
 from runner.workloads.operators.recorder import Found, ShapeRecorder

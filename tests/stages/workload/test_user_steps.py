@@ -5,7 +5,7 @@ import hashlib
 import pytest
 import torch
 
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import InputError
 from runner.report.headline import describe_work
 from runner.stages.workload import CallableWorkload

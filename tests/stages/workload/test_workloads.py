@@ -40,7 +40,7 @@ GENERATORS = ["llama", "mistral", "mixtral", "gpt2", "t5", "bart", "whisper"]
 
 @pytest.fixture
 def case_of(make_run, tmp_path):
-    from runner.devices.dtypes import DType
+    from runner.dtypes import DType
 
     def make(workload):
         run = make_run(dtype=DType("fp32", "float32", "fp32"))

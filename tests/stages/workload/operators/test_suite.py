@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from runner.devices.dtypes import DType
+from runner.dtypes import DType
 from runner.errors import InputError
 from runner.stages.workload.operators import OperatorWorkload
 from runner.workloads.operators.catalogue import BUILT_IN
