@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from runner.devices import dtypes
+from runner import dtypes
 from runner.results import manifests, presets, provenance, records, result
 from runner.results.store import FORMAT
 
