@@ -20,7 +20,7 @@ def derive(result: Result) -> None:
             case.bound = bound and with_memory_needed(bound, case, result)
             if missing := unsourced(case.flops.by_dtype, asked):
                 case.notes.append(f"No bound: {asked.name} has no sourced peak for {', '.join(missing)}.")
-        if (seconds := case.step_seconds) and case.status == "ok" and case.role != "bound_only":
+        if (seconds := case.rated_seconds) and case.status == "ok" and case.role != "bound_only":
             case.speedup = (case.baseline_step_seconds or 0) / seconds or None
             if why := _why_no_rates(case):
                 case.notes.append(why)

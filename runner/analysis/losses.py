@@ -6,7 +6,7 @@ from runner.results.result import CaseResult
 
 def losses_of(case: CaseResult) -> dict[str, float] | None:
     """In seconds. Where the chip has no sourced peak, the measured ceiling takes its place."""
-    achieved, step = case.mfu or case.of_ceiling, case.step_seconds
+    achieved, step = case.mfu or case.of_ceiling, case.rated_seconds
     if not achieved or not step or not case.model_flops or achieved > 1:
         return None
     shares, executed, in_attention = time_shares(case), max(1, executed_ratio(case)), attention_share(case)

@@ -24,7 +24,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
 
 
 def _seconds(case: CaseResult, share: float) -> float | None:
-    return case.step_seconds * share if case.step_seconds and share > 0 else None
+    return case.rated_seconds * share if case.rated_seconds and share > 0 else None
 
 
 def _of_matrix_kernels(

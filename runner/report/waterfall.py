@@ -10,7 +10,7 @@ LEAST_SHARE_DRAWN = 0.0005
 
 def waterfall(case: CaseResult) -> Chart | None:
     """A share of the step's time is that share of the top rate."""
-    achieved, step = case.mfu or case.of_ceiling, case.step_seconds
+    achieved, step = case.mfu or case.of_ceiling, case.rated_seconds
     if not (case.losses and achieved and step and case.flops_per_second):
         return None
     top = case.flops_per_second / achieved

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import zip_longest
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 from typing import Any, get_args
 
 from runner.results.provenance import changed_files
@@ -108,8 +108,10 @@ def _repeated(timings: list[Timing]) -> Timing | None:
     if not timings:
         return None
     gauges = [timing.gauge for timing in timings if timing.gauge]
+    means = [timing.mean for timing in timings if timing.mean]
     return replace(
         timings[0],
+        mean=fmean(means) if means else None,
         median=median(timing.median or 0 for timing in timings),
         samples=[sample for timing in timings for sample in timing.samples],
         repeats=[Repeat(timing.median, timing.samples) for timing in timings],

@@ -211,6 +211,21 @@ class Timing:
     repeats: list[Repeat] = field(default_factory=list)
     """One for each process."""
     by_rank: list[float] | None = None
+    mean: Amount | None = None
+    """Of a job's steps, whose work may differ. Rates are then the mean work over this, and not over the median."""
+    count: Whole | None = None
+    """How many steps `mean` is of. `samples` and `steps` hold no more than 2,000 of them."""
+
+
+@dataclass(slots=True)
+class Step:
+    """One step of a user's job, from a script or a trace."""
+
+    seconds: Amount
+    flops: Whole | None = None
+    tokens: Whole | None = None
+    estimated: bool = False
+    """Whether its FLOPs were inferred from other steps."""
 
 
 @dataclass(slots=True)
@@ -278,6 +293,8 @@ class StepRecord:
     """Of an operator's candidate."""
     ceiling: Ceiling | None = None
     seconds: Timing | None = None
+    steps: list[Step] = field(default_factory=list)
+    """A job's timed steps in order, evenly thinned past 2,000. `flops` and `tokens` are then of the mean step."""
     baseline_seconds: Timing | None = None
     telemetry: Telemetry | None = None
     cpu_fallbacks: list[str] = field(default_factory=list)

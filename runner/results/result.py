@@ -108,6 +108,11 @@ class CaseResult(StepRecord, CaseIdentity):
         return self.seconds.median if self.seconds else None
 
     @property
+    def rated_seconds(self) -> float | None:
+        """The time that rates and losses are of: the mean of a job's steps, else the median."""
+        return (self.seconds.mean or self.seconds.median) if self.seconds else None
+
+    @property
     def baseline_step_seconds(self) -> float | None:
         return self.baseline_seconds.median if self.baseline_seconds else None
 
