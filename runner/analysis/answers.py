@@ -4,6 +4,7 @@ from runner.analysis.bound import roofline
 from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
 from runner.analysis.peaks import at_peak, unsourced
+from runner.analysis.ranks import straggler_of
 from runner.errors import LIKELY_CAUSES
 from runner.results.presets import Preset
 from runner.results.records import Count
@@ -22,6 +23,7 @@ def derive(result: Result) -> None:
                 case.notes.append(f"No bound: {asked.name} has no sourced peak for {', '.join(missing)}.")
         if (seconds := case.rated_seconds) and case.status == "ok" and case.role != "bound_only":
             case.speedup = (case.baseline_step_seconds or 0) / seconds or None
+            case.straggler = straggler_of(case.ranks)
             if why := _why_no_rates(case):
                 case.notes.append(why)
             elif why := _why_above_peak(case, seconds, detected, chips):

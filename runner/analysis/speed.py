@@ -6,6 +6,7 @@ from runner import units
 from runner.analysis.attention import has_dense_mask
 from runner.analysis.facts import attention_share, executed_ratio, flops_by_module, graph_breaks, time_shares
 from runner.analysis.memory import has_no_room_to_grow
+from runner.analysis.ranks import rank_findings
 from runner.results.files import RunFiles
 from runner.results.mappings import lookup
 from runner.results.result import CaseResult, Finding, Result
@@ -18,6 +19,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     shares = {kind: share for kind, share in time_shares(case).items() if share >= LEAST_SHARE}
     yield from _of_matrix_kernels(case, shares, result, files)
     yield from _of_the_rest(case, shares, result)
+    yield from rank_findings(case)
     yield from _of_compiling(case)
     yield from _of_the_count(case, result)
     yield from _of_the_bound(case, result)

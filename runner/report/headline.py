@@ -73,6 +73,8 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     if case.work.get("step") == "decode":
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent)
     yield from _figure("communication", time_shares(case).get("communication") or None, units.percent, "of the step")
+    if slow := case.straggler:
+        yield Figure("straggler", f"rank {slow.rank}", f"the others wait {units.seconds(slow.seconds)} a step")
     yield from _figure("speed-up", case.speedup, units.times, "over the eager reference")
     yield from _figure("peak memory", case.peak_memory, units.size)
     yield from _figure("energy", case.energy, units.joules, "a step")

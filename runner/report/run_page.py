@@ -11,6 +11,7 @@ from runner.report.charts import Mark, rows
 from runner.report.compile_section import compile_blocks
 from runner.report.distributions import MOST_LANES, distributions
 from runner.report.headline import headline, warnings
+from runner.report.rank_tables import collectives_table, ranks_table
 from runner.report.roofline import bandwidth_roofline, bound_roofline, measured_roofline
 from runner.report.waterfall import waterfall
 from runner.results.mappings import flattened, lookup
@@ -62,6 +63,8 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
     yield _modules_chart(modules)
     if case.bound and not (case.seconds and result.soc.present):
         yield bound_roofline(result, case)
+    yield ranks_table(case)
+    yield collectives_table(case)
     yield _timed_table("operator", profile.operators, profile)
     yield _timed_table("kernel", profile.kernels, profile)
     yield _counted_table(case.flops or Count())

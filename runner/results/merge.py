@@ -7,7 +7,7 @@ from statistics import fmean, median, median_low
 from typing import Any, get_args
 
 from runner.results.provenance import changed_files
-from runner.results.records import Count, Repeat, Timing
+from runner.results.records import Count, Rank, Repeat, StepRecord, Timing
 from runner.results.result import CaseResult, Error, Result, Status
 
 
@@ -58,6 +58,15 @@ def _across_ranks(cases: list[CaseResult]) -> CaseResult:
         flops=_summed(counts) if len(counts) == len(cases) else cases[0].flops,
         tokens=_sum(case.tokens for case in cases),
         peak_memory=max(case.peak_memory or 0 for case in cases) or None,
+        ranks=[rank_of(number, case) for number, case in enumerate(cases)],
+    )
+
+
+def rank_of(number: int, record: StepRecord) -> Rank:
+    """From the record of that rank alone."""
+    seconds, count, profile = record.seconds, record.flops, record.profile
+    return Rank(
+        number, seconds.median if seconds else None, count.model if count else None, profile.split if profile else {}
     )
 
 

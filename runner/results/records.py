@@ -263,6 +263,23 @@ class KernelTime:
 
 
 @dataclass(slots=True)
+class Collective:
+    """One kind of collective, on one rank in one step."""
+
+    name: str
+    calls: Amount = 0
+    seconds: Amount = 0
+    exposed_seconds: Amount = 0
+    """What no compute hides. Those of all kinds sum to the split's `communication`."""
+    bytes: Amount | None = None
+    """The size of the whole buffers: for a gather or a scatter, of all ranks' parts together."""
+    bytes_per_second: Amount | None = None
+    """Those bytes over the time of their calls."""
+    bus_bytes_per_second: Amount | None = None
+    """The rate on one rank's link, as nccl-tests gives it. It needs the size of the group."""
+
+
+@dataclass(slots=True)
 class Profile:
     seconds: Amount | None = None
     split: dict[str, Amount] = field(default_factory=dict)
@@ -271,6 +288,18 @@ class Profile:
     kernels: list[KernelTime] = field(default_factory=list)
     trace: str | None = None
     """A file in the benchmark stage's folder."""
+    collectives: list[Collective] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Rank:
+    rank: Whole
+    seconds: Amount | None = None
+    """Its median step."""
+    flops: Whole | None = None
+    """Its model FLOPs in one step."""
+    split: dict[str, Amount] = field(default_factory=dict)
+    """As in a profile."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -304,3 +333,5 @@ class StepRecord:
     energy: Amount | None = None
     """Joules for one step."""
     profile: Profile | None = None
+    ranks: list[Rank] = field(default_factory=list)
+    """Where several shared the step."""

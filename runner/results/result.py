@@ -64,6 +64,13 @@ class Bound:
     """False where least_bytes exceeds the memory, else null. Version 0.1.0 also wrote true, which reads as null."""
 
 
+@dataclass(slots=True)
+class Straggler:
+    rank: Whole
+    seconds: Amount
+    """By how much its time outside communication exceeds the median of the other ranks', in one step."""
+
+
 @dataclass(kw_only=True)
 class CaseIdentity:
     name: str
@@ -95,6 +102,7 @@ class CaseResult(StepRecord, CaseIdentity):
     bandwidth_use: Amount | None = None
     tokens_per_second: Amount | None = None
     speedup: Amount | None = None
+    straggler: Straggler | None = None
     notes: list[str] = field(default_factory=list)
     losses: dict[str, Amount] | None = None
     """Seconds. They and the useful work sum to the step. That work is `mfu` of the step, or else `of_ceiling`."""
