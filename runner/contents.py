@@ -40,7 +40,8 @@ def parts_of(value: object) -> list[tuple[str, object]]:
         names = value.__code__.co_varnames[: value.__code__.co_argcount]
         defaults = zip(reversed(names), reversed(value.__defaults__ or ()), strict=False)
         return [*(value.__kwdefaults__ or {}).items(), *defaults, *closure_of(value).items()]
-    return list(vars(value).items()) if type(value).__dictoffset__ else []
+    # From Python 3.12 a TypeVar has room for attributes, and no `__dict__`.
+    return list(getattr(value, "__dict__", {}).items()) if type(value).__dictoffset__ else []
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:

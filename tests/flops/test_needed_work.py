@@ -231,7 +231,7 @@ def test_a_chunked_linear_cross_entropy(device, reduction):
 def test_torchaos_int8_layers(device):
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
-    model = nn.Sequential(nn.Linear(64, 32, device=device))
+    model = nn.Sequential(nn.Linear(256, 128, device=device))
     quantize_(model, Int8DynamicActivationInt8WeightConfig())
-    counted = count(lambda: model(torch.ones(24, 64, device=device)))
-    assert (counted.by_dtype, counted.uncounted) == ({"int8": 2 * 24 * 64 * 32}, [])
+    counted = count(lambda: model(torch.ones(64, 256, device=device)))
+    assert (counted.by_dtype, counted.uncounted) == ({"int8": 2 * 64 * 256 * 128}, [])

@@ -17,7 +17,18 @@ def test_kernels_and_fused_models_are_right(device):
     variables = {"KERNEL_DEVICE": device, "TRITON_INTERPRET": str(int(device == "cpu"))}
     # On a chip the time goes into compiling.
     workers = "0" if device == "cpu" else "8"
-    command = [sys.executable, "-m", "pytest", "-q", "-n", workers, "-p", "no:cacheprovider", *CHECKS]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--disable-warnings",
+        "-n",
+        workers,
+        "--show-capture=no",
+        "--tb=short",
+        *CHECKS,
+    ]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
 
