@@ -12,6 +12,7 @@ SHORT_NAMES = {
     "float8_e4m3fn": "fp8",
     "float8_e5m2": "fp8",
     "tensorfloat32": "tf32",
+    "hf32": "tf32",
     "amp_bfloat16": "amp_bf16",
 }
 

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from runner.config.composer import Composer
 from runner.devices.detect import find_kind
 from runner.devices.npu import Npu
+from runner.devices.precision import precision_restored, set_matmul_precision, uses_tf32
 from runner.errors import InputError
 from runner.profiles.recording import record_kernels
 from runner.results.presets import Preset
@@ -44,6 +45,22 @@ def test_visible_devices(npu, monkeypatch):
         monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", hiding_all)
         with pytest.raises(InputError, match=way_out):
             Npu.count()
+
+
+def test_hf32_follows_the_runs_precision_and_is_put_back(npu):
+    def switches():
+        return torch.npu.matmul.allow_hf32, torch.npu.conv.allow_hf32
+
+    assert switches() == (False, True)
+    with precision_restored():
+        for precision, is_on in (("high", True), ("highest", False)):
+            set_matmul_precision(precision)
+            assert (*switches(), uses_tf32(npu.torch_device)) == (is_on,) * 3
+        torch.set_float32_matmul_precision("high")
+        assert not uses_tf32(npu.torch_device)
+        torch.npu.matmul.allow_hf32 = True
+        assert uses_tf32(npu.torch_device)
+    assert switches() == (False, True)
 
 
 def test_memory(npu):
