@@ -3,7 +3,7 @@ name: "910_9392"
 kind: npu
 device_names: [Ascend910_9392]
 soc_version: 251
-dtypes: [fp32, fp16, bf16, int8]
+dtypes: [fp32, tf32, fp16, bf16, int8]
 cores:
   cube:
     value: 24
@@ -15,7 +15,9 @@ buffers:
   l1: {value: 524288, source: *cann}  # 512 KiB
 l2_cache: {value: 201326592, source: *cann}  # 192 MiB
 memory: {value: 68719476736, source: *cann}  # 64 GiB
-bandwidth: null
+bandwidth:
+  value: 1.6384e+12
+  source: "The 910B1's (Huawei's msopmodeling 1.0.9, bandwidth_910B1.csv, GM to L2), as msmodeling gives every 64 GiB A2 and A3 part one figure"
 peak:
   fp16:
     value: 363.7248e+12
@@ -24,3 +26,33 @@ peak:
   int8:
     value: 727.4496e+12
     source: "24 cube cores x 1850 MHz (CANN's Ascend910_9392.ini) x 16384 operations a cycle (msprof-analyze)"
+  tf32:
+    value: 181.8624e+12
+    source: "24 cube cores x 1850 MHz (CANN's Ascend910_9392.ini) x 4096 operations a cycle (HF32, in msopmodeling 1.0.9)"
+  fp32:
+    value: 90.9312e+12
+    source: "24 cube cores x 1850 MHz (CANN's Ascend910_9392.ini) x 2048 operations a cycle (msopmodeling 1.0.9)"
+framework_peaks:
+  verl: {value: 354.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+links:
+  package:
+    name: SIO
+    bandwidth:
+      value: 224.0e+9
+      source: &links "Ascend/msmodeling at 84fec85, tensor_cast/device.py, A3_INTERCONNECT and A3_INTERCONNECT_ROCE, for one die"
+    latency: {value: 0.2e-6, source: *links}
+    chips: {value: 2, source: *links}
+  host:
+    name: HCCS
+    bandwidth: {value: 196.0e+9, source: *links}
+    latency: {value: 0.5e-6, source: *links}
+    chips: {value: 16, source: *links}
+  pod:
+    name: HCCS
+    bandwidth: {value: 196.0e+9, source: *links}
+    latency: {value: 5.5e-6, source: *links}
+    chips: {value: 768, source: *links}
+  network:
+    name: RoCE
+    bandwidth: {value: 24.5e+9, source: *links}
+    latency: {value: 5.5e-6, source: *links}

@@ -2,7 +2,7 @@ name: "910B1"
 kind: npu
 device_names: [Ascend910B1]
 soc_version: 220
-dtypes: [fp32, fp16, bf16, int8]
+dtypes: [fp32, tf32, fp16, bf16, int8]
 cores:
   cube:
     value: 24
@@ -14,7 +14,7 @@ buffers:
   l1: {value: 524288, source: *cann}  # 512 KiB
 l2_cache: {value: 201326592, source: *cann}  # 192 MiB
 memory: {value: 68719476736, source: *cann}  # 64 GiB
-bandwidth: null
+bandwidth: {value: 1.6384e+12, source: "Huawei's msopmodeling 1.0.9, bandwidth_910B1.csv, GM to L2"}
 peak:
   fp16:
     value: 363.7248e+12
@@ -23,3 +23,25 @@ peak:
   int8:
     value: 727.4496e+12
     source: "24 cube cores x 1850 MHz (CANN's Ascend910B1.ini) x 16384 operations a cycle (msprof-analyze)"
+  tf32:
+    value: 181.8624e+12
+    source: "24 cube cores x 1850 MHz (CANN's Ascend910B1.ini) x 4096 operations a cycle (HF32, in msopmodeling 1.0.9)"
+  fp32:
+    value: 90.9312e+12
+    source: "24 cube cores x 1850 MHz (CANN's Ascend910B1.ini) x 2048 operations a cycle (msopmodeling 1.0.9)"
+framework_peaks:
+  verl: {value: 354.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+  MindSpeed-LLM: {value: 354.0e+12, source: "MindSpeed-LLM at c77308a, mindspeed_llm/fsdp2/utils/flops/flops_base.py"}
+links:
+  host:
+    name: HCCS
+    topology: mesh
+    bandwidth:
+      value: 196.0e+9  # 28 GB/s to each of the other seven
+      source: &links "Ascend/msmodeling at 84fec85, tensor_cast/device.py, A2_INTERCONNECT: an Atlas 800 A2 server"
+    latency: {value: 0.5e-6, source: *links}
+    chips: {value: 8, source: *links}
+  network:
+    name: RoCE
+    bandwidth: {value: 25.0e+9, source: *links}
+    latency: {value: 1.5e-6, source: *links}

@@ -2,7 +2,7 @@ name: "910B3"
 kind: npu
 device_names: [Ascend910B3]
 soc_version: 223
-dtypes: [fp32, fp16, bf16, int8]
+dtypes: [fp32, tf32, fp16, bf16, int8]
 cores:
   cube:
     value: 20
@@ -15,8 +15,8 @@ buffers:
 l2_cache: {value: 201326592, source: *cann}  # 192 MiB
 memory: {value: 68719476736, source: *cann}  # 64 GiB
 bandwidth:
-  value: 1759218604442  # 1.6 TiB/s
-  source: &model "Ascend/msmodeling, tensor_cast/device.py, ATLAS_800_A2_313T_64G (matched to this SoC by its bf16 figure)"
+  value: 1.6384e+12
+  source: "The 910B1's (Huawei's msopmodeling 1.0.9, bandwidth_910B1.csv, GM to L2), as msmodeling gives every 64 GiB A2 and A3 part one figure"
 peak:
   fp16:
     value: 294.912e+12
@@ -25,7 +25,31 @@ peak:
   int8:
     value: 589.824e+12
     source: "20 cube cores x 1800 MHz (CANN's Ascend910B3.ini) x 16384 operations a cycle (msprof-analyze)"
-  fp32: {value: 83.0e+12, source: *model}
+  tf32:
+    value: 147.456e+12
+    source: "20 cube cores x 1800 MHz (CANN's Ascend910B3.ini) x 4096 operations a cycle (HF32, in msopmodeling 1.0.9)"
+  fp32:
+    value: 73.728e+12
+    source: "20 cube cores x 1800 MHz (CANN's Ascend910B3.ini) x 2048 operations a cycle (msopmodeling 1.0.9)"
 nominal_peak:
-  fp16: {value: 313.0e+12, source: *model}
+  fp16:
+    value: 313.0e+12
+    source: &model "Ascend/msmodeling, tensor_cast/device.py, ATLAS_800_A2_313T_64G (matched to this SoC by its bf16 figure)"
   int8: {value: 626.0e+12, source: *model}
+  fp32: {value: 83.0e+12, source: *model}
+framework_peaks:
+  verl: {value: 354.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+  MindSpeed-LLM: {value: 354.0e+12, source: "MindSpeed-LLM at c77308a, mindspeed_llm/fsdp2/utils/flops/flops_base.py"}
+links:
+  host:
+    name: HCCS
+    topology: mesh
+    bandwidth:
+      value: 196.0e+9  # 28 GB/s to each of the other seven
+      source: &links "Ascend/msmodeling at 84fec85, tensor_cast/device.py, A2_INTERCONNECT: an Atlas 800 A2 server"
+    latency: {value: 0.5e-6, source: *links}
+    chips: {value: 8, source: *links}
+  network:
+    name: RoCE
+    bandwidth: {value: 25.0e+9, source: *links}
+    latency: {value: 1.5e-6, source: *links}

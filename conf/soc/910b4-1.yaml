@@ -1,32 +1,59 @@
-# Memory and bandwidth are left out: the sources disagree, with 32 and 64 GiB.
 name: "910B4-1"
 kind: npu
 device_names: [Ascend910B4-1]
 soc_version: 225
-dtypes: [fp32, fp16, bf16, int8]
+dtypes: [fp32, tf32, fp16, bf16, int8]
 cores:
   cube:
     value: 20
     source: &cann "CANN platform file Ascend910B4-1.ini (hicann/runtime at 681ef76)"
   vector: {value: 40, source: *cann}
-clock: {value: 1500.0e+6, source: *cann}
+clock:
+  value: 1650.0e+6  # Real chips report this too. CANN's platform file says 1500 MHz.
+  source: "Huawei's msopmodeling 1.0.9, 910B4-1.yaml"
 buffers:
   unified: {value: 196608, source: *cann}  # 192 KiB
   l1: {value: 524288, source: *cann}  # 512 KiB
 l2_cache: {value: 176160768, source: *cann}  # 168 MiB
-memory: null
-bandwidth: null
+memory:
+  value: 68719476736  # 64 GiB; CANN's platform file says 32
+  source: "Project-HAMi/HAMi at 4707fb0, charts/hami/templates/scheduler/device-configmap.yaml"
+bandwidth:
+  value: 1.6384e+12
+  source: "The 910B1's (Huawei's msopmodeling 1.0.9, bandwidth_910B1.csv, GM to L2), as msmodeling gives every 64 GiB A2 and A3 part one figure"
 peak:
   fp16:
-    value: 245.76e+12
-    source: &cube "20 cube cores x 1500 MHz (CANN's Ascend910B4-1.ini) x 8192 operations a cycle (msprof-analyze)"
-  bf16: {value: 245.76e+12, source: *cube}
+    value: 270.336e+12
+    source: &cube "20 cube cores x 1650 MHz (msopmodeling's 910B4-1.yaml) x 8192 operations a cycle (msprof-analyze)"
+  bf16: {value: 270.336e+12, source: *cube}
   int8:
-    value: 491.52e+12
-    source: "20 cube cores x 1500 MHz (CANN's Ascend910B4-1.ini) x 16384 operations a cycle (msprof-analyze)"
+    value: 540.672e+12
+    source: "20 cube cores x 1650 MHz (msopmodeling's 910B4-1.yaml) x 16384 operations a cycle (msprof-analyze)"
+  tf32:
+    value: 135.168e+12
+    source: "20 cube cores x 1650 MHz (msopmodeling's 910B4-1.yaml) x 4096 operations a cycle (HF32, in msopmodeling 1.0.9)"
   fp32:
-    value: 75.0e+12
-    source: &model "Ascend/msmodeling, tensor_cast/device.py, ATLAS_800_A2_280T_64G (matched to this SoC by its bf16 figure)"
+    value: 67.584e+12
+    source: "20 cube cores x 1650 MHz (msopmodeling's 910B4-1.yaml) x 2048 operations a cycle (msopmodeling 1.0.9)"
 nominal_peak:
-  fp16: {value: 280.0e+12, source: *model}
+  fp16:
+    value: 280.0e+12
+    source: &model "Ascend/msmodeling, tensor_cast/device.py, ATLAS_800_A2_280T_64G (its bf16 figure is this SoC's at 1500 MHz)"
   int8: {value: 560.0e+12, source: *model}
+  fp32: {value: 75.0e+12, source: *model}
+framework_peaks:
+  verl: {value: 354.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+  MindSpeed-LLM: {value: 354.0e+12, source: "MindSpeed-LLM at c77308a, mindspeed_llm/fsdp2/utils/flops/flops_base.py"}
+links:
+  host:
+    name: HCCS
+    topology: mesh
+    bandwidth:
+      value: 196.0e+9  # 28 GB/s to each of the other seven
+      source: &links "Ascend/msmodeling at 84fec85, tensor_cast/device.py, A2_INTERCONNECT: an Atlas 800 A2 server"
+    latency: {value: 0.5e-6, source: *links}
+    chips: {value: 8, source: *links}
+  network:
+    name: RoCE
+    bandwidth: {value: 25.0e+9, source: *links}
+    latency: {value: 1.5e-6, source: *links}

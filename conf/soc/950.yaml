@@ -2,7 +2,7 @@
 name: "950"
 kind: npu
 soc_version: 260
-dtypes: [fp32, fp16, bf16, int8, fp8]
+dtypes: [fp32, tf32, fp16, bf16, int8, fp8]
 buffers:
   unified:
     value: 253952  # 248 KiB

@@ -2,7 +2,7 @@ name: "950DT_9591"
 kind: npu
 device_names: [Ascend950DT_9591]
 soc_version: 260
-dtypes: [fp32, fp16, bf16, int8, fp8]
+dtypes: [fp32, tf32, fp16, bf16, int8, fp8]
 cores:
   cube:
     value: 36
@@ -26,3 +26,8 @@ peak:
   fp8:
     value: 1061.6832e+12
     source: "36 cube cores x 1800 MHz x a 16x32x16 product a cycle (CANN's Ascend950DT_9591.ini)"
+  tf32:
+    value: 265.4208e+12
+    source: "36 cube cores x 1800 MHz x a 16x8x16 product a cycle (CANN's Ascend950DT_9591.ini), the rate that msmodeling gives HF32"
+framework_peaks:
+  verl: {value: 432.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}

@@ -2,7 +2,7 @@ name: "950PR_957b"
 kind: npu
 device_names: [Ascend950PR_957b]
 soc_version: 260
-dtypes: [fp32, fp16, bf16, int8, fp8]
+dtypes: [fp32, tf32, fp16, bf16, int8, fp8]
 cores:
   cube:
     value: 28
@@ -28,6 +28,9 @@ peak:
   fp8:
     value: 756.9408e+12
     source: "28 cube cores x 1650 MHz x a 16x32x16 product a cycle (CANN's Ascend950PR_957b.ini)"
+  tf32:
+    value: 189.2352e+12
+    source: "28 cube cores x 1650 MHz x a 16x8x16 product a cycle (CANN's Ascend950PR_957b.ini), the rate that msmodeling gives HF32"
 nominal_peak:
   fp16: {value: 378.0e+12, source: *model}
   int8: {value: 756.0e+12, source: *model}

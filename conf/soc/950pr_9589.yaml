@@ -2,7 +2,7 @@ name: "950PR_9589"
 kind: npu
 device_names: [Ascend950PR_9589]
 soc_version: 260
-dtypes: [fp32, fp16, bf16, int8, fp8]
+dtypes: [fp32, tf32, fp16, bf16, int8, fp8]
 cores:
   cube:
     value: 32
@@ -26,3 +26,6 @@ peak:
   fp8:
     value: 865.0752e+12
     source: "32 cube cores x 1650 MHz x a 16x32x16 product a cycle (CANN's Ascend950PR_9589.ini)"
+  tf32:
+    value: 216.2688e+12
+    source: "32 cube cores x 1650 MHz x a 16x8x16 product a cycle (CANN's Ascend950PR_9589.ini), the rate that msmodeling gives HF32"

@@ -2,7 +2,7 @@ name: "950PR_9599"
 kind: npu
 device_names: [Ascend950PR_9599]
 soc_version: 260
-dtypes: [fp32, fp16, bf16, int8, fp8]
+dtypes: [fp32, tf32, fp16, bf16, int8, fp8]
 cores:
   cube:
     value: 36
@@ -26,3 +26,6 @@ peak:
   fp8:
     value: 1061.6832e+12
     source: "36 cube cores x 1800 MHz x a 16x32x16 product a cycle (CANN's Ascend950PR_9599.ini)"
+  tf32:
+    value: 265.4208e+12
+    source: "36 cube cores x 1800 MHz x a 16x8x16 product a cycle (CANN's Ascend950PR_9599.ini), the rate that msmodeling gives HF32"

@@ -20,3 +20,15 @@ peak:
   fp16: {value: 312.0e+12, source: *dense}
   bf16: {value: 312.0e+12, source: *dense}
   int8: {value: 624.0e+12, source: *dense}
+framework_peaks:
+  verl: {value: 312.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+links:
+  host:
+    name: NVLink
+    bandwidth:
+      value: 300.0e+9
+      source: &links "NVIDIA's ai-dynamo/aiconfigurator at 095f58a, systems/a100_sxm.yaml"
+    chips: {value: 8, source: *links}
+  network:
+    name: InfiniBand
+    bandwidth: {value: 25.0e+9, source: *links}  # an adapter of 200 Gb/s for each GPU

@@ -21,3 +21,15 @@ peak:
   bf16: {value: 989.4e+12, source: *dense}
   fp8: {value: 1978.9e+12, source: *dense}
   int8: {value: 1978.9e+12, source: *dense}
+framework_peaks:
+  verl: {value: 989.0e+12, source: "verl at 1dda039, verl/utils/flops_counter.py"}
+links:
+  host:
+    name: NVLink
+    bandwidth:
+      value: 450.0e+9
+      source: &links "NVIDIA's ai-dynamo/aiconfigurator at 095f58a, systems/h100_sxm.yaml"
+    chips: {value: 8, source: *links}
+  network:
+    name: InfiniBand
+    bandwidth: {value: 50.0e+9, source: *links}  # an adapter of 400 Gb/s for each GPU

@@ -1,6 +1,7 @@
 """From the records that stages filled to the answers, with whichever records there are."""
 
 from runner.analysis.bound import roofline
+from runner.analysis.frameworks import framework_mfus
 from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
 from runner.analysis.peaks import at_peak, unsourced
@@ -111,6 +112,7 @@ def _utilisation(case: CaseResult, count: Count, chip_seconds: float, preset: Pr
     # Work that was never done can take this one past 1.
     as_in_papers = case.mfu * (count.full_square or count.model) / count.model
     case.mfu_full_square = as_in_papers if as_in_papers <= 1 else None
+    case.mfu_by_framework = framework_mfus(case, count, chip_seconds, preset)
     if hardware := at_peak(_executed(case, count), preset):
         case.hfu = hardware.seconds / chip_seconds
 

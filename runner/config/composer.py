@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
@@ -32,7 +33,7 @@ from runner.config.stage_settings import idle_stages, require_stages_run
 from runner.errors import InputError, unknown
 from runner.masking import MASK, Secrets, leaves
 from runner.pipeline.plan import Plan
-from runner.results.presets import Figure, Preset
+from runner.results.presets import Preset
 from runner.targets import load_target
 from runner.yaml_files import read_yaml
 
@@ -154,8 +155,8 @@ class Composer:
     def _preset(self, path: Path) -> Preset:
         content = read_yaml(path)
         if path.is_relative_to(conf.FOLDER):
-            # Type checks cost 25 ms a file, and a test holds the built-in ones to them.
-            return Preset(**_with_figures(content))
+            # OmegaConf's type checks cost 25 ms a file, and a test holds the built-in ones to them.
+            return msgspec.convert(content, Preset)
         if isinstance(content, dict) and "defaults" in content:
             content = plain(self.compose([f"soc='{path.stem}'"]).soc)
         try:
@@ -182,14 +183,6 @@ def _make_current(config: DictConfig) -> None:
     """So that `${hydra:...}` resolves."""
     HydraConfig.instance().set_config(config)
     OmegaConf.set_readonly(config.hydra, None)
-
-
-def _with_figures(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"value", "source"}:
-        return Figure(float(value["value"]), value["source"])
-    return {key: _with_figures(item) for key, item in value.items()}
 
 
 def literal(value: Any) -> Any:

@@ -3,31 +3,42 @@
 import math
 import re
 import subprocess
+from collections.abc import Iterator
 from dataclasses import replace
 
 from runner.results.presets import Figure, Preset
 
 SECONDS_TO_ANSWER = 10
-# The columns of `npu-smi info -m` begin: NPU ID, Chip ID, Chip Logic ID.
-MAPPING_ROW = re.compile(r"^\s*(\d+)\s+(\d+)\s+(\d+)\s", re.MULTILINE)
-RATED_CLOCK = re.compile(r"Aicore Freq\(MHZ\)\s*:\s*([1-9]\d*)", re.IGNORECASE)
+# The number columns of `npu-smi info -m`. Which of them there are depends on the generation.
+COLUMN = re.compile(r"(NPU|Slot|Chip Logic|Chip Phy|Chip)[ -]ID")
+RATED_CLOCK = re.compile(r"Aicore Freq\(MHZ\) *: *(\d*)", re.IGNORECASE)
 
 
 def rated_clock(logical_id: int) -> float | None:
     """Hertz. None without npu-smi, as in many containers."""
-    for card, chip, logical in MAPPING_ROW.findall(_ask("-m")):
-        if int(logical) == logical_id:
-            clocks = RATED_CLOCK.findall(_ask("-t", "common", "-i", card))
-            return int(clocks[int(chip)]) * 1e6 if int(chip) < len(clocks) else None
+    for position, chip in enumerate(_chips(_ask("-m"))):
+        # A 950 lists no logical number, so its place in the list stands in.
+        if chip.get("Chip Logic", position) == logical_id:
+            clocks = dict(enumerate(RATED_CLOCK.findall(_ask("-t", "common", "-i", str(chip["NPU"])))))
+            return int(clocks.get(chip.get("Chip", 0)) or 0) * 1e6 or None
     return None
 
 
-def at_clock(soc: Preset, hertz: float | None) -> Preset:
+def _chips(mapping: str) -> Iterator[dict[str, int]]:
+    """Each AI chip's numbers, by column. A card's controller has a dash in some."""
+    columns = COLUMN.findall(mapping)
+    for line in mapping.splitlines() if "NPU" in columns else ():
+        cells = line.split()[: len(columns)]
+        if len(cells) == len(columns) and all(map(str.isdecimal, cells)):
+            yield dict(zip(columns, map(int, cells), strict=True))
+
+
+def at_clock(soc: Preset, hertz: float | None, reporter: str = "npu-smi") -> Preset:
     """The preset with those peaks that follow from its clock worked out again for the chip's own."""
     cubes, listed = soc.cores.get("cube"), soc.clock
     if not (hertz and cubes and listed) or hertz == listed.value:
         return soc
-    source = f"the {hertz / 1e6:.0f} MHz that npu-smi reports"
+    source = f"the {hertz / 1e6:.0f} MHz that {reporter} reports"
     peak = dict(soc.peak)
     for dtype, figure in soc.peak.items():
         per_cycle = figure.value / (cubes.value * listed.value)
@@ -40,6 +51,8 @@ def at_clock(soc: Preset, hertz: float | None) -> Preset:
 def _ask(*arguments: str) -> str:
     try:
         command = ["npu-smi", "info", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_TO_ANSWER).stdout
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=SECONDS_TO_ANSWER
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""

@@ -67,6 +67,9 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     ):
         if abs((value or 0) - (case.mfu or 0)) >= 0.001:
             yield from _figure(label, value, units.percent, note, at_least)
+    for name, theirs in case.mfu_by_framework.items():
+        note = f"by its own count, of {units.flop_rate(theirs.peak_flops)}"
+        yield from _figure(f"MFU as in {name}", theirs.mfu, units.percent, note, at_least)
     ceiling = case.ceiling and case.ceiling.flops
     matmul = f"a large matmul here reaches {units.flop_rate(ceiling)}" if ceiling else ""
     yield from _figure("of ceiling", case.of_ceiling, units.percent, matmul, at_least)

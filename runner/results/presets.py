@@ -8,6 +8,8 @@ from runner.errors import InputError, require_choice
 
 KINDS = ("cpu", "cuda", "npu")
 FORMATS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp6", "fp4", "int32", "int16", "int8", "int4")
+SCOPES = ("package", "host", "pod", "network")
+TOPOLOGIES = ("switch", "mesh")
 
 
 @dataclass
@@ -20,6 +22,29 @@ class Figure:
             raise InputError(f"A preset's figure must be above 0, not {self.value}. Leave an unknown one out.")
         if not self.source.strip():
             raise InputError(f"A preset's figure needs a source, and {self.value:g} has none.")
+
+
+@dataclass
+class Link:
+    """How a chip reaches the others of one scope. The figures are the wire's, which no collective quite reaches."""
+
+    name: str
+    """Such as HCCS or NVLink."""
+    bandwidth: Figure
+    """Bytes a second in one direction: what one chip can send to all the others together, while it receives as much."""
+    chips: Figure | None = None
+    """How many devices it joins, as torch counts them. The network has no such limit."""
+    latency: Figure | None = None
+    """Seconds for one hop."""
+    topology: str = "switch"
+    """Through a `switch`, one peer can take the whole bandwidth. In a `mesh`, each gets bandwidth / (chips - 1)."""
+
+    def __post_init__(self) -> None:
+        require_choice("topology of a link", self.topology, TOPOLOGIES)
+        if self.chips and (self.chips.value < 2 or self.chips.value % 1):
+            raise InputError(
+                f"The link {self.name} must join a whole number of chips from 2, not {self.chips.value:g}."
+            )
 
 
 @dataclass
@@ -51,6 +76,10 @@ class Preset:
     """Bytes of each on-chip buffer of one core."""
     nominal_peak: dict[str, Figure] = field(default_factory=dict)
     """The advertised FLOP/s, where it is more than the matrix units alone can do. MFU never uses it."""
+    framework_peaks: dict[str, Figure] = field(default_factory=dict)
+    """The FLOP/s by which a training framework divides its own MFU on this chip, whatever the dtype."""
+    links: dict[str, Link] = field(default_factory=dict)
+    """By scope, the smallest first: package, host, pod, network. `links["host"].chips` is the chips of a host."""
 
     def __post_init__(self) -> None:
         self.kind = self.kind.strip().lower()
@@ -60,6 +89,11 @@ class Preset:
         self.nominal_peak = {_format(name): figure for name, figure in self.nominal_peak.items()}
         if self.dtypes and (unlisted := sorted(self.peak.keys() - set(self.dtypes))):
             raise InputError(f"The preset {self.name} has a peak for {unlisted[0]}. Add it to its dtypes.")
+        for scope, link in self.links.items():
+            require_choice("scope of a link", scope, SCOPES)
+            if not link.chips and (scope != "network" or link.topology == "mesh"):
+                raise InputError(f"The {scope} link of the preset {self.name} needs chips: how many it joins.")
+        self.links = {scope: self.links[scope] for scope in SCOPES if scope in self.links}
 
 
 def _format(name: str) -> str:

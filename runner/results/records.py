@@ -31,6 +31,8 @@ class Size:
     """The KV cache of a decode step."""
     output_bytes: Whole | None = None
     """What the step returns, such as logits."""
+    embedding_parameters: Whole | None = None
+    """Of a language model's table of input tokens."""
 
 
 class Uncounted(TypedDict):

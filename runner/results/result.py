@@ -71,6 +71,16 @@ class Straggler:
     """By how much its time outside communication exceeds the median of the other ranks', in one step."""
 
 
+@dataclass(slots=True)
+class FrameworkMfu:
+    """What a training framework would print for the same step in the same time."""
+
+    mfu: Amount
+    flops: Whole
+    """A step, as it counts them."""
+    peak_flops: Amount
+
+
 @dataclass(kw_only=True)
 class CaseIdentity:
     name: str
@@ -91,6 +101,8 @@ class CaseResult(StepRecord, CaseIdentity):
     """Null unless the measured chip has a sourced peak."""
     hfu: Amount | None = None
     mfu_full_square: Amount | None = None
+    mfu_by_framework: dict[str, FrameworkMfu] = field(default_factory=dict)
+    """For each one whose peak for this chip is not ours."""
     mfu_is_lower_bound: bool | None = None
     peak_flops: Amount | None = None
     """For this case's mix of dtypes."""

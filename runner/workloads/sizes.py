@@ -1,6 +1,7 @@
 """How much memory a workload needs, and what stops it from taking more than there is."""
 
 import resource
+from contextlib import suppress
 
 import psutil
 import torch
@@ -27,7 +28,15 @@ def measure(instance: Instance, own_optimizer_bytes: int = 0) -> Size:
         parameter_bytes=weights,
         state_bytes=weights + sum(parameter.nbytes for parameter in trained) + optimizer,
         input_bytes=bytes_of(_given(instance)),
+        embedding_parameters=_embedding_parameters(instance.module),
     )
+
+
+def _embedding_parameters(module: object) -> int | None:
+    with suppress(AttributeError, NotImplementedError):
+        table = module.get_input_embeddings()  # type: ignore[attr-defined]
+        return int(table.num_embeddings * table.embedding_dim)
+    return None
 
 
 def _adamw_bytes(weight: torch.Tensor) -> int:
