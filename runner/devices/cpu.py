@@ -15,6 +15,7 @@ from runner.errors import InputError
 
 CGROUPS = Path("/sys/fs/cgroup")
 PROCESS = Path("/proc/self")
+CPU_INFO = Path("/proc/cpuinfo")
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 CACHE_BYTES_IF_UNTOLD = 32 * 2**20
 
@@ -40,7 +41,10 @@ class Cpu(Device):
     def name(self) -> str:
         import torch
 
-        return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+        if hasattr(torch.cpu, "get_capabilities"):
+            return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+        named = re.search(r"^model name\s*: (.+)", CPU_INFO.read_text(), re.MULTILINE)
+        return named[1] if named else platform.machine()
 
     @property
     def identity(self) -> str:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable
-from types import MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from runner.torch_private import is_private_module
@@ -35,15 +35,20 @@ def _modules() -> dict[str, ModuleType]:
     return {name: each for name, each in named if issubclass(type(each), ModuleType) and not is_private_module(name)}
 
 
+def _is_bound(function: Any) -> bool:
+    """`Function.apply` is a class method in Python or in C, depending on the torch."""
+    return type(function) is MethodType or (type(function) is BuiltinMethodType and inspect.isclass(function.__self__))
+
+
 def _replace(owners: Iterable[Any], pairs: list[tuple[Any, Any]]) -> None:
     by_id = {id(old): new for old, new in pairs}
     # Each look-up of a method makes a new object, equal to the last.
-    methods = [(old, new) for old, new in pairs if type(old) is MethodType]
+    methods = [(old, new) for old, new in pairs if _is_bound(old)]
     for owner in owners:
         names = vars(owner)
         if not methods and by_id.keys().isdisjoint(map(id, list(names.values()))):
             continue
         for name, value in list(names.items()):
-            equal = (new for old, new in methods if type(value) is MethodType and old == value)
+            equal = (new for old, new in methods if type(value) is type(old) and old == value)
             if (new := by_id.get(id(value)) or next(equal, None)) is not None:
                 setattr(owner, name, new)

@@ -34,7 +34,7 @@ def intercept_composites(undo: UndoLog) -> None:
         for op in (ATTENTION, *RECURRENT, *chunked_losses()):
             library = open_library(op.namespace, "IMPL", undo)
             for key in AUTOGRAD_KEYS:
-                kernel = partial(_counted, op, torch.library.get_kernel(op, key).call_boxed)
+                kernel = partial(_counted, op, dispatch.composites_kernel(op, key))
                 library.impl(op, kernel, key, with_keyset=True)
     dispatch.allow_flex_attention_on_meta(undo)
     undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))

@@ -14,7 +14,7 @@ from runner.flops.catalog import formula_of
 from runner.flops.composites import intercept_composites
 from runner.flops.hooks import hooks_installed
 from runner.flops.location import is_probing_shapes
-from runner.flops.meta import META, MetaRunner
+from runner.flops.meta import META, MetaRunner, answer_for_autocast_on_meta
 from runner.flops.operators import Operator, describe, plain_tensors
 from runner.flops.registry import REGISTERED
 from runner.flops.tally import Count, Tally, format_of, shapes_of
@@ -165,7 +165,9 @@ def counting() -> Iterator[Observer]:
         undo.enter(torch.autograd.set_multithreading_enabled(False))
         undo.enter(hooks_installed(on_every_thread=False))
         undo.enter(full_collections_paused())
+        answer_for_autocast_on_meta(undo)
         intercept_composites(undo)
+        dispatch.show_higher_order_operators_to(Observer, undo)
         follow_threads(observer.observed, undo)
         undo.enter(dispatch.mode_on_this_thread(observer))
         yield observer

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial, update_wrapper
 from importlib.util import find_spec
+from types import ClassMethodDescriptorType
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ def _install(target: str, swaps: list[tuple[Any, Any]], undo: UndoLog) -> None:
         owner, attribute, function = function, "run", function.run
     hook = _hook(target, function, is_kernel)
     stored = inspect.getattr_static(owner, attribute)
-    if inspect.isclass(owner) and isinstance(stored, classmethod):
+    if inspect.isclass(owner) and isinstance(stored, classmethod | ClassMethodDescriptorType):
         # A subclass that inherits the method must still get its own class.
         placed: Any = classmethod(
             lambda cls, *args, **kwargs: _hook(target, stored.__get__(None, cls))(*args, **kwargs)

@@ -20,6 +20,7 @@ from runner.flops.values import (
 )
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch
+from runner.undo import UndoLog
 
 META = torch.device("meta")
 JOIN_A_BIAS = {"aten::add", "aten::add_", "aten::where", "aten::masked_fill", "aten::masked_fill_"}
@@ -112,6 +113,16 @@ class MetaRunner:
         certainty = certainty_of(tensor)
         self.used_assumption |= certainty == Certainty.ASSUMED
         return None if certainty == Certainty.BIAS_LEFT_OUT else values_of(tensor, certainty)
+
+
+def answer_for_autocast_on_meta(undo: UndoLog) -> None:
+    """Some releases of transformers ask whether it is on, and torch raises."""
+    is_on = torch.is_autocast_enabled
+
+    def answer(*args: Any, **kwargs: Any) -> bool:
+        return "meta" not in (*args, *kwargs.values()) and is_on(*args, **kwargs)
+
+    undo.set_attribute(torch, "is_autocast_enabled", answer)
 
 
 def _lands_on_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -237,6 +248,10 @@ def _grouped_product(
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_grouped_mm": _grouped_product,
+    # Some torches give the gradients of grouped keys and values as many heads as the queries have.
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, query, key, value, *__, **___: tuple(
+        torch.empty_permuted(each.shape, (0, 2, 1, 3), dtype=each.dtype, device=META) for each in (query, key, value)
+    ),
     # Torch has none for CTC, since the size of a workspace that only its backward reads depends on the targets.
     "aten::_ctc_loss": lambda scores, *_: (scores.new_empty(scores.shape[1]), scores.new_empty(0)),
     "aten::_ctc_loss_backward": lambda _, scores, *__: torch.empty_like(scores),

@@ -13,6 +13,8 @@ from runner.flops.work import Formula
 from runner.torch_private import dispatch
 
 Tag = torch.Tag
+# For a torch with no such tag, matrix_free.py names the reductions.
+ELEMENTWISE = (Tag.pointwise, getattr(Tag, "reduction", None))
 SCALAR_TYPES = {int, float, bool, type(None)}
 UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes", "aten::lift_fresh"}
 READ_NO_VALUES = ("_like", "::new_zeros", "::new_ones", "::new_full", "::new_empty", "::new_empty_strided")
@@ -70,7 +72,7 @@ def describe(op: dispatch.OpOverload) -> Operator:
         for position, argument in enumerate(schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]
-    is_elementwise = not tags.isdisjoint((Tag.pointwise, Tag.reduction))
+    is_elementwise = not tags.isdisjoint(ELEMENTWISE)
     # The operator's own method would also tell of kernels that only the compiler uses.
     is_dispatched = dispatch.has_kernel(op.name())
     is_composite = is_dispatched and not is_elementwise and dispatch.has_kernel_for_key(op.name(), dispatch.COMPOSITE)

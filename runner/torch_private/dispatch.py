@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from runner.torch_private import find, on_first_use, optional
+from runner.torch_private import find, may_change, on_first_use, optional
 from runner.undo import UndoLog
 
 if TYPE_CHECKING:
@@ -49,6 +50,31 @@ def name_of(op: Any) -> str:
 
 def call_composite(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(find(PATHS["COMPOSITE"]), *args, **kwargs)
+
+
+def composites_kernel(op: Any, autograd_key: str) -> Callable[..., Any]:
+    """What that key runs now, to be called with a key set even once the key has another kernel."""
+    import torch
+
+    if hasattr(torch.library, "get_kernel"):
+        return torch.library.get_kernel(op, autograd_key).call_boxed
+    # A vendor registers its form of a composite, which makes its own gradient, for the device as well.
+    device_key = find(f"torch._C:DispatchKey.{autograd_key.removeprefix('Autograd')}")
+    key = device_key if find(PATHS["has_kernel_for_key"])(op.name(), device_key) else find(PATHS["COMPOSITE"])
+    return lambda _, *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+def show_higher_order_operators_to(mode: type, undo: UndoLog) -> None:
+    """Where a mode cannot ask for all of them, each one must be told of the mode."""
+    if hasattr(find(PATHS["TorchDispatchMode"]), "supports_higher_order_operators"):
+        return
+
+    def dispatch(op: Any, active: Any, *args: Any, **kwargs: Any) -> Any:
+        return active.__torch_dispatch__(op, (), args, kwargs)
+
+    with optional("counting flex attention and control flow"), may_change():
+        for op in find("torch._ops:_higher_order_ops").values():
+            undo.set_item(op.python_key_table, mode, partial(dispatch, op))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ ATEN = {
         im2col unfold_backward select_backward slice_backward diagonal_backward _pin_memory _resize_output
         _pack_padded_sequence _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward _nested_* to_padded_tensor
         to_mkldnn _mkldnn_reshape _mkldnn_transpose mkldnn_reorder_* _cudnn_rnn_flatten_weight _conj_physical set
+        shallow_copy_data
     """,
     "indexing": """
         index index_add index_fill index_put index_reduce index_select _index_put_impl _unsafe_*index* gather take put
@@ -33,7 +34,7 @@ ATEN = {
         sort topk kthvalue median nanmedian mode _unique* unique_* bincount bucketize searchsorted histc histogram
         _histogramdd_* isin cummax cummin _cumm??_helper cumprod cumsum *logcumsumexp sum prod count_nonzero std_mean
         var_mean _aminmax trace dist norm native_norm renorm *segment_reduce* hash_tensor allclose _is_a??_true
-        _pdist_* max min
+        _pdist_* max min all any amax amin aminmax argmax argmin logsumexp mean nansum std var linalg_vector_norm
     """,
     "elementwise, but untagged": """
         abs add _add_relu sub rsub mul div floor_divide remainder copysign heaviside gcd lcm xlogy eq ne ge gt le lt
