@@ -11,10 +11,12 @@ from elftools.elf.elffile import ELFFile
 
 HERE = Path(__file__).parent
 CANN_VERSION = "9.1.0"
+HEADERS = "torch_npu/include/third_party/acl/inc"
 CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_runner|graph|fmk_parser)\w*\.so")
 LOADED_BY_NAME = ("opapi", "nnopbase", "msprofiler", "ms_tools_ext", "ascend_hal", "runtime")
 IMPORTED_CALL = re.compile(r"acl|rt[A-Z]|Hccl|Msprof")
 CALL_IN_A_STRING = re.compile(rb"\0((?:acl(?:rt|nn|op|mdl|prof|[A-Z])|mstx[A-Z]|Hccl[A-Z])\w+)(?=\0)")
+CALL_IN_A_HEADER = re.compile(r"\b((?:rt|Msprof)[A-Z]\w+)\(")
 # torch_npu can do without these, and would trust the structures that they fill in.
 LEFT_OUT = (
     "HcclGetCommName",
@@ -61,10 +63,12 @@ def write(path, text, mode=0o644):
     path.chmod(mode)
 
 
-def build(site, home):
+def build(site, site_with_headers, home):
     for folder in ("lib64", "opp", "runtime", "compiler"):
         (home / folder).mkdir(parents=True)
     libraries, calls = wanted_by(site / "torch_npu")
+    for header in (HERE / "rt.h", site_with_headers / HEADERS / "profiling/aprof_pub.h"):
+        calls.update(CALL_IN_A_HEADER.findall(header.read_text()))
     write(home / "calls.c", weak_definitions(calls))
     write(home / "empty.c", "")
     for output, sources in (("lib64/libcann.so", [HERE / "cann.c", "calls.c"]), ("empty.so", ["empty.c"])):
@@ -74,11 +78,11 @@ def build(site, home):
         (home / "lib64" / library).symlink_to("libcann.so")
 
     write(home / f"{platform.machine()}-linux/ascend_toolkit_install.info", f"version={CANN_VERSION}\n")
-    (home / "include").symlink_to(site / "torch_npu/include/third_party/acl/inc")
-    task_types = (f"#define MSPROF_GE_TASK_TYPE_{kind} 0" for kind in ("AIV", "MIX_AIC", "MIX_AIV"))
-    write(home / "pkg_inc/runtime/runtime/rt.h", "\n".join(["#include <profiling/aprof_pub.h>", *task_types]))
+    (home / "include").symlink_to(site / HEADERS)
+    write(home / "pkg_inc/runtime/runtime/rt.h", (HERE / "rt.h").read_text())
+    (home / "pkg_inc/profiling").symlink_to(site_with_headers / HEADERS / "profiling")
 
-    # triton-ascend compiles down to LLVM IR by itself. Only the step to device code is CANN's.
+    # triton-ascend 3.6 compiles down to LLVM IR by itself, and 3.2 to MLIR. The steps to device code are CANN's.
     last_step = f"""#!/bin/sh
 for argument; do
     case "$previous:$argument" in
@@ -90,6 +94,12 @@ done
 """
     for program in ("bisheng", "ld.lld"):
         write(home / "bin" / program, last_step, 0o755)
+    # triton-ascend 3.6 prefers its own program of this name.
+    from_mlir = f"""#!/bin/sh
+for output; do :; done
+[ "$output" = --help ] || cp {shlex.quote(str(home / "empty.so"))} "$output"_reloc.o
+"""
+    write(home / "bin/bishengir-compile", from_mlir, 0o755)
     # torch_npu looks for the script from the program's own path.
     script = home / "tools/profiler/profiler_tool/analysis/msprof/msprof.py"
     write(script, "#!/usr/bin/env python3\n" + (HERE / "msprof.py").read_text(), 0o755)

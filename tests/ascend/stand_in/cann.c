@@ -157,6 +157,12 @@ int aclrtBinaryLoadFromData(void *data, size_t bytes, void *options, void **bina
 int aclrtBinaryGetFunction(void *binary, const char *name, char **function) { *function = strdup(name); return OK; }
 SAME_AS(launch, aclrtLaunchKernelWithHostArgs)
 
+/* triton-ascend 3.2 goes below ACL, to the runtime. A function's handle is the caller's own word of memory. */
+int rtGetSocVersion(char *name, uint32_t room) { snprintf(name, room, "%s", aclrtGetSocName()); return OK; }
+int rtGetAiCoreCount(uint32_t *count) { *count = setting("STAND_IN_CUBES"); return OK; }
+int rtFunctionRegister(void *binary, char **function, const char *name) { *function = strdup(name); return OK; }
+int rtKernelLaunch(char **function) { return launch(*function); }
+
 char *mstxDomainCreateA(const char *name) { return strdup(name); }
 void mstxDomainRangeEnd(const char *domain) { record("range_end", domain, ""); }
 
