@@ -153,7 +153,9 @@ def test_only_a_swap_that_was_asked_for_ends_the_run(run_here, tmp_path):
             assert outcome.exit_status == 0, fault
 
 
-def test_a_profile_passes_over_options_that_cannot_be_read(run_here):
+def test_a_profile_passes_over_options_that_cannot_be_read(run_here, monkeypatch):
+    # An option that torch takes from a variable is read by other code.
+    monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE_GEMM", "1")
     overrides = ["pipeline=[inductor,workload]", *on("sine")[1:-1], "inductor=max-autotune"]
     for fault, outcome in each_fault(lambda: run_here(*overrides)):
         assert outcome.exit_status == 0, (fault, outcome.result["error"])

@@ -94,7 +94,8 @@ def from_environment(exported: Mapping[str, str]) -> Iterator[Change]:
         for name, texts in _texts_by_option(module).items():
             if variables := sorted(texts & exported.keys()):
                 note = ", ".join(f"{variable}={exported[variable]}" for variable in variables)
-                yield Change(f"{section}.{name}", read(f"{section}.{name}"), ENVIRONMENT, note)
+                with optional(f"the compiler option {section}.{name}"):
+                    yield Change(f"{section}.{name}", read(f"{section}.{name}"), ENVIRONMENT, note)
 
 
 @cache
