@@ -16,7 +16,7 @@ from runner.config.hydra_files import output_folder, save_configs
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError, describe
 from runner.isolation.ledger import UnsavedError, claim
-from runner.isolation.pool import STOP
+from runner.isolation.server_process import STOP
 from runner.isolation.supervisor import Listener, Supervisor, torchrun_rank
 from runner.pipeline.executor import Job, on_signals
 from runner.pipeline.plan import Plan

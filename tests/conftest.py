@@ -56,6 +56,17 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a {kind} device")
 
 
+@pytest.fixture(autouse=True)
+def _fp32_stays_fp32():
+    """TF32 left on would loosen the tolerances of every later test."""
+    yield
+    if precision := sys.modules.get("runner.devices.precision"):
+        is_left_on = precision.uses_tf32("cpu") or precision.uses_tf32("cuda")
+        if is_left_on:
+            precision.set_matmul_precision("highest")
+        assert not is_left_on
+
+
 @pytest.fixture
 def run_here(tmp_path):
     """A whole pipeline in this process, on the CPU unless a device is named. Bad settings raise InputError."""

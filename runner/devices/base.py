@@ -32,6 +32,8 @@ class Device(ABC):
     is_accelerator: ClassVar[bool] = True
     compile_workers_may_fork: ClassVar[bool] = False
     """Whether kernels compile without the driver, so that a process that uses the device can fork the workers."""
+    ever_forks: ClassVar[bool] = True
+    """Whether a worker may be forked at all from a process that has loaded the vendor's package."""
     distributed_backend: ClassVar[str]
     operator_budget: ClassVar[Budget] = Budget(warmup=0.002, sampling=0.005, overtime=0.015)
     model_budget: ClassVar[Budget] = Budget(warmup=5.0, sampling=10.0, sustain=1.0)

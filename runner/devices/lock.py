@@ -14,7 +14,7 @@ VARIABLE = "MFU_RUNNER_LOCK_DIR"
 WAITING = "waiting for another run to finish timing on this device"
 
 log = logging.getLogger(__name__)
-"""Each of its records has `is_waiting`, by which a worker stops and restarts the clock of `timeout`."""
+"""A worker passes on each record's `is_waiting`, which stops the clock of `timeout`, or `is_timing`."""
 
 
 def lock_folder() -> Path:
@@ -42,11 +42,13 @@ def timing_lock(identity: str, say: Callable[[str], None]) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             log.info("Got the lock of %s", identity, extra={"is_waiting": False})
             say("")
+        log.debug("Timing on %s", identity, extra={"is_timing": True})
         yield
     finally:
         # A child forked meanwhile shares the descriptor, so closing alone would not release it.
         fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+        log.debug("Done timing on %s", identity, extra={"is_timing": False})
 
 
 def _open(path: Path) -> int:

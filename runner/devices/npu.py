@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 class Npu(Accelerator):
     kind = "npu"
     distributed_backend = "hccl"
+    # A child hangs once the parent has touched the chip, and the driver promises nothing before that.
+    ever_forks = False
 
     @classmethod
     def count(cls) -> int:
@@ -57,11 +59,6 @@ class Npu(Accelerator):
             os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
             modules: dict[str, Any] = sys.modules
             modules["torch_npu"] = None
-
-    @classmethod
-    def can_fork(cls) -> bool:
-        # A child hangs once the parent has touched the chip, and the driver promises nothing before that.
-        return False
 
     @property
     def soc_version(self) -> int:

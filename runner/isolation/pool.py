@@ -4,104 +4,27 @@ import atexit
 import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from runner.errors import InterruptedRunError, RunError
+from runner.errors import RunError
 from runner.isolation.log import LogPipe
 from runner.isolation.server import Survey
+from runner.isolation.server_process import ServerProcess, kill_group
+from runner.isolation.spares import Spares
 from runner.pipeline.executor import Job
 
 MOST_IDLE_SERVERS = 3
-# Set when a run is asked to stop, such as by Ctrl-C. It is an event because runs wait in several threads.
-STOP = threading.Event()
-
-BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from runner.isolation.server import main; "
-    "main(*map(int, sys.argv[2:]))"
-)
 # Without the first, asking whether there is a GPU makes it unusable in a forked child. A download bar is a thread.
 FORK_FRIENDLY = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-
-
-class ServerProcess:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.control, theirs = Pipe()
-        read_end, self._lifeline = os.pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock = threading.Lock()
-        self._exit_codes: dict[int, int] = {}
-        self.workers = 0
-        passed = (theirs.fileno(), read_end)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", BOOT, json.dumps(sys.path), *map(str, passed)],
-            env=environment,
-            pass_fds=passed,
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        theirs.close()
-        os.close(read_end)
-
-    def ask(self, *request: object, handles: Sequence[int] = ()) -> Any:
-        with self._lock:
-            try:
-                self.control.send(request)
-                for handle in handles:
-                    send_handle(self.control, handle, self.process.pid)
-                while (reply := self._receive()) is None:
-                    if STOP.is_set():
-                        self.close()
-                        raise InterruptedRunError
-            except (EOFError, OSError) as error:
-                raise RunError(f"Importing torch and the stages killed the process: {self._last_words()}") from error
-        if isinstance(reply, RunError):
-            raise reply
-        return reply
-
-    def _receive(self) -> Any:
-        message = self.control.recv() if self.control.poll(0.02) else None
-        if isinstance(message, tuple):
-            _, pid, self._exit_codes[pid] = message
-            return None
-        return message
-
-    def exit_code_of(self, pid: int) -> int:
-        """Of a worker that has ended or been killed."""
-        if pid == self.process.pid:
-            return self.process.wait()
-        with self._lock, suppress(EOFError, OSError):
-            while pid not in self._exit_codes:
-                self._receive()
-        return self._exit_codes.pop(pid, -signal.SIGKILL)
-
-    def _last_words(self) -> str:
-        self._output.seek(0)
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"exit code {self.process.wait()}"
-
-    def close(self) -> None:
-        if not self.control.closed:
-            kill_group(self.process.pid)
-            self.process.wait()
-            os.close(self._lifeline)
-            self.control.close()
-            self._output.close()
 
 
 @dataclass
@@ -110,6 +33,14 @@ class Worker:
     events: Connection
     server: ServerProcess
     log: LogPipe
+    spares: Spares
+
+    def note_timing(self, is_timing: bool) -> None:
+        """It waits for our answer before it starts to time."""
+        self.spares.note_timing(self.pid, is_timing)
+        if is_timing:
+            with suppress(OSError):
+                self.events.send("go")
 
     def interrupt(self) -> None:
         with suppress(ProcessLookupError):
@@ -126,6 +57,7 @@ class Worker:
         kill_group(self.pid)
         code = self.server.exit_code_of(self.pid)
         self.events.close()
+        self.spares.note_timing(self.pid, False)
         self.server.workers -= 1
         if self.pid == self.server.process.pid:
             self.server.close()
@@ -140,6 +72,8 @@ class Pool:
         self._servers: dict[str, ServerProcess] = {}
         # Environments in which the stages' imports made forking unsafe. Their workers do those imports themselves.
         self._lean: set[str] = set()
+        self._never_fork: set[str] = set()
+        self._spares = Spares()
         self._lock = threading.RLock()
 
     def warm_ahead(self, job: Job) -> None:
@@ -160,6 +94,9 @@ class Pool:
                 if not server.workers:
                     self._servers.pop(key).close()
                 raise
+            if not survey.ever_forks:
+                self._never_fork.add(key)
+                self._spares.top_up(key, _environment_of(job), job.plan, job.followers)
             return survey
 
     def start(self, job: Job, log_file: Path) -> Worker:
@@ -168,7 +105,7 @@ class Pool:
             key, server = self._server_for(job)
             if not can_fork:
                 # The server becomes the worker. One that still has workers to look after cannot.
-                self._lean.add(key)
+                self._lean |= {key} - self._never_fork
                 del self._servers[key]
                 if server.workers:
                     return self.start(job, log_file)
@@ -177,24 +114,31 @@ class Pool:
             with theirs, os.fdopen(log.write_end, "wb"):
                 pid = server.ask("start", job, can_fork, handles=(theirs.fileno(), log.write_end))
             server.workers += 1
-            return Worker(pid, ours, server, log)
+            return Worker(pid, ours, server, log, self._spares)
 
     def _server_for(self, job: Job) -> tuple[str, ServerProcess]:
-        wanted = {**FORK_FRIENDLY, **job.exported, **job.plan.environment()}
-        environment = {name: value for name, value in wanted.items() if value is not None}
+        environment = _environment_of(job)
         key = json.dumps([environment, job.plan.settings.device, str(Path.cwd()), sys.path], sort_keys=True)
         server = self._servers.pop(key, None)
         if server is None or server.process.poll() is not None:
             idle = [old for old, other in self._servers.items() if not other.workers]
             for old in idle[: max(0, len(idle) + 1 - MOST_IDLE_SERVERS)]:
                 self._servers.pop(old).close()
-            server = ServerProcess(environment)
+            server = self._spares.take(key) or ServerProcess(environment)
+            if key in self._never_fork:
+                self._spares.top_up(key, environment, job.plan, job.followers)
         self._servers[key] = server
         return key, server
 
     def close(self) -> None:
+        self._spares.close()
         while self._servers:
             self._servers.popitem()[1].close()
+
+
+def _environment_of(job: Job) -> dict[str, str]:
+    wanted = {**FORK_FRIENDLY, **job.exported, **job.plan.environment()}
+    return {name: value for name, value in wanted.items() if value is not None}
 
 
 @cache
@@ -203,8 +147,3 @@ def shared_pool() -> Pool:
     pool = Pool()
     atexit.register(pool.close)
     return pool
-
-
-def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)

@@ -32,6 +32,7 @@ class Survey:
     kind: str
     devices: int
     can_fork: bool
+    ever_forks: bool
 
 
 class Server:
@@ -49,7 +50,11 @@ class Server:
                     request, *arguments = self.control.recv()
                 except EOFError:
                     leave(0)
-                self.control.send(self._warm(*arguments) if request == "warm" else self._start(*arguments))
+                if request == "warm ahead":
+                    # Whatever fails here fails again when a run asks.
+                    self._warm(*arguments)
+                else:
+                    self.control.send(self._warm(*arguments) if request == "warm" else self._start(*arguments))
 
     @collections_paused()
     def _warm(self, plan: Plan, stages_too: bool) -> Survey | RunError:
@@ -65,7 +70,8 @@ class Server:
         provenance.user_sources()
         # Else each worker's first collection would copy, page by page, the memory that it shares with us.
         gc.freeze()
-        return Survey(kind.kind, kind.count(), kind.can_fork() and self._fork_is_safe())
+        can_fork = kind.ever_forks and kind.can_fork() and self._fork_is_safe()
+        return Survey(kind.kind, kind.count(), can_fork, kind.ever_forks)
 
     def _fork_is_safe(self) -> bool:
         """A thread may hold a lock at the fork, and a child hangs in OpenMP if its parent has used that."""

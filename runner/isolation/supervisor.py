@@ -13,8 +13,9 @@ from typing import Any, Protocol
 from runner.devices.lock import WAITING, lock_folder
 from runner.errors import InputError, InterruptedRunError, RunError
 from runner.isolation.ledger import Ledger
-from runner.isolation.pool import STOP, Worker, shared_pool
+from runner.isolation.pool import Worker, shared_pool
 from runner.isolation.server import Survey
+from runner.isolation.server_process import STOP
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.ranks import Rendezvous
@@ -87,8 +88,10 @@ class Supervisor:
 
     def _run_together(self, jobs: list[Job]) -> bool:
         """Whether they all ended well."""
-        for job in jobs:
-            self.workers[job.part] = shared_pool().start(job, self.job.folder / "runner.log")
+        parts_left = (self.job.plan.limits.repeats - jobs[0].part.repeat) * len(jobs)
+        for started, job in enumerate(jobs, 1):
+            followed = replace(job, followers=self.job.followers + parts_left - started)
+            self.workers[job.part] = shared_pool().start(followed, self.job.folder / "runner.log")
         timeout = self.job.plan.limits.timeout
         spent, last = 0.0, time.monotonic()
         while self.workers:
@@ -142,6 +145,8 @@ class Supervisor:
             self.listener.warning(self.job.plan.secrets.mask(content))
         elif kind == "waiting":
             self._note_wait(part, content)
+        elif kind == "timing":
+            self.workers[part].note_timing(content)
         elif not (part.shard or part.rank):
             self.listener.progress(self.job.plan.secrets.mask(content))
 

@@ -16,7 +16,7 @@ LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
 
 class _ToParent(logging.Handler):
-    """Warnings, and the start and end of each wait for the device."""
+    """Warnings, and the start and end of each wait for the device and of each timing."""
 
     def __init__(self, events: Connection) -> None:
         super().__init__()
@@ -27,6 +27,10 @@ class _ToParent(logging.Handler):
             self.events.send(("warning", record.getMessage()))
         elif hasattr(record, "is_waiting"):
             self.events.send(("waiting", record.is_waiting))
+        elif hasattr(record, "is_timing"):
+            self.events.send(("timing", record.is_timing))
+            if record.is_timing:
+                self.events.recv()
 
 
 def work(job: Job, log: int, events: Connection, imports: list[dict[str, Any]]) -> None:

@@ -41,6 +41,8 @@ class Job:
     sweep_folder: Path | None = None
     exported: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     rendezvous: Rendezvous | None = None
+    followers: int = 0
+    """At least how many workers the command will start after this one."""
 
 
 def warm_up(plan: Plan, watch: Watch, *, stages_too: bool = True) -> None:

@@ -16,7 +16,8 @@ from runner.config.overrides import Axis
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError
 from runner.isolation.ledger import WAY_OUT, claim
-from runner.isolation.pool import STOP, shared_pool
+from runner.isolation.pool import shared_pool
+from runner.isolation.server_process import STOP
 from runner.isolation.supervisor import torchrun_rank
 from runner.launch import stop_on_signals
 from runner.pipeline.executor import Job
@@ -81,7 +82,8 @@ class Sweep:
             lock_folder()
         self.config.hydra.sweep.dir = literal(str(self.folder))
         self.trials = self.first_plan.sweep.trials
-        self.display = SweepDisplay(min(self.trials or self.grid.size, self.grid.size))
+        self.points = min(self.trials or self.grid.size, self.grid.size)
+        self.display = SweepDisplay(self.points)
         self.sweeper = PointSweeper(self.grid, self.folder, self.display)
         self.context = composer.context(self.config)
         presets = composer.presets
@@ -102,6 +104,8 @@ class Sweep:
         callbacks.on_multirun_start(config=self.config, config_name=self.composer.config_name)
         self.display.begin_at(len(self.sweeper.rows))
         outcome = Outcome("")
+        if isinstance(self.sweeper.task, LocalTask):
+            self.sweeper.task.points_left = self.points - len(self.sweeper.rows)
         try:
             # Another launcher waits for its jobs, and only KeyboardInterrupt gets it out of that.
             with stop_on_signals() if is_local(self.config) else nullcontext(), self.display:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from runner.config.composer import literal
 from runner.config.quoting import quote
 from runner.errors import RunError, describe
-from runner.isolation.pool import STOP
+from runner.isolation.server_process import STOP
 from runner.masking import Secrets
 from runner.sweep.display import SweepDisplay
 from runner.sweep.grid import Grid, Point

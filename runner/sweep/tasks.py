@@ -61,12 +61,14 @@ class LocalTask(Task):
 
     def __init__(self, presets: list[Preset], hydra_subfolder: str | None, listener: Callable[[str], Listener]) -> None:
         super().__init__(presets, hydra_subfolder)
+        self.points_left = 0
         self._listener = listener
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._busy: dict[int, tuple[str, Future[Any]]] = {}
 
     def __call__(self, config: DictConfig) -> None:
         job, overrides = self.prepare(config)
+        job.followers = self.points_left = max(0, self.points_left - 1)
         listener = self._listener(job.folder.name)
         devices = 1
         # The run records the same error, with its own folder to put it in.

@@ -12,7 +12,7 @@ from runner.analysis.sweeps import is_like_work
 from runner.conf import GROUPS
 from runner.config.composer import Composer, as_config
 from runner.errors import InputError
-from runner.isolation.pool import STOP
+from runner.isolation.server_process import STOP
 from runner.results.provenance import OURS
 from runner.results.store import write_text
 from runner.sweep.grid import Point

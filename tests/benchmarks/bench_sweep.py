@@ -34,16 +34,16 @@ def call(*command, python=sys.executable, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def sweep(folder, *settings):
+def sweep(folder, *settings, **options):
     axes = (f"dtype={','.join(DTYPES)}", f"soc={','.join(SOCS)}")
-    return seconds_of(lambda: call("-m", "runner", "-m", *settings, *axes, f"hydra.sweep.dir={folder}"))
+    return seconds_of(lambda: call("-m", "runner", "-m", *settings, *axes, f"hydra.sweep.dir={folder}", **options))
 
 
-def fresh_processes(folder, *settings):
+def fresh_processes(folder, *settings, points=POINTS, **options):
     commands = [
-        ("-c", FRESH, folder / f"{dtype}{soc}", *settings, f"dtype={dtype}", f"soc={soc}") for dtype, soc in POINTS
+        ("-c", FRESH, folder / f"{dtype}{soc}", *settings, f"dtype={dtype}", f"soc={soc}") for dtype, soc in points
     ]
-    return seconds_of(lambda: [call(*command) for command in commands])
+    return seconds_of(lambda: [call(*command, **options) for command in commands])
 
 
 def against_fresh(device, scratch):

@@ -7,7 +7,7 @@ from runner.devices.cpu import Cpu
 from runner.devices.cuda import Cuda
 from runner.pipeline import Stage
 
-Cpu.can_fork = Cuda.can_fork = classmethod(lambda cls: False)
+Cpu.ever_forks = Cuda.ever_forks = False
 
 
 @dataclass
