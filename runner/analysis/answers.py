@@ -4,16 +4,17 @@ from runner.analysis.bound import roofline
 from runner.analysis.frameworks import framework_mfus
 from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
-from runner.analysis.peaks import at_peak, unsourced
+from runner.analysis.peaks import at_clock, at_peak, unsourced
 from runner.analysis.ranks import straggler_of
 from runner.errors import LIKELY_CAUSES
 from runner.results.presets import Preset
 from runner.results.records import Count
-from runner.results.result import CaseResult, Error, Peak, Result
+from runner.results.result import CaseResult, Error, Peak, Presets, Result
 
 
 def derive(result: Result) -> None:
     """Fill in `peak` and each case's answers, in a result that has none yet."""
+    _take_profiled_clock(result)
     detected, asked, chips = result.presets.detected, result.presets.asked, result.device.count
     for case in result.cases:
         case.notes = list(case.flops.notes) if case.flops else []
@@ -37,6 +38,14 @@ def derive(result: Result) -> None:
                     _withdraw_if_beaten(case, seconds, detected)
                 case.losses = losses_of(case)
     result.peak = _peak(result, detected) if detected else None
+
+
+def _take_profiled_clock(result: Result) -> None:
+    """Chips of one name come with several clocks. Where the driver told none, the profiler may have."""
+    clock = max((case.profile.clock_hz or 0 for case in result.cases if case.profile), default=0)
+    if (chip := result.presets.detected) and clock and not result.device.extra.get("rated_clock_hz"):
+        chip = at_clock(chip, clock, "the profile")
+        result.presets = Presets(chip if result.soc.present else result.presets.asked, chip)
 
 
 def _withdraw_if_beaten(case: CaseResult, seconds: float, preset: Preset) -> None:

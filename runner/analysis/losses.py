@@ -19,6 +19,7 @@ def losses_of(case: CaseResult) -> dict[str, float] | None:
         "idle": shares.get("idle", 0),
         "communication": shares.get("communication", 0),
         "other_kernels": shares.get("other", 0),
+        **{kind: shares[kind] for kind in ("format_conversion",) if kind in shares},
         "recomputation": (executed - 1) * achieved,
         "attention_below_ceiling": shares.get("attention", 0) - at_ceiling * in_attention,
     }

@@ -1,6 +1,7 @@
 """The time that matrix work in several formats takes at a chip's dense peaks."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from runner.results.presets import Figure, Preset
 
@@ -39,3 +40,18 @@ def at_peak(by_dtype: dict[str, int] | None, preset: Preset) -> Ideal | None:
     fastest = max(figure.value for figure in figures.values())
     seconds = sum(flops / (figures[name].value if name in figures else fastest) for name, flops in by_dtype.items())
     return Ideal(seconds, sum(by_dtype.values()), figures)
+
+
+def at_clock(soc: Preset, hertz: float | None, reporter: str) -> Preset:
+    """The preset with those peaks that follow from its clock worked out again for the chip's own."""
+    cubes, listed = soc.cores.get("cube"), soc.clock
+    if not (hertz and cubes and listed) or hertz == listed.value:
+        return soc
+    source = f"the {hertz / 1e6:.0f} MHz that {reporter} reports"
+    peak = dict(soc.peak)
+    for dtype, figure in soc.peak.items():
+        per_cycle = figure.value / (cubes.value * listed.value)
+        # A cube does a power of two of operations a cycle. Any other figure is a nominal one.
+        if math.log2(per_cycle).is_integer():
+            peak[dtype] = Figure(per_cycle * cubes.value * hertz, f"{figure.source}, scaled to {source}")
+    return replace(soc, clock=Figure(hertz, source), peak=peak)

@@ -62,6 +62,14 @@ def _of_the_rest(case: CaseResult, shares: dict[str, float], result: Result) -> 
             advice = f"The longest is {clipped(longest.name, 44)}, {units.seconds(longest.seconds)}. {advice}"
         message, where = f"Kernels with no matrix work take {share:.0%} of the step", longest.name if longest else None
         yield Finding("memory_bound_kernels", message, advice, share, _seconds(case, share), where)
+    if share := shares.get("format_conversion"):
+        advice = "Kernels copy tensors into the layout that the matrix units need, and back. " + (
+            "Try torch_npu.npu.config.allow_internal_format = True, which keeps them in it."
+            if result.device.kind == "npu"
+            else "Try torch.channels_last for the model and its inputs."
+        )
+        message = f"Format conversions take {share:.0%} of the step"
+        yield Finding("format_conversion", message, advice, share, _seconds(case, share))
     may_grow = not has_no_room_to_grow(case, result)
     if share := shares.get("idle"):
         what = "Python between operators takes" if result.device.kind == "cpu" else "The device waits for the host for"

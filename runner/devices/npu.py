@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from runner.analysis.peaks import at_clock
 from runner.devices import npu_smi
 from runner.devices.accelerator import Accelerator
 from runner.errors import InputError, describe
@@ -103,7 +104,7 @@ class Npu(Accelerator):
         cubes, expected = self.api.get_device_properties(self.index).cube_core_num, chip.cores.get("cube")
         if expected and expected.value != cubes:
             log.warning("This device has %d of a %s's %d cube cores; MFU is of all.", cubes, chip.name, expected.value)
-        return npu_smi.at_clock(chip, self.rated_clock)
+        return at_clock(chip, self.rated_clock, "npu-smi")
 
     def load_compiler(self) -> None:
         if os.environ.get(BACKEND_VARIABLE, "default") in TRITON_BACKENDS and not has_triton_ascend():

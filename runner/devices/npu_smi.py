@@ -1,12 +1,8 @@
 """An Ascend chip's rated clock, which torch_npu does not tell and the driver's `npu-smi` does."""
 
-import math
 import re
 import subprocess
 from collections.abc import Iterator
-from dataclasses import replace
-
-from runner.results.presets import Figure, Preset
 
 SECONDS_TO_ANSWER = 10
 # The number columns of `npu-smi info -m`. Which of them there are depends on the generation.
@@ -31,21 +27,6 @@ def _chips(mapping: str) -> Iterator[dict[str, int]]:
         cells = line.split()[: len(columns)]
         if len(cells) == len(columns) and all(map(str.isdecimal, cells)):
             yield dict(zip(columns, map(int, cells), strict=True))
-
-
-def at_clock(soc: Preset, hertz: float | None, reporter: str = "npu-smi") -> Preset:
-    """The preset with those peaks that follow from its clock worked out again for the chip's own."""
-    cubes, listed = soc.cores.get("cube"), soc.clock
-    if not (hertz and cubes and listed) or hertz == listed.value:
-        return soc
-    source = f"the {hertz / 1e6:.0f} MHz that {reporter} reports"
-    peak = dict(soc.peak)
-    for dtype, figure in soc.peak.items():
-        per_cycle = figure.value / (cubes.value * listed.value)
-        # A cube does a power of two of operations a cycle. Any other figure is a nominal one.
-        if math.log2(per_cycle).is_integer():
-            peak[dtype] = Figure(per_cycle * cubes.value * hertz, f"{figure.source}, scaled to {source}")
-    return replace(soc, clock=Figure(hertz, source), peak=peak)
 
 
 def _ask(*arguments: str) -> str:

@@ -1,26 +1,27 @@
-"""The kernels, copies and fills that ran on an NVIDIA GPU."""
+"""Recording the kernels, copies and fills that run on an NVIDIA GPU."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from runner.profiles.events import NO_LAUNCHER, HostEvent, Kernel, launchers
-from runner.profiles.kinds import Words, kind_by
+import torch
+
+from runner.profiles.events import Kernel
+from runner.profiles.kinds import kind_by
+from runner.profiles.kineto import WORDS
+from runner.profiles.sources import Recorded, Source
 from runner.torch_private import profiler
 
-# cuDNN's and CUTLASS's attention kernels also carry the words of a matmul.
-WORDS: Words = (
-    ("communication", "nccl"),
-    ("attention", "flash|fmha|sdpa"),
-    ("matmul", "gemm|gemv|nvjet|xmma|cutlass|cublas"),
-)
 
-
-def record(work: Callable[[], object], trace: Path | None) -> list[Kernel]:
+@contextmanager
+def record(recorded: Recorded, trace: Path | None) -> Iterator[None]:
     """The host's operators are recorded only for a trace, since that slows it."""
-    results = profiler.record(work, trace, use_device="cuda", use_cpu=trace is not None)
-    host = profiler.host_events(results, HostEvent) if trace else []
-    by_launch = dict(launchers(host, profiler.has_own_kernel, innermost=False))
-    return [
-        Kernel(name, start_ns / 1e9, duration_ns / 1e9, *by_launch.get(launch, NO_LAUNCHER), kind_by(WORDS, name))
-        for name, start_ns, duration_ns, launch in profiler.device_events(results)
-    ]
+    with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda", use_cpu=trace is not None) as profile:
+        yield
+    if trace:
+        profile.export_chrome_trace(str(trace))
+        recorded.read(Source(trace, "torch"), "cuda")
+    else:
+        # The kernel timer wants only names and times, and an export would take longer than its case.
+        times = sorted(profiler.device_events(profile), key=lambda event: event[1])
+        recorded.kernels = [Kernel(name, at / 1e9, ns / 1e9, kind=kind_by(WORDS, name)) for name, at, ns in times]

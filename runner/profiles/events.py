@@ -1,7 +1,65 @@
 """What every recorder and reader gives: kernels, and the host's events that launched them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+Category = Literal["operator", "range", "python", "runtime", "kernel"]
+Dims = list[int]
+
+
+class Transfer(Struct, array_like=True, frozen=True):
+    """What one collective moves."""
+
+    collective: str
+    bytes: int | None = None
+    """Of the whole buffer: for a gather or a scatter, of all ranks' parts together."""
+    ranks: int | None = None
+
+
+class Task(Struct, array_like=True):
+    """What an Ascend profile tells of a kernel beyond its inputs. Shapes are those in memory, in these formats."""
+
+    type: str
+    input_formats: list[str]
+    outputs: list[Dims]
+    output_formats: list[str]
+    uses_hf32: bool
+
+
+class Label(Struct, array_like=True, eq=False):
+    """What the events of one kind share. The lists have an entry for each argument, where the profiler kept them."""
+
+    name: str
+    category: Category
+    dims: list[Any] | None = None
+    types: list[str] | None = None
+    strides: list[Any] | None = None
+    values: list[str] | None = None
+    """Of the arguments that are no tensors, as text."""
+    transfer: Transfer | None = None
+    kind: str | None = None
+    """As in a kernel."""
+    task: Task | None = None
+
+
+class HostEvent(Struct, eq=False, gc=False):
+    """An operator, a range or a Python call on one thread of the host. Times are as in a kernel."""
+
+    label: Label
+    start: float
+    end: float
+    thread: int
+    sequence: int
+    """The number that an operator shares with its node in the backward pass, or -1."""
+    parent: "HostEvent | None"
+    operator: "HostEvent | None"
+    """The operator that its kernels are put down to. None for the operator itself, and outside any."""
+    is_operator: bool
+    phase: Phase
+    is_compiled: bool
 
 
 @dataclass(slots=True)
@@ -12,46 +70,13 @@ class Kernel:
     seconds: float
     operator: str | None = None
     """The torch operator that launched it, where the profiler tells."""
-    call: int | None = None
+    call: float | None = None
     """The same for all kernels of one call of that operator."""
     kind: str | None = None
-    """matmul, attention or communication, where the vendor's name for the kernel tells."""
-
-
-@dataclass(slots=True)
-class HostEvent:
-    """An operator, a range or a launch on one thread of the host."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    id: int
-    children: list["HostEvent"] = field(default_factory=list)
-
-
-Launcher = tuple[str | None, int | None]
-"""A kernel's `operator` and `call`."""
-NO_LAUNCHER: Launcher = (None, None)
-
-
-def nest(events: Iterable[HostEvent]) -> list[HostEvent]:
-    """The roots of one thread's events. Of two that start together, the first given holds the other."""
-    roots: list[HostEvent] = []
-    unfinished: list[HostEvent] = []
-    for event in sorted(events, key=lambda event: event.start_ns):
-        while unfinished and unfinished[-1].end_ns < event.end_ns:
-            unfinished.pop()
-        (unfinished[-1].children if unfinished else roots).append(event)
-        unfinished.append(event)
-    return roots
-
-
-def launchers(
-    events: Iterable[HostEvent], is_operator: Callable[[str], bool], *, innermost: bool, outer: Launcher = NO_LAUNCHER
-) -> Iterator[tuple[int, Launcher]]:
-    """By the id of each event, the innermost or outermost operator that it is part of."""
-    for event in events:
-        takes_over = (innermost or outer is NO_LAUNCHER) and is_operator(event.name)
-        launcher = (event.name, event.id) if takes_over else outer
-        yield event.id, launcher
-        yield from launchers(event.children, is_operator, innermost=innermost, outer=launcher) if event.children else ()
+    """One of `kinds.KINDS`, where the vendor's name for the kernel tells."""
+    transfer: Transfer | None = None
+    launched: float = 0.0
+    """When the host asked for it."""
+    launcher: HostEvent | None = None
+    """The innermost event around its launch. Its parents lead to the modules and source lines, where recorded."""
+    label: Label | None = None

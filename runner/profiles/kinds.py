@@ -1,13 +1,16 @@
-"""Whether a kernel is a matmul, attention, communication or other work, by its name."""
+"""Whether a kernel is a matmul, attention, a format conversion, communication or other work, by its name."""
 
 import re
-from functools import cache
+from functools import lru_cache
 
 from runner.profiles.events import Kernel
 
 Words = tuple[tuple[str, str], ...]
 """Kinds and their patterns. The first that matches wins."""
 
+KINDS = ("matmul", "attention", "other", "format_conversion", "communication")
+FLOPS_RANGE = re.compile(r"(\d+)-(.+)")
+"""The name of a range that tells its FLOPs: ours, or one of torch_npu's."""
 # Attention's kernels and fused collectives also carry the words of a matmul.
 WORDS: Words = (
     ("communication", r"c10d|gloo:|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),
@@ -18,7 +21,7 @@ WORDS: Words = (
 ELEMENTWISE = re.compile(r"triton_(poi|red|per|unk)|cpp_fused")
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def kind_by(words: Words, name: str, operator: str | None = None) -> str | None:
     if ELEMENTWISE.match(name):
         return None

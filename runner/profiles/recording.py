@@ -1,6 +1,7 @@
 """Profile a callable on any device. The module named as the device's kind is its recorder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
@@ -8,17 +9,24 @@ from time import perf_counter
 from runner.devices.base import Device
 from runner.profiles.breakdown import break_down
 from runner.profiles.events import Kernel
+from runner.profiles.sources import Recorded
 from runner.results.records import OperatorCount, Profile
 from runner.torch_private import optional
 
 
-def record_kernels(device: Device, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
-    """In order of start. With `trace`, write a Perfetto file and name the operators on an accelerator too."""
+@contextmanager
+def recording(device: Device, trace: Path | None = None) -> Iterator[Recorded]:
+    """Filled once the block ends. With `trace`, write a Perfetto file and name the operators on an accelerator too."""
+    recorded = Recorded()
     device.synchronize()
-    with optional("the profile"):
-        kernels: list[Kernel] = import_module(f"runner.profiles.{device.kind}").record(work, trace)
-        return sorted(kernels, key=lambda kernel: kernel.start)
-    return []
+    with optional("the profile"), import_module(f"runner.profiles.{device.kind}").record(recorded, trace):
+        yield recorded
+
+
+def record_kernels(device: Device, work: Callable[[], object], trace: Path | None = None) -> list[Kernel]:
+    with recording(device, trace) as recorded:
+        work()
+    return recorded.kernels
 
 
 def profile_step(
@@ -32,16 +40,13 @@ def profile_step(
 
     The profiler slows the host. With the step's `usual_seconds`, that does not show as idle time.
     """
-    seconds = [usual_seconds] if usual_seconds else []
-
-    def timed_step() -> None:
+    with recording(device, trace) as recorded:
         started = perf_counter()
         step()
         device.synchronize()
-        seconds.append(perf_counter() - started)
-
-    if not (kernels := record_kernels(device, timed_step, trace)):
+        seconds = perf_counter() - started
+    if not recorded.kernels:
         return None
-    profile = break_down(kernels, min(seconds), counted or {})
-    profile.trace = trace.name if trace else None
+    profile = break_down(recorded.kernels, min(seconds, usual_seconds or seconds), counted or {})
+    profile.trace, profile.clock_hz = trace.name if trace else None, recorded.clock_hz
     return profile

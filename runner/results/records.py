@@ -285,11 +285,13 @@ class Collective:
 class Profile:
     seconds: Amount | None = None
     split: dict[str, Amount] = field(default_factory=dict)
-    """Of one profiled step: matmul, attention, other, communication and idle."""
+    """Of one profiled step: matmul, attention, other, communication, idle and, if there is any, format_conversion."""
     operators: list[OperatorTime] = field(default_factory=list)
     kernels: list[KernelTime] = field(default_factory=list)
     trace: str | None = None
     """A file in the benchmark stage's folder."""
+    clock_hz: Amount | None = None
+    """The highest that the profiler saw on the chip."""
     collectives: list[Collective] = field(default_factory=list)
 
 

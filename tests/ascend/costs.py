@@ -11,7 +11,9 @@ from runner.config.composer import Composer
 from runner.config.plan import make_plan
 from runner.devices.cpu import Cpu
 from runner.pipeline import Run, Settings, UndoLog
-from runner.profiles.npu import KERNELS, TRACE, read_kernels
+from runner.profiles.ascend.folder import KERNELS, TRACE
+from runner.profiles.npu import read_output
+from runner.profiles.sources import Recorded
 
 
 def cpu_seconds(work):
@@ -44,8 +46,11 @@ def costs(folder):
         yield f"`inductor={profile}` on a CPU: apply and undo", partial(apply_and_undo, stage, folder)
     for kernels in (1_000, 100_000):
         write_profile(folder, kernels)
-        yield f"read {kernels:,} kernels", partial(read_kernels, folder, name_operators=False)
-        yield f"read {kernels:,} kernels and their operators", partial(read_kernels, folder, name_operators=True)
+        yield f"read {kernels:,} kernels", partial(read_output, Recorded(), folder, name_operators=False)
+        yield (
+            f"read {kernels:,} kernels and their operators",
+            partial(read_output, Recorded(), folder, name_operators=True),
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from runner.analysis.peaks import at_clock
 from runner.config.composer import Composer
 from runner.devices import npu_smi
 from runner.devices.npu import Npu
@@ -90,8 +91,8 @@ def test_each_generation_has_its_own_columns(answering, mapping, clocks, expecte
 def test_a_reported_clock_moves_only_the_peaks_that_follow_from_the_clock():
     (listed,) = (soc for soc in Composer().presets if soc.name == "910B4")
     listed.peak["int8"] = listed.nominal_peak["int8"]
-    assert npu_smi.at_clock(listed, 1650e6) == npu_smi.at_clock(listed, None) == listed
-    slower = npu_smi.at_clock(listed, 1500e6, "the profile")
+    assert at_clock(listed, 1650e6, "npu-smi") == at_clock(listed, None, "npu-smi") == listed
+    slower = at_clock(listed, 1500e6, "the profile")
     assert (slower.peak["bf16"].value, slower.peak["fp32"].value) == (20 * 1500e6 * 8192, 20 * 1500e6 * 2048)
     assert slower.peak["int8"] == listed.peak["int8"]
     assert "1500 MHz that the profile reports" in slower.peak["bf16"].source

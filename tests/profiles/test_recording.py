@@ -4,9 +4,8 @@ import torch
 from runner.devices.cpu import Cpu
 from runner.devices.cuda import Cuda
 from runner.flops.counter import count
-from runner.profiles.cuda import WORDS
-from runner.profiles.events import HostEvent, launchers, nest
 from runner.profiles.kinds import kind_by
+from runner.profiles.kineto import WORDS
 from runner.profiles.recording import profile_step, record_kernels
 
 
@@ -30,14 +29,6 @@ def test_generated_code_is_a_kernel_too():
     assert {"aten::mm", "generated code"} <= {kernel.name for kernel in record_kernels(Cpu(), lambda: compiled(x))}
 
 
-@pytest.mark.parametrize(("innermost", "expected"), [(True, ("aten::mm", 2)), (False, ("aten::linear", 1))])
-def test_a_launch_belongs_to_an_operator_around_it(innermost, expected):
-    spans = [("step", 0, 99), ("aten::linear", 1, 9), ("aten::mm", 1, 5), ("launch", 5, 5), ("launch", 10, 10)]
-    roots = nest(HostEvent(*span, number) for number, span in enumerate(spans))
-    found = dict(launchers(roots, lambda name: "::" in name, innermost=innermost))
-    assert (found[3], found[4]) == (expected, (None, None))
-
-
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -46,6 +37,7 @@ def test_a_launch_belongs_to_an_operator_around_it(innermost, expected):
         ("fmha_cutlassF_f32_aligned_64x64_rf_sm80", "attention"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
         ("ncclDevKernel_AllReduce_Sum_bf16_RING_LL", "communication"),
+        ("void cudnn::engines_precompiled::nchwToNhwcKernel<__half, __half, float>", "format_conversion"),
         ("triton_poi_fused__scaled_dot_product_flash_attention_3", None),
     ],
 )

@@ -6,9 +6,9 @@ import torch
 from runner.devices.cpu import Cpu
 from runner.devices.precision import precision_restored, set_matmul_precision, uses_tf32
 from runner.pipeline.watch import Watch
-from runner.profiles.recording import record_kernels
 from runner.tensors import bytes_of
 from runner.timing.ceiling import measure_ceiling
+from runner.timing.memory import peak_memory
 from runner.torch_private import UNAVAILABLE, MissingNameError, find, process, profiler, tensors
 from runner.undo import UndoLog
 from tests.sample_code import QUICK
@@ -25,8 +25,7 @@ LOST_BY_A_WHOLE_STEP = {
     "forward_hooks": {"the teardown check of global module hooks"},
     "forward_pre_hooks": {"the teardown check of global module hooks"},
     "dynamo_counters": {"the check for compiling during timing"},
-    "event_tree": {PROFILE, MEMORY},
-    "OPERATOR": {PROFILE},
+    "event_tree": {MEMORY},
     "schemas_of": {PROFILE},
     "ALLOCATION": {MEMORY},
     "version": {"noticing a write that leaves an input's values as they were"},
@@ -116,7 +115,7 @@ def test_the_rest_of_the_teardown_check_still_sees_a_leak(remove):
         assert watch.leaks() == ["attribute of torch.nn.functional: relu"]
 
 
-def test_a_field_that_the_profilers_records_lack_costs_the_profile(remove, monkeypatch):
-    monkeypatch.delattr(torch._C._profiler._ProfilerEvent, "correlation_id")
-    assert record_kernels(Cpu(), torch.ones(2).neg) == []
-    assert UNAVAILABLE == {PROFILE: "this torch has no _ProfilerEvent.correlation_id"}
+def test_a_field_that_the_profilers_records_lack_costs_the_peak_memory(remove, monkeypatch):
+    monkeypatch.delattr(torch._C._profiler._ProfilerEvent, "children")
+    assert peak_memory(Cpu(), torch.ones(2).neg) is None
+    assert UNAVAILABLE == {MEMORY: "this torch has no _ProfilerEvent.children"}

@@ -103,7 +103,7 @@ def test_kernels_come_through_torch_npus_own_parser(npu, matrix, tmp_path):
     kernels = record_kernels(npu, work, tmp_path / "trace.json")
     assert [(kernel.name, kernel.operator, kernel.kind, kernel.seconds) for kernel in kernels] == [
         ("aclnnMatmul", "aten::matmul", "matmul", 1e-6),
-        *[("aclnnAdd", "aten::add", None, 1e-6)] * 2,
+        *[("aclnnAdd", "aten::add", "other", 1e-6)] * 2,
     ]
     assert len({kernel.call for kernel in kernels}) == 3
     assert "aten::linear" in {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())}

@@ -1,0 +1,162 @@
+"""The traces that torch.profiler exports, of a CPU or a GPU."""
+
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from msgspec import Raw, Struct, ValidationError, convert, field, json
+
+from runner.profiles.collectives import collective_in, transfer_of
+from runner.profiles.events import Category, Label, Transfer
+from runner.profiles.json_events import Events
+from runner.profiles.kinds import FLOPS_RANGE, Words, kind_by
+from runner.profiles.timeline import HostRow, KernelRow, LaunchRow, Timeline
+from runner.profiles.walk import Progress
+
+# cuDNN's and CUTLASS's attention kernels also carry the words of a matmul.
+WORDS: Words = (
+    ("communication", "nccl"),
+    ("attention", "flash|fmha|sdpa"),
+    ("format_conversion", "nchwtonhwc|nhwctonchw"),
+    ("matmul", "gemm|gemv|nvjet|xmma|cutlass|cublas|^cijk_|^triton_tem(?!.*attention)"),
+)
+# The capitals are those of torch before 1.13.
+HOST: dict[str, Category] = {"cpu_op": "operator", "Operator": "operator", "user_annotation": "range"}
+RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"}
+KERNELS = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"}
+IN_DETAIL: dict[str, Category] = {"python_function": "python", **dict.fromkeys(RUNTIME, "runtime")}
+NULL = Raw(b"null")
+
+
+class Arguments(Struct, gc=False):
+    dims: Raw = field(default=NULL, name="Input Dims")
+    types: Raw = field(default=NULL, name="Input type")
+    strides: Raw = field(default=NULL, name="Input Strides")
+    values: Raw = field(default=NULL, name="Concrete Inputs")
+    sequence: int = field(default=-1, name="Sequence number")
+    forward_thread: int = field(default=0, name="Fwd thread id")
+    correlation: int = -1
+    device: int | str = 0
+    collective: str = field(default="", name="Collective name")
+    elements_in: int = field(default=0, name="In msg nelems")
+    elements_out: int = field(default=0, name="Out msg nelems")
+    ranks: int = field(default=0, name="Group size")
+    dtype: Any = ""
+
+
+NO_ARGUMENTS = Arguments()
+
+
+class Event(Struct, gc=False):
+    cat: str | None = None
+    name: str = ""
+    tid: int | str = 0
+    ts: float = 0
+    dur: float = -1
+    args: Arguments | None = None
+
+
+class Properties(Struct):
+    id: int = 0
+    name: str = ""
+
+
+class Distributed(Struct):
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class Header(Struct, rename="camel"):
+    device_properties: list[Properties] = []
+    distributed_info: Distributed = field(default_factory=Distributed)
+
+
+def read(path: Path, timeline: Timeline, progress: Progress, in_detail: bool = False) -> None:
+    """`in_detail` keeps Python's frames and the calls of the GPU's runtime among the host's events."""
+    events, reader = Events(path, Event, progress), Reader(timeline, HOST | IN_DETAIL if in_detail else HOST)
+    for batch in events:
+        reader.add(batch)
+    facts = timeline.facts
+    facts.kind = "cuda" if timeline.has_kernels else "cpu"
+    with suppress(ValidationError):  # A user's own metadata may have taken these names.
+        header = convert(events.header, Header)
+        facts.device_names = {device.id: device.name for device in header.device_properties}
+        facts.rank, facts.world_size = header.distributed_info.rank, header.distributed_info.world_size
+
+
+class Reader:
+    def __init__(self, timeline: Timeline, host_categories: dict[str, Category]) -> None:
+        self.timeline, self.host_categories = timeline, host_categories
+        self._threads: dict[int | str, int] = {}
+        self._labels: dict[object, int] = {}
+        self._origin: int | None = None
+
+    def add(self, batch: list[Event]) -> None:
+        hosts: list[HostRow] = []
+        kernels: list[KernelRow] = []
+        launches: list[LaunchRow] = []
+        categories, threads, encode, known = self.host_categories, self._threads, json.encode, self._labels
+        if self._origin is None:
+            self._origin = next((int(event.ts) for event in batch if event.dur >= 0), None)
+        if len(known) > len(self.timeline.labels.numbers):
+            known.clear()
+        origin = self._origin or 0
+        for event in batch:
+            if event.dur < 0:
+                continue
+            cat = event.cat or ""
+            if (category := categories.get(cat)) is None and cat not in RUNTIME and cat not in KERNELS:
+                continue
+            args, start = event.args or NO_ARGUMENTS, round((event.ts - origin) * 1000)
+            if cat in KERNELS:
+                label = (not args.collective and known.get(event.name)) or self._kernel(event, args)
+                device = args.device if type(args.device) is int else 0
+                kernels.append((args.correlation, start, start + round(event.dur * 1000), label, device))
+                continue
+            if (thread := threads.get(event.tid)) is None:
+                thread = threads[event.tid] = len(threads)
+            if cat in RUNTIME:
+                launches.append((args.correlation, start, thread))
+            if category:
+                text = encode((event.name, category, args.dims, args.types, args.strides, args.values))
+                label = (not args.collective and known.get(text)) or self._host(text, args)
+                hosts.append(
+                    (start, start + round(event.dur * 1000), label, thread, args.sequence, args.forward_thread)
+                )
+        self.timeline.add_hosts(hosts)
+        self.timeline.add_kernels(kernels)
+        self.timeline.add_launches(launches)
+
+    def _kernel(self, event: Event, args: Arguments) -> int:
+        label = Label(event.name, "kernel", kind=kind_by(WORDS, event.name))
+        if label.kind == "communication":
+            label.transfer = _told_transfer(args) or Transfer(collective_in(event.name))
+        number = self.timeline.number_of(label)
+        if not args.collective:
+            self._labels[event.name] = number
+        return number
+
+    def _host(self, text: bytes, args: Arguments) -> int:
+        label = json.decode(text.decode(errors="replace"), type=Label)
+        label.transfer = _told_transfer(args) or _transfer_by_shape(label)
+        self.timeline.facts.has_flop_ranges |= label.category == "range" and bool(FLOPS_RANGE.fullmatch(label.name))
+        number = self.timeline.number_of(label)
+        if not args.collective:
+            self._labels[text] = number
+        return number
+
+
+def _told_transfer(args: Arguments) -> Transfer | None:
+    elements = max(args.elements_in, args.elements_out)
+    return transfer_of(args.collective, elements, str(args.dtype), args.ranks or None) if args.collective else None
+
+
+def _transfer_by_shape(label: Label) -> Transfer | None:
+    """A back end's own range has only the input, which for a gather is one rank's part."""
+    if not label.name.startswith(("nccl:", "gloo:")):
+        return None
+    dims = label.dims[0] if label.dims else None
+    if not (dims and label.types and all(type(size) is int for size in dims)):
+        return Transfer(collective_in(label.name))
+    return transfer_of(label.name, prod(dims), label.types[0], None, is_one_part="gather" in label.name)
