@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from runner.accuracy.check import Rule, compare, compare_sketches, is_sound
+from runner.accuracy.check import Rule, Sketches, compare, compare_sketches, is_sound, output_error
+from runner.accuracy.fp64 import HOST_AGREES_WITHIN, has_fp64
 from runner.accuracy.norms import tensor_max
-from runner.accuracy.samples import Sample, coarsest_format
+from runner.accuracy.samples import Sample, coarsest_format, device_of
 from runner.accuracy.sketch import Sketch
 from runner.accuracy.tolerances import ROUNDING, Tolerance
 from runner.dtypes import short_name
@@ -44,10 +45,8 @@ def check_op(what: str, function: Function, reference: Function, sample: Sample,
     coarsest = max([*dtypes, sample.autocast or torch.float64], key=lambda dtype: torch.finfo(dtype).eps)
     dtype, wider = short_name(coarsest), torch.float32 if coarsest.itemsize < 4 else torch.float64
     rtol = ROUNDING.get(dtype, torch.finfo(coarsest).eps)
-    truth = expected = sample.copied().observe(reference, Sketch.of)
-    with suppress(Exception):
-        truth = sample.copied(wider).observe(reference, Sketch.of)
-    if truth is expected or not is_sound(truth, expected):
+    expected = sample.copied().observe(reference, Sketch.of)
+    if not (truth := _in_higher_precision(reference, sample, wider, expected)):
         truth, rtol = expected, rtol * ROUNDINGS_WITHOUT_TRUTH
     try:
         found = sample.copied().observe(function, Sketch.of)
@@ -68,6 +67,15 @@ def check_op(what: str, function: Function, reference: Function, sample: Sample,
     if check.passed is False:
         raise RunError(f"{what} disagrees with {against} at {dtype}: {check.reason}.")
     return replace(check, against=against, dtype=dtype, opcheck=_opcheck(what, function, sample))
+
+
+def _in_higher_precision(reference: Function, sample: Sample, dtype: torch.dtype, eager: Sketches) -> Sketches | None:
+    on_host = dtype == torch.float64 and not has_fp64(device_of(sample.tensors().values()))
+    with suppress(Exception):
+        truth = sample.copied(dtype, on_host=on_host).observe(reference, Sketch.of)
+        if is_sound(truth, eager) and (not on_host or output_error(eager, truth) < HOST_AGREES_WITHIN):
+            return truth
+    return None
 
 
 def _opcheck(what: str, function: Function, sample: Sample) -> list[str]:

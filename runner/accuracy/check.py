@@ -128,6 +128,11 @@ def is_sound(truth: Sketches, eager: Sketches) -> bool:
     )
 
 
+def output_error(eager: Sketches, truth: Sketches) -> float:
+    """Of all outputs together, over their size."""
+    return _eager_error([name for name in truth if not name.startswith(GRADIENT)], eager, truth)
+
+
 def _why_not_finite(eager: Sketches, truth: Sketches) -> str | None:
     for name, exact in truth.items():
         special, count = eager[name].special, math.prod(eager[name].shape)
@@ -144,7 +149,7 @@ def _why_only_noise(noisy: list[str], eager: Sketches, truth: Sketches) -> str |
     outputs = [name for name in truth if not name.startswith(GRADIENT)]
     gradients = [name for name in truth if name.startswith(GRADIENT) and (name in noisy or truth[name].values.any())]
     for what, group, is_lost in (
-        ("the outputs", outputs, _eager_error(outputs, eager, truth) >= NOISY_FROM),
+        ("the outputs", outputs, output_error(eager, truth) >= NOISY_FROM),
         ("all gradients", gradients, bool(gradients) and set(gradients) <= set(noisy)),
     ):
         if is_lost:

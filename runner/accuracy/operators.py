@@ -9,6 +9,7 @@ import torch
 
 from runner.accuracy.check import Rule, compare
 from runner.accuracy.finite import require_finite
+from runner.accuracy.fp64 import HOST_AGREES_WITHIN, has_fp64
 from runner.accuracy.norms import elementwise
 from runner.accuracy.tolerances import ROUNDING
 from runner.dtypes import short_name
@@ -26,8 +27,13 @@ WIDER = {
 ROUNDS_AS = {"amp_bf16": "bf16", "complex64": "fp32", "complex128": "fp64"}
 
 
-def widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(WIDER.get(tensor.dtype, tensor.dtype))
+def widen(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return tensor.to(device).to(WIDER.get(tensor.dtype, tensor.dtype))
+
+
+def device_for_wider(dtype: torch.dtype, device: str) -> str:
+    """Where the reference can run in a wider dtype than this."""
+    return device if dtype.itemsize < 4 or has_fp64(device) else "cpu"
 
 
 def check_operator(
@@ -46,9 +52,12 @@ def check_operator(
         if not check.passed and wanted.dtype in WIDER:
             # Eager code rounds after every step, so a fused kernel may differ from it by being the more exact.
             with suppress(RuntimeError):  # The wider dtype is too large or unsupported.
-                eager_error, _ = elementwise(wanted, wider()[name])
-                allowed = max(allowed, 2 * eager_error if math.isfinite(eager_error) else 0)
-                check = compare(actual, {name: wider()[name]}, Rule({elementwise: 1.0}, allowed))
+                truth = wider()[name]
+                eager_error, _ = elementwise(wanted.to(truth.device), truth)
+                if truth.device == wanted.device or eager_error < HOST_AGREES_WITHIN:
+                    allowed = max(allowed, 2 * eager_error if math.isfinite(eager_error) else 0)
+                    rule = Rule({elementwise: 1.0}, allowed)
+                    check = compare({name: actual[name].to(truth.device)}, {name: truth}, rule)
         if not check.passed:
             raise RunError(f"Wrong result: {check.reason}.")
         check.tensors = len(eager)

@@ -30,7 +30,7 @@ class Sample:
         device = device_of(tensors_in((args, kwargs))).type
         return cls(args, kwargs or {}, torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
 
-    def copied(self, at_least: torch.dtype | None = None) -> Self:
+    def copied(self, at_least: torch.dtype | None = None, *, on_host: bool = False) -> Self:
         """With tensors and modules of its own, since a call may write to them. Narrower floats become `at_least`."""
         copies: dict[int, Any] = {}
 
@@ -41,9 +41,10 @@ class Sample:
 
         def copy_of(value: Any) -> Any:
             if isinstance(value, Tensor):
-                copies.setdefault(id(value), _same_layout(value, dtype_of(value)).requires_grad_(value.requires_grad))
+                own = _same_layout(value.cpu() if on_host else value, dtype_of(value))
+                copies.setdefault(id(value), own.requires_grad_(value.requires_grad))
             elif isinstance(value, nn.Module):
-                module = copies.setdefault(id(value), copy.deepcopy(value))
+                module = copies.setdefault(id(value), copy.deepcopy(value).cpu() if on_host else copy.deepcopy(value))
                 for tensor in [*module.parameters(), *module.buffers()] if at_least else ():
                     tensor.data = tensor.data.to(dtype_of(tensor))
             return copies.get(id(value), value)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from runner.accuracy.check import GRADIENT, Sketches, compare_sketches, is_sound
+from runner.accuracy.fp64 import has_fp64
 from runner.accuracy.samples import Sample, coarsest_format, device_of
 from runner.accuracy.sketch import Sketch
 from runner.accuracy.tolerances import CHECK_FACTOR, ROUNDING, Tolerance, default_tolerances
@@ -89,6 +90,11 @@ class StepCheck:
                 return None
             actual = observe(candidate)
             precision = coarsest_format(list(_state(reference).values()), reference.autocast)
+            if precision in ("fp32", "tf32") and not has_fp64(reference.device):
+                # A whole step is too large for the host. How far eager moves with the last bits stands for its error.
+                moved = list(_jittered_runs(reference, partial(observe, self.eager), precision))
+                check = compare_sketches(actual, moved, eager, self.factor, self.tolerances[precision].rtol)
+                return replace(check, against="eager, as the device has no fp64", jittered_runs=len(moved))
             # Random numbers differ from one precision to another.
             truth, against = (None, "eager") if is_random else _in_higher_precision(reference, observe, precision)
         if truth and not is_sound(truth, eager):
@@ -97,7 +103,8 @@ class StepCheck:
         check = compare_sketches(actual, [eager], truth or eager, self.factor, rtol)
         if check.passed is False and check.conclusive and truth:
             with self._opened(candidate, fix_randomness) as (reference, observe):
-                jittered = list(_jittered_runs(reference, partial(observe, self.eager), precision))
+                run_eager = partial(observe, self.eager)
+                jittered = list(_jittered_runs(reference, run_eager, precision)) if _chooses(run_eager) else []
             check = compare_sketches(actual, [eager, *jittered], truth, self.factor, rtol)
             check.jittered_runs = len(jittered)
         check.against = against
@@ -204,15 +211,17 @@ class _ChoiceWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _jittered_runs(reference: Instance, observe: Callable[[], Sketches], precision: str) -> Iterator[Sketches]:
-    """More samples of eager's error, for a model that makes discrete choices, as an expert router does.
-
-    One rounding can send a token another way, and a single eager run may have been spared that. Each run here has the
-    last bit of some weights flipped.
-    """
-    with _ChoiceWatch() as watch:
+def _chooses(observe: Callable[[], Sketches]) -> bool:
+    """As an expert router does. One rounding can send a token another way, and one eager run may be spared that."""
+    watch = _ChoiceWatch()
+    with watch:
         observe()
-    for seed in range(JITTERED_RUNS if watch.seen else 0):
+    return watch.seen
+
+
+def _jittered_runs(reference: Instance, observe: Callable[[], Sketches], precision: str) -> Iterator[Sketches]:
+    """Samples of eager's error. Each run has the last bit of some weights flipped, or with no weights, of inputs."""
+    for seed in range(JITTERED_RUNS):
         _flip_last_bits(reference, precision, seed)
         yield observe()
         _flip_last_bits(reference, precision, seed)
@@ -220,8 +229,16 @@ def _jittered_runs(reference: Instance, observe: Callable[[], Sketches], precisi
 
 def _flip_last_bits(instance: Instance, precision: str, seed: int) -> None:
     generator = torch.Generator(instance.device).manual_seed(seed)
-    for weight in instance.parameters():
-        if weight.is_floating_point():
-            bits = weight.data.view(getattr(torch, f"int{8 * weight.element_size()}"))
-            spare_bits = max(0, MANTISSA_BITS[short_name(weight.dtype)] - MANTISSA_BITS[precision])
-            bits ^= torch.empty_like(bits).bernoulli_(0.125, generator=generator) << spare_bits
+    weights = instance.parameters()
+    for tensor in weights or _state(instance).values():
+        if (mantissa := MANTISSA_BITS.get(short_name(tensor.dtype))) and _is_plain(tensor):
+            bits = tensor.data.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+            last_bit = 1 << max(0, mantissa - MANTISSA_BITS[precision])
+            flips = torch.empty_like(bits).bernoulli_(0.125, generator=generator) * last_bit
+            # An input may be a mask. Its 0, 1 and infinity have no bit of the mantissa set, and stay as they are.
+            bits ^= flips if weights else flips * (bits & ((1 << mantissa) - 2 * last_bit) != 0)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether each element has memory of its own."""
+    return tensor.layout == torch.strided and 0 not in tensor.stride()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.accuracy.check import GRADIENT
-from runner.accuracy.operators import check_operator, widen
+from runner.accuracy.operators import check_operator, device_for_wider, widen
 from runner.errors import RunError
 from runner.results.records import Check
 from runner.targets import load_target
@@ -81,7 +81,7 @@ class OperatorRecipe(Recipe):
 
         def prepare(tensor: torch.Tensor) -> torch.Tensor:
             if not (tensor.is_floating_point() or tensor.is_complex()):
-                return tensor
+                return convert(tensor)
             is_constant = any(tensor is constant for constant in make.constants)
             return convert(tensor).detach().requires_grad_(self.step == "backward" and not is_constant)
 
@@ -105,9 +105,10 @@ class OperatorRecipe(Recipe):
         assert isinstance(reference, OperatorInstance)
 
         def wider() -> dict[str, torch.Tensor]:
-            instance = self._build(reference.device, widen)
-            instance.autocast = None
-            instance.cotangents = [widen(cotangent) for cotangent in reference.cotangents]
+            device = device_for_wider(self.precision.tensors, reference.device)
+            instance = self._build(reference.device, lambda tensor: widen(tensor, device))
+            instance.device, instance.autocast = device, None
+            instance.cotangents = [widen(cotangent, device) for cotangent in reference.cotangents]
             return self._results(instance)
 
         expected, actual = self._results(reference), self._results(candidate)
