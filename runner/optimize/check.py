@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from runner.accuracy.check import GRADIENT, Sketches, compare_sketches, is_sound
 from runner.accuracy.fp64 import has_fp64
@@ -20,7 +19,7 @@ from runner.accuracy.tolerances import CHECK_FACTOR, ROUNDING, Tolerance, defaul
 from runner.contents import tensors_by_path
 from runner.dtypes import short_name
 from runner.errors import describe, is_out_of_memory
-from runner.optimize.compile.regions import find_regions
+from runner.optimize.recompute import recompute
 from runner.results.records import Check
 from runner.torch_private import options
 from runner.undo import UndoLog
@@ -68,7 +67,7 @@ class StepCheck:
     factor: float = CHECK_FACTOR
     tolerances: Mapping[str, Tolerance] = field(default_factory=default_tolerances)
     recompute: bool = False
-    """Whether the eager runs recompute each block in the backward pass, to save memory."""
+    """Whether the eager runs recompute each block, and a large loss, in the backward pass, to save memory."""
 
     def of(self, candidate: Form, recompiled: Form) -> Check:
         """`recompiled` stands in where the step draws random numbers. It must not have been compiled yet."""
@@ -124,7 +123,7 @@ class StepCheck:
                 with form(reference) as instance, UndoLog() as undo:
                     undo.defer("the inputs", saved.restore)
                     if self.recompute and form is not candidate and instance.needs_gradients:
-                        _recompute_blocks(instance, undo)
+                        recompute(instance.module, undo)
                     return _observe(instance, undo)
 
             yield reference, observe
@@ -164,16 +163,6 @@ def _state(instance: Instance) -> dict[str, torch.Tensor]:
     parameters = dict(instance.module.named_parameters()) if isinstance(instance.module, nn.Module) else {}
     given = {"held": instance.held_inputs, "module": instance.module, "args": instance.args, **instance.kwargs}
     return tensors_by_path(given) | parameters
-
-
-def _recompute_blocks(instance: Instance, undo: UndoLog) -> None:
-    def recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-    regions = find_regions(instance.module)
-    if regions and isinstance(instance.module, nn.Module):
-        for block in (instance.module.get_submodule(path) for paths in regions.groups for path in paths):
-            undo.set_attribute(block, "forward", partial(recomputed, block.forward))
 
 
 def _random_state(instance: Instance, reseed: bool = True) -> list[bytes]:
