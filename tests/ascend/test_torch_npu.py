@@ -17,7 +17,7 @@ def test_on_stand_in_cann(checks, tmp_path):
         sys.executable,
         "-m",
         "pytest",
-        "-q",
+        "-qs",
         "-p",
         "no:cacheprovider",
         f"--basetemp={tmp_path / 'inner'}",
@@ -25,5 +25,6 @@ def test_on_stand_in_cann(checks, tmp_path):
     ]
     env = environment(log=tmp_path / "calls.tsv")
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout.splitlines()[-1]

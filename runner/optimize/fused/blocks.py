@@ -6,9 +6,11 @@ Each forward returns its results and then what its backward needs. Activations a
 import torch
 from torch import Tensor
 
+from runner.optimize.fused.ascend import AscendMatmuls
 from runner.optimize.fused.float8 import Float8Matmuls
 from runner.optimize.fused.matmuls import Matmuls
 from runner.optimize.kernels.launch import blocks_in, holds_data
+from runner.optimize.kernels.npu import AscendKernels
 from runner.optimize.kernels.portable import kernels_for
 
 # Logits are made in chunks of rows. Each further chunk rounds the weight's gradient once more.
@@ -17,7 +19,8 @@ CHUNK_ALIGNMENT = 128
 
 
 def _matmuls(like: Tensor, float8: bool) -> Matmuls:
-    return (Float8Matmuls if float8 else Matmuls)(kernels_for(like.device))
+    kernels = kernels_for(like.device)
+    return (Float8Matmuls if float8 else AscendMatmuls if isinstance(kernels, AscendKernels) else Matmuls)(kernels)
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:

@@ -71,6 +71,10 @@ class Matmuls:
             if grad_weight is not None:
                 # The factors are about 1 / len(x). Float16 could not hold that part, so the matmul applies it.
                 weighted = self.kernels.scale_rows(x[rows], factors * len(x), torch.empty_like(x[rows]))
-                grad_weight.addmm_(grads.T, weighted, beta=int(rows.start > 0), alpha=1 / len(x))
+                self.add_matmul(grad_weight, grads.T, weighted, 1 / len(x), is_first=rows.start == 0)
             del grads
         return losses
+
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor, alpha: float, is_first: bool) -> None:
+        """Adds alpha * left @ right. Before the first, `total` holds anything."""
+        total.addmm_(left, right, beta=int(not is_first), alpha=alpha)

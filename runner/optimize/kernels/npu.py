@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 
 from runner.optimize.kernels.launch import holds_data
-from runner.optimize.kernels.portable import Kernels, Normed, Scales
+from runner.optimize.kernels.portable import Kernels, Normed
 
 # On sequences and on heads, from npu_rotary_mul's documentation.
 ROTARY_MUL_LIMIT = 1000
+# A row of the input must be a multiple of this, by aclnnSwiGluGrad's documentation.
+SWIGLU_ROW_BYTES = 64
 
 
 @dataclass(frozen=True)
 class AscendKernels(Kernels):
     """The operators take one dtype throughout. Under autocast the dtypes differ, and the Triton kernels run."""
+
+    loss_bytes: int = 2**30
+    """The loss is where a step's memory peaks, and a 910B4 has only 32 GiB."""
 
     def rms_norm(
         self,
@@ -58,19 +63,18 @@ class AscendKernels(Kernels):
         back = -sin.roll(sin.shape[1] // 2, 1)
         return torch.cat([_rotary_mul(query, cos, back), _rotary_mul(key, cos, back), value], 1)
 
-    def gated_matmul(
-        self, x: Tensor, gate_weight: Tensor, up_weight: Tensor, scales: Scales = (), amaxes: tuple[Tensor, ...] = ()
-    ) -> list[Tensor]:
-        if scales:
-            return super().gated_matmul(x, gate_weight, up_weight, scales, amaxes)
-        both = x @ torch.cat([gate_weight, up_weight]).T
-        return [torch.ops.npu.npu_swiglu(both) if holds_data(x) else x.new_empty((len(x), len(up_weight))), both]
 
-    def gated_grads(self, grad_out: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
-        grad_hidden, both = grad_out @ down_weight, kept[1]
-        grads = torch.ops.npu.npu_swiglu_backward(grad_hidden, both) if holds_data(both) else torch.empty_like(both)
-        grad_gate, grad_up = grads.chunk(2, 1)
-        return grad_gate, grad_up
+def supports_swiglu(gate_weight: Tensor) -> bool:
+    return 2 * len(gate_weight) * gate_weight.element_size() % SWIGLU_ROW_BYTES == 0
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """Of the gate and up projections, side by side."""
+    return torch.ops.npu.npu_swiglu(both) if holds_data(both) else both.new_empty((both.shape[0], both.shape[1] // 2))
+
+
+def swiglu_backward(grad_out: Tensor, both: Tensor) -> Tensor:
+    return torch.ops.npu.npu_swiglu_backward(grad_out, both) if holds_data(both) else torch.empty_like(both)
 
 
 def _supports_rotary_mul(x: Tensor, cos: Tensor) -> bool:
