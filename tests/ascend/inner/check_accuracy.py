@@ -1,4 +1,7 @@
-"""Kernels do nothing here but copies are real. So these functions take only the device and dtype of their input."""
+"""What results on a chip are compared with: the host's fp64, and the references of torch_npu's operators.
+
+Kernels do nothing here but copies are real. So these functions take only the device and dtype of their input.
+"""
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from runner.errors import RunError
 from runner.stages.workload.operators import Operator
 from runner.undo import UndoLog
 from runner.workloads.operators.recipe import OperatorRecipe, Precision
+from tests.ascend.references import FLOATS, REFERENCES, beside_the_real_operators
 
 VALUES = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
 
@@ -56,3 +60,20 @@ def test_an_operator_is_judged_by_the_hosts_fp64(npu, monkeypatch):
     for candidate, reference in WRONG:
         with pytest.raises(RunError, match="Wrong result"):
             verify(candidate, reference)
+
+
+@pytest.mark.parametrize("schema", REFERENCES)
+def test_a_reference_has_the_schema_of_the_real_operator(npu, schema):
+    """Later versions add optional arguments."""
+    ours, real = (
+        torch._C.parse_schema(f"npu::{schema}"),
+        getattr(torch.ops.npu, schema.partition("(")[0]).default._schema,
+    )
+    assert real.is_backward_compatible_with(ours)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_its_results_have_the_real_shapes_and_dtypes(npu, dtype):
+    for name, *results in beside_the_real_operators(dtype):
+        real, ours = ([(each.shape, each.stride(), each.dtype) for each in tensors] for tensors in results)
+        assert real == ours, name

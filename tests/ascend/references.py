@@ -1,0 +1,114 @@
+"""Each torch_npu operator that we call, computed on a CPU. A call outside its documented limits fails.
+
+The sources are the manuals and tests of Ascend/op-plugin at 517f2e7, and for the two backward operators the manuals of
+aclnnRmsNormGrad and aclnnSwiGluGrad in hicann/ops-nn at e5c3fa9. The limits are those of an Atlas A2 or A3.
+"""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+REFERENCES = {}
+"""By schema."""
+
+
+def operator(schema):
+    return lambda function: REFERENCES.setdefault(schema, function)
+
+
+def normed_dims(x, gamma):
+    assert x.dtype in FLOATS and x.dim() <= 8
+    assert gamma.dim() > 0 and x.shape[-gamma.dim() :] == gamma.shape
+    return tuple(range(-gamma.dim(), 0))
+
+
+def normed(x, gamma, epsilon):
+    assert epsilon >= 0
+    rstd = (x.float().square().mean(normed_dims(x, gamma), keepdim=True) + epsilon).rsqrt()
+    return (x.float() * rstd * gamma.float()).to(x.dtype).contiguous(), rstd
+
+
+@operator("npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert x.dim() > gamma.dim() and gamma.dtype in (x.dtype, torch.float32)
+    return normed(x, gamma, epsilon)
+
+
+@operator("npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)")
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert x1.numel() and x1.shape == x2.shape and x1.dtype == x2.dtype == gamma.dtype
+    total = (x1 + x2).contiguous()
+    return *normed(total, gamma, epsilon), total
+
+
+@operator("npu_rms_norm_backward(Tensor dy, Tensor input, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)")
+def npu_rms_norm_backward(dy, x, gamma, rstd):
+    """The weight's gradient is always float32."""
+    dims = normed_dims(x, gamma)
+    rows = x.shape[: -len(dims)]
+    assert rows and (dy.shape, dy.dtype) == (x.shape, x.dtype) and gamma.dtype in (x.dtype, torch.float32)
+    assert rstd.dtype == torch.float32 and rstd.shape in (rows, (*rows, *[1] * len(dims)))
+    rstd = rstd.reshape(*rows, *[1] * len(dims))
+    unit, weighted = x.float() * rstd, dy.float() * gamma.float()
+    dx = rstd * (weighted - unit * (weighted * unit).mean(dims, keepdim=True))
+    return dx.to(x.dtype).contiguous(), (dy.float() * unit).sum(tuple(range(len(rows))))
+
+
+@operator('npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode="half") -> Tensor')
+def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
+    """Only the half mode and the BSND layout, which are what we use."""
+    assert rotary_mode == "half"
+    assert {x.dtype, cos.dtype, sin.dtype} <= set(FLOATS)
+    batch, length, heads, width = x.shape
+    assert batch < 1000 and heads < 1000 and width < 896 and width % 2 == 0
+    assert cos.shape == sin.shape and cos.shape in ((1, length, 1, width), (batch, length, 1, width), x.shape)
+    assert cos.abs().max() <= 1 and sin.abs().max() <= 1
+    cos, sin = (table.to(x.dtype).float() for table in (cos, sin))
+    low, high = x.float().chunk(2, -1)
+    return (x.float() * cos + torch.cat([-high, low], -1) * sin).to(x.dtype).contiguous()
+
+
+def halves(x, dim):
+    assert x.dtype in FLOATS and 1 <= x.dim() <= 8 and x.numel() and x.shape[dim] % 2 == 0
+    return x.float().chunk(2, dim)
+
+
+@operator("npu_swiglu(Tensor input, int dim=-1) -> Tensor")
+def npu_swiglu(x, dim=-1):
+    assert x.is_contiguous()
+    gate, up = halves(x, dim)
+    return (gate * gate.sigmoid() * up).to(x.dtype)
+
+
+@operator("npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor")
+def npu_swiglu_backward(grad, x, dim=-1):
+    gate, up = halves(x, dim)
+    assert (grad.shape, grad.dtype) == (gate.shape, x.dtype) and grad.is_contiguous()
+    assert x.shape[-1] * x.itemsize % 64 == 0
+    sigmoid = gate.sigmoid()
+    return torch.cat([grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid], dim).to(x.dtype)
+
+
+def example_calls(dtype):
+    """The arguments of one call of each, by name."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    x, gamma, angles = random(6, 128), random(128), random(1, 3, 1, 64)
+    return {
+        "npu_rms_norm": (x, gamma),
+        "npu_add_rms_norm": (x, random(6, 128), gamma),
+        "npu_rms_norm_backward": (random(6, 128), x, gamma, normed(x, gamma, 1e-6)[1]),
+        "npu_rotary_mul": (random(2, 3, 4, 64), angles.cos(), angles.sin()),
+        "npu_swiglu": (x,),
+        "npu_swiglu_backward": (random(6, 64), x),
+    }
+
+
+def beside_the_real_operators(dtype):
+    """For each operator: its name, the results of torch_npu on the host, and the reference's."""
+    for name, arguments in example_calls(dtype).items():
+        real = getattr(torch.ops.npu, name)(*(each.to("npu") for each in arguments))
+        results = [each if isinstance(each, tuple) else (each,) for each in (real, globals()[name](*arguments))]
+        yield name, [each.cpu() for each in results[0]], list(results[1])
