@@ -15,9 +15,10 @@ from runner.config.composer import Composer, literal
 from runner.config.hydra_files import output_folder, save_configs
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError, describe
+from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import UnsavedError, claim
 from runner.isolation.server_process import STOP
-from runner.isolation.supervisor import Listener, Supervisor, torchrun_rank
+from runner.isolation.supervisor import Listener, Supervisor
 from runner.pipeline.executor import Job, on_signals
 from runner.pipeline.plan import Plan
 from runner.progress import RunProgress
@@ -30,10 +31,11 @@ from runner.scratch import keep_for_a_while, scratch_folder
 def launch(composer: Composer, config: DictConfig, plan: Plan, overrides: Sequence[str]) -> int:
     lock_folder()
     plan.settings.require_dtype_on(plan.settings.soc)
-    if torchrun_rank() is not None and plan.settings.distributed.strategy == "none":
+    launched = launched_rank(plan.settings)
+    if launched and plan.settings.distributed.strategy == "none":
         raise InputError("Under torchrun, set distributed.strategy=ddp or distributed.strategy=fsdp2.")
-    if torchrun_rank():
-        return _assist(plan, overrides)
+    if launched and launched.rank:
+        return assist(plan, overrides)
     with composer.clear_errors():
         folder, subfolder = output_folder(config, "run"), config.hydra.output_subdir
     context = composer.context(config)
@@ -72,8 +74,8 @@ def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> R
     return result
 
 
-def _assist(plan: Plan, overrides: Sequence[str]) -> int:
-    """A later rank under torchrun. Rank 0 gets its facts and keeps the run's folder."""
+def assist(plan: Plan, overrides: Sequence[str]) -> int:
+    """A later rank under torchrun or srun. Rank 0 gets its facts and keeps the run's folder."""
     with scratch_folder() as folder, stop_on_signals():
         result = Supervisor(Job(plan, folder), overrides, RunProgress(1)).run()
         if result.error:

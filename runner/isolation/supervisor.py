@@ -1,6 +1,5 @@
 """Take one run through its workers: repeat after repeat, with shards or ranks side by side."""
 
-import os
 import signal
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 from runner.devices.lock import WAITING, lock_folder
 from runner.errors import InputError, InterruptedRunError, RunError
+from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import Ledger
 from runner.isolation.pool import Worker, shared_pool
 from runner.isolation.server import Survey
@@ -29,10 +29,6 @@ class Listener(Protocol):
     def record(self, part: Part, record: Result) -> None: ...
     def progress(self, text: str) -> None: ...
     def warning(self, text: str) -> None: ...
-
-
-def torchrun_rank() -> int | None:
-    return int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 class Supervisor:
@@ -57,7 +53,9 @@ class Supervisor:
                     if not self._run_together(self._jobs(repeat, scratch)):
                         break
         except RunError as error:
-            self.ledger.end(Part(repeat), error.run_status, str(error), bad_input=isinstance(error, InputError))
+            # A scheduler's signal reaches the server too, and its death is then no fault of the run.
+            cause = InterruptedRunError() if STOP.is_set() else error
+            self.ledger.end(Part(repeat), cause.run_status, str(cause), bad_input=isinstance(cause, InputError))
         finally:
             while self.workers:
                 self.workers.popitem()[1].end()
@@ -66,11 +64,11 @@ class Supervisor:
     def _jobs(self, repeat: int, scratch: Path) -> list[Job]:
         plan = self.job.plan
         survey = shared_pool().survey(self.job)
-        distributed, rank = plan.settings.distributed, torchrun_rank()
-        if rank is not None and distributed.strategy != "none":
-            part = Part(repeat, rank=rank, ranks=int(os.environ["WORLD_SIZE"]))
-            index = _device_index(int(os.environ["LOCAL_RANK"]), survey, "torchrun's --nproc-per-node")
-            return [replace(self._job(part, index, is_first=repeat == 0), rendezvous=Rendezvous("env://"))]
+        distributed, launched = plan.settings.distributed, launched_rank(plan.settings)
+        if launched and distributed.strategy != "none":
+            part = Part(repeat, rank=launched.rank, ranks=launched.ranks)
+            index = _device_index(launched.device_index(survey.devices), survey, launched.by)
+            return [replace(self._job(part, index, is_first=repeat == 0), rendezvous=launched.rendezvous(repeat))]
         if distributed.strategy != "none":
             rendezvous = Rendezvous(f"file://{scratch}/{repeat}")
             parts = [Part(repeat, rank=rank, ranks=distributed.ranks) for rank in range(distributed.ranks)]
@@ -162,7 +160,7 @@ class Supervisor:
         code = self.workers.pop(part).end()
         if not has_reported:
             who = f"Rank {part.rank}" if part.ranks > 1 else "The worker"
-            status: Status = "interrupted" if code == -signal.SIGINT else "crashed"
+            status: Status = "interrupted" if code == -signal.SIGINT or STOP.is_set() else "crashed"
             self.ledger.end(part, status, f"{who} {_cause_of_death(code)}. See {self.job.folder / 'runner.log'}.")
 
     def _stop_all(self, status: Status, message: str, *, spare_no_time: bool = False) -> None:

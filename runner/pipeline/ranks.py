@@ -19,8 +19,8 @@ class Rendezvous:
 
     @property
     def is_external(self) -> bool:
-        """Whether torchrun started the ranks, each with a parent of its own and perhaps on another host."""
-        return self.url == "env://"
+        """Whether a launcher started the ranks, each with a parent of its own and perhaps on another host."""
+        return not self.url.startswith("file://")
 
 
 def join(rendezvous: Rendezvous, part: Part, device: Device, undo: UndoLog) -> None:

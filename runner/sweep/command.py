@@ -15,10 +15,10 @@ from runner.config.hydra_files import output_folder
 from runner.config.overrides import Axis
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError
+from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import WAY_OUT, claim
 from runner.isolation.pool import shared_pool
 from runner.isolation.server_process import STOP
-from runner.isolation.supervisor import torchrun_rank
 from runner.launch import stop_on_signals
 from runner.pipeline.executor import Job
 from runner.report.html import write_report
@@ -35,14 +35,17 @@ from runner.sweep.tune import Outcome, require_optuna, tune
 
 
 def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> int:
-    if torchrun_rank() is not None:
-        raise InputError("A sweep cannot run under torchrun. Give it distributed.ranks=N instead.")
     if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
         raise InputError("mfu-runner brings its own sweeper. To search with Optuna, set sweep.trials=N.")
     if OmegaConf.to_container(config.hydra.sweep).get("subdir") != "${hydra.job.num}":  # type: ignore[union-attr]
         raise InputError("A point's folder is named after its values. Leave hydra.sweep.subdir out.")
     axes = list({axis.key: axis for axis in [*listed_axes(composer, config), *typed]}.values())
     sweep = Sweep(composer, axes, None)
+    if launched := launched_rank(sweep.first_plan.settings):
+        raise InputError(f"A sweep cannot run under {launched.by}. Give it distributed.ranks=N instead.")
+    cluster, strategy = sweep.sweeper.cluster, sweep.first_plan.settings.distributed.strategy
+    if cluster and cluster.scheduler.tasks_per_job > 1 and strategy == "none":
+        raise InputError("The tasks of a job are the ranks of one model. Set distributed.strategy, or use one task.")
     if is_local(sweep.config):
         # The server imports while the values are checked.
         shared_pool().warm_ahead(Job(sweep.first_plan, sweep.folder))
@@ -122,7 +125,7 @@ class Sweep:
         write_report(self.folder)
         callbacks.on_multirun_end(config=self.config, config_name=self.composer.config_name)
         console.print(f"Folder: {self.folder}", soft_wrap=True)
-        if STOP.is_set():
+        if STOP.is_set() or any(row.status == "interrupted" for row in rows):
             console.print(f"Interrupted. For the rest: {resume_command(self.folder)}", soft_wrap=True)
             return InterruptedRunError.exit_status
         if self.trials:

@@ -21,10 +21,11 @@ from runner.results.result import Result
 from runner.sweep import manifest
 from runner.sweep.command import Sweep
 from runner.sweep.grid import Point
-from runner.sweep.summary import set_aside
+from runner.sweep.summary import result_in, set_aside
 from runner.sweep.tasks import PROBE
 
 UNFINISHED = ("running", "interrupted", "timeout")
+TIME_LIMITS = ("timeout", "hydra.launcher.timeout_min")
 
 
 def resume_sweep(folder: Path, overrides: Sequence[str] = (), *, remeasure: bool = False) -> int:
@@ -32,8 +33,8 @@ def resume_sweep(folder: Path, overrides: Sequence[str] = (), *, remeasure: bool
     with open_stored(folder, analyse_points=False) as stored:
         if not (folder.is_dir() and stored.sweep and (command := stored.sweep.command) and (code := stored.sweep.code)):
             raise InputError(f"{folder} is not the folder of a sweep. To repeat one run, use `python -m runner rerun`.")
-    runs = [run for run in stored.runs if run.record.status not in UNFINISHED]
-    runs = [run for run in runs if not remeasure or run.record.versions.get(OURS) == runner.__version__]
+    ended = [run for run in stored.runs if run.record.status not in UNFINISHED]
+    runs = [run for run in ended if not remeasure or run.record.versions.get(OURS) == runner.__version__]
     # A point that ran after an edit is run again, once the files are back as the first points found them.
     changed = changed_sources(runs)
     finished = {run.folder.rstrip("/"): run.record for run in runs if run not in changed}
@@ -49,21 +50,27 @@ def resume_sweep(folder: Path, overrides: Sequence[str] = (), *, remeasure: bool
         _require_same_device(sweep, [(point, finished[point.folder]) for point in points if point.folder in finished])
         if manifest.is_of_another_version(code):
             manifest.take_over(folder, stored.sweep, code)
+        cluster, was_read = sweep.sweeper.cluster, {run.folder.rstrip("/") for run in ended}
+        running = cluster.adopt_jobs() if cluster else set()
         for point in points:
-            if point.folder in finished:
+            if point.folder in running:
+                continue
+            # A job that lives on may have finished its point since the folder was read.
+            result = None if point.folder in was_read else result_in(folder / point.folder)
+            if point.folder in finished or (result and result.status not in UNFINISHED):
                 sweep.sweeper.rows[point.index] = sweep.sweeper.read_row(point)
-            else:
+            elif (folder / point.folder).is_dir():
                 set_aside(folder / point.folder)
         return sweep.run()
 
 
 def _with_typed(stored: list[Axis], typed: list[Axis]) -> list[Axis]:
-    """Only what cannot change a measurement may be typed: `timeout`, and the secrets that were not stored."""
+    """Only what cannot change a measurement may be typed: time limits, and the secrets that were not stored."""
     missing = {axis.key: axis for axis in stored if MASK in "".join(axis.values)}
     axes = {axis.key: axis for axis in stored}
     for axis in typed:
-        if axis.key != "timeout" and axis.key not in missing:
-            raise InputError(f"resume takes only timeout and the secrets. To change {axis.key}, start a new sweep.")
+        if axis.key not in TIME_LIMITS and axis.key not in missing:
+            raise InputError(f"resume takes only time limits and secrets. To change {axis.key}, start a new sweep.")
         if len(axis.values) != (count := len(axes[axis.key].values) if axis.key in axes else 1):
             raise InputError(f"{axis.key} needs {units.plural(count, 'value')}, as when the sweep was started.")
         axes[axis.key] = axis

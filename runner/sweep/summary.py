@@ -41,10 +41,14 @@ class Row:
         return [case for case in cases if case.step_seconds and case.role == "measured"]
 
 
+def result_in(point_folder: Path) -> Result | None:
+    files = RunFiles(Folder(point_folder))
+    return read_run(files, in_brief=True, analyse=False).record if files.has(RESULT) else None
+
+
 def read_row(sweep_folder: Path, point: Point, sources: dict[str, str | None], problem: str | None = None) -> Row:
     """`sources` are those of the earlier points, and gain this one's. `problem` is why it may be unfinished."""
-    files = RunFiles(Folder(sweep_folder / point.folder))
-    result = read_run(files, in_brief=True, analyse=False).record if files.has(RESULT) else None
+    result = result_in(sweep_folder / point.folder)
     if result is None or result.status == "running":
         error = Error(problem or "The launcher's job ended before the run did.", "launch")
         return Row(point, Result(status="crashed" if result else "failed", error=error, cases=[]))

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
@@ -17,10 +18,14 @@ from runner.config.quoting import quote
 from runner.errors import RunError, describe
 from runner.isolation.server_process import STOP
 from runner.masking import Secrets
+from runner.sweep.cluster.queue import Entry
 from runner.sweep.display import SweepDisplay
 from runner.sweep.grid import Grid, Point
 from runner.sweep.summary import Row, read_row
 from runner.sweep.tasks import LocalTask
+
+if TYPE_CHECKING:
+    from runner.sweep.cluster.submitter import Submitter
 
 # Under Slurm's usual limit on the size of a job array.
 CLUSTER_BATCH = 1000
@@ -44,6 +49,11 @@ class PointSweeper(Sweeper):
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self.config, self.hydra_context, self.task = config, hydra_context, task_function
         self.launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
+        self.cluster: Submitter | None = None
+        if "hydra_submitit_launcher" in config.hydra.launcher._target_:
+            from runner.sweep.cluster import submitter
+
+            self.cluster = submitter.Submitter(self.launcher, self.folder)
         self.batch_size = config.hydra.sweeper.max_batch_size or (1 if is_local(config) else CLUSTER_BATCH)
 
     def sweep(self, arguments: list[str]) -> None:
@@ -59,6 +69,11 @@ class PointSweeper(Sweeper):
         waiting = iter(points)
         launched: list[tuple[Point, str | None]] = []
         while not STOP.is_set() and (batch := list(islice(waiting, self.batch_size))):
+            if self.cluster:
+                by_folder = {point.folder: point for point in batch}
+                entries = [Entry(point.index, point.folder, self._overrides_of(point)) for point in batch]
+                yield from (self.read_row(by_folder[folder], problem) for folder, problem in self.cluster.run(entries))
+                continue
             launched += zip(batch, self._launch_batch(batch), strict=True)
             running = self.task.running if isinstance(self.task, LocalTask) else set()
             yield from (self.read_row(*entry) for entry in launched if entry[0].folder not in running)
@@ -71,11 +86,14 @@ class PointSweeper(Sweeper):
         problem = problem and Secrets().learn_arguments(point.overrides).mask(problem)
         return read_row(self.folder, point, self.sources, problem)
 
+    def _overrides_of(self, point: Point) -> list[str]:
+        where = [f"hydra.sweep.dir={quote(literal(str(self.folder)))}", f"hydra.sweep.subdir={quote(point.folder)}"]
+        return [*point.overrides, *where, "hydra.output_subdir=null"]
+
     def _launch_batch(self, batch: list[Point]) -> list[str | None]:
         """For each point, what kept the launcher from running it."""
         assert self.launcher
-        where = [f"hydra.sweep.dir={quote(literal(str(self.folder)))}", "hydra.output_subdir=null"]
-        jobs = [[*point.overrides, *where, f"hydra.sweep.subdir={quote(point.folder)}"] for point in batch]
+        jobs = [self._overrides_of(point) for point in batch]
         try:
             returned = self.launcher.launch(jobs, initial_job_idx=batch[0].index)
         except Exception as error:

@@ -1,6 +1,5 @@
 """What a Hydra launcher calls for each point. Isolation happens inside, so it works under any launcher."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -14,12 +13,14 @@ from omegaconf import DictConfig
 from runner.config.composer import checked_plan, plain
 from runner.config.hydra_files import save_configs, typed_overrides
 from runner.errors import RunError
+from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import claim
 from runner.isolation.pool import shared_pool
 from runner.isolation.supervisor import Listener
-from runner.launch import run_with_report
+from runner.launch import assist, run_with_report
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
+from runner.pipeline.plan import Plan
 from runner.results.presets import Preset
 from runner.results.result import Result
 
@@ -39,21 +40,32 @@ class Task:
 
     presets: list[Preset]
     hydra_subfolder: str | None
+    points_left: int = 0
+    """How many this process may still be called for."""
 
     def __call__(self, config: DictConfig) -> None:
-        run_with_report(*self.prepare(config), Silence())
+        job, overrides = self.prepare(config)
+        if _is_later_rank(job.plan):
+            assist(job.plan, overrides)
+        else:
+            run_with_report(job, overrides, Silence())
 
     def prepare(self, config: DictConfig) -> tuple[Job, list[str]]:
         hydra = HydraConfig.get()
         overrides = typed_overrides(hydra)
         plan = checked_plan(config, plain(config), overrides, self.presets)
         folder = Path(hydra.runtime.output_dir)
-        claim(folder)
-        save_configs(config, folder, self.hydra_subfolder, plan.secrets)
+        if not _is_later_rank(plan):
+            claim(folder)
+            save_configs(config, folder, self.hydra_subfolder, plan.secrets)
         if folder.name == PROBE:
             plan = replace(plan, stages={}, limits=replace(plan.limits, repeats=1))
-        job = Job(plan, folder, sweep_folder=Path(hydra.sweep.dir), exported=dict(os.environ))
-        return job, overrides
+        self.points_left = max(0, self.points_left - 1)
+        return Job(plan, folder, sweep_folder=Path(hydra.sweep.dir), followers=self.points_left), overrides
+
+
+def _is_later_rank(plan: Plan) -> bool:
+    return bool((launched := launched_rank(plan.settings)) and launched.rank)
 
 
 class LocalTask(Task):
@@ -61,14 +73,12 @@ class LocalTask(Task):
 
     def __init__(self, presets: list[Preset], hydra_subfolder: str | None, listener: Callable[[str], Listener]) -> None:
         super().__init__(presets, hydra_subfolder)
-        self.points_left = 0
         self._listener = listener
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._busy: dict[int, tuple[str, Future[Any]]] = {}
 
     def __call__(self, config: DictConfig) -> None:
         job, overrides = self.prepare(config)
-        job.followers = self.points_left = max(0, self.points_left - 1)
         listener = self._listener(job.folder.name)
         devices = 1
         # The run records the same error, with its own folder to put it in.

@@ -232,6 +232,6 @@ def test_torchaos_int8_layers(device):
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
     model = nn.Sequential(nn.Linear(256, 128, device=device))
-    quantize_(model, Int8DynamicActivationInt8WeightConfig())
+    quantize_(model, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
     counted = count(lambda: model(torch.ones(64, 256, device=device)))
     assert (counted.by_dtype, counted.uncounted) == ({"int8": 2 * 64 * 256 * 128}, [])
