@@ -12,6 +12,10 @@ workload:
   # With no accelerator, time the stand-in of conf/workload/llama_1b.yaml and give only a bound for the full model.
   on_cpu: stand_in
 
+custom_ops:
+  # Unfused and eager, this step does not fit even a 64 GiB chip.
+  shrink_without_triton: true
+
 compile:
   # Eager's backward pass of a large embedding is faster than Inductor's.
   embeddings: false

@@ -21,6 +21,7 @@ class Recipe(ABC):
     """Only a recipe writes its `size` and its description. Both get better as it is built, whoever asks for that."""
 
     size: Size | None = None
+    tokens: int | None = None
 
     @abstractmethod
     def build(self, device: str, undo: UndoLog) -> Instance:

@@ -1,5 +1,6 @@
 """Loads the ops, and adds the swaps to each case."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -13,8 +14,11 @@ from runner.optimize.ops.swaps import Swap
 from runner.optimize.ops.targets import resolve
 from runner.optimize.ops.witness import USER, Witness
 from runner.optimize.providers import Workload
+from runner.optimize.providers.fused import why_no_kernels
 from runner.pipeline import Case, Facts, Run
 from runner.stages.custom_ops import CustomOpsStage, ops
+
+log = logging.getLogger(__name__)
 
 
 def prepare_cases(settings: CustomOpsStage, run: Run) -> Facts:
@@ -27,6 +31,9 @@ def prepare_cases(settings: CustomOpsStage, run: Run) -> Facts:
             raise InputError(f"{unknown('op', swap.op, registry.loaded)} Ops come from custom_ops.modules.")
     run.code_keys["custom_ops"] = repr((settings.swaps, settings.providers, settings.fuse_from, own_source_key()))
     run.for_each_case(partial(_prepare_case, settings, registry, registry.check_examples()))
+    is_one_chip = run.device.is_accelerator and run.part.ranks == 1
+    if settings.shrink_without_triton and is_one_chip and (reason := why_no_kernels(registry)):
+        run.for_each_case(partial(_shrink_to_fit, run, reason))
     listed = [{"name": op.name, "module": op.module, "check": registry.check_of(op)} for op in registry.loaded.values()]
     return {"ops": msgspec.to_builtins(listed), "modules": registry.modules}
 
@@ -70,6 +77,30 @@ def _check_in_step(case: Case, registry: Registry, op_names: list[str], swaps: l
         else:
             return registry.check_calls(calls)
     return None
+
+
+def _shrink_to_fit(run: Run, reason: str, case: Case) -> None:
+    """The batch alone, so that the model stays what it is. The case's `work` and `tokens` follow."""
+    asked = case.recipe.describe().get("batch", 1)
+    while case.recipe.describe().get("batch", 1) > 1 and not _fits(case, run) and (smaller := case.recipe.smaller()):
+        case.recipe, case.record.tokens = smaller, smaller.tokens
+        run.device.empty_cache()
+    if (batch := case.recipe.describe().get("batch", 1)) != asked:
+        log.warning(
+            "%s has a batch of %d, since %d does not fit without fused kernels: %s.", case.name, batch, asked, reason
+        )
+
+
+def _fits(case: Case, run: Run) -> bool:
+    try:
+        with case.open(run.device.torch_device, "uncompiled") as instance:
+            for _ in range(2):  # The second step holds the optimizer's state too.
+                instance.step()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    return True
 
 
 def _why_no_layers(case: Case) -> str | None:

@@ -22,7 +22,7 @@ def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, f
     where, weights = device_of(model.parameters()), (str(weight.dtype) for weight in model.parameters())
     dtype = dtype or DType(weights=next(weights, "float32").removeprefix("torch."))
     registry, witness = Registry(device_class(where.type)(where.index or 0), dtype, undo), Witness()
-    if reason := _why_not(registry):
+    if reason := why_no_kernels(registry):
         witness.pass_over(type(model).__name__, NAME, reason)
     else:
         from runner.optimize.fused.install import Installer
@@ -34,7 +34,7 @@ def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, f
 def provide(registry: Registry, workload: Workload) -> None:
     bypasses = not all(isinstance(swap, ModuleSwap) for swap in workload.requested)
     why_bypassed = "it would bypass the functions and operators in custom_ops.swaps" if bypasses else None
-    if reason := _why_not(registry) or workload.why_no_layers or why_bypassed:
+    if reason := why_no_kernels(registry) or workload.why_no_layers or why_bypassed:
         workload.witness.pass_over(workload.name, NAME, reason)
         return
     with registry.importing("the fused kernels"):
@@ -54,7 +54,7 @@ def provide(registry: Registry, workload: Workload) -> None:
         return
 
 
-def _why_not(registry: Registry) -> str | None:
+def why_no_kernels(registry: Registry) -> str | None:
     if not runs_triton(registry.device):
         return "on a CPU the model's own code runs"
     return None if find_spec("triton") else "Triton is not installed"
