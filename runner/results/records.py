@@ -282,6 +282,51 @@ class Collective:
 
 
 @dataclass(slots=True)
+class ModuleTime:
+    """A module's own kernels, without its children's, summed over the copies of a repeated block."""
+
+    seconds: Amount = 0
+    flops: Whole | None = None
+    by_phase: dict[str, Amount] = field(default_factory=dict)
+    """Seconds in forward, backward, recompute and optimizer."""
+    source: str | None = None
+    """The file and line of its `forward`."""
+
+
+@dataclass(slots=True)
+class ShapeTime:
+    """All calls of one operator at one shape."""
+
+    operator: str
+    shapes: str = ""
+    seconds: Amount = 0
+    calls: Amount = 0
+    kind: str | None = None
+    dtype: str | None = None
+    flops: Whole | None = None
+    bytes: Whole | None = None
+    where: str | None = None
+    """The module that has most of its time."""
+    limit: str | None = None
+    """compute or memory. The analysis fills it, and `lost_seconds`."""
+    lost_seconds: Amount | None = None
+    """Beyond what its own roofline needs."""
+
+
+@dataclass(slots=True)
+class Suspect:
+    """The part of a profiled step that shows one cause of lost time."""
+
+    seconds: Amount = 0
+    calls: Amount = 0
+    flops: Whole = 0
+    where: str | None = None
+    """The module that has most of its time."""
+    example: str | None = None
+    """The operator or kernel that has most of its time."""
+
+
+@dataclass(slots=True)
 class Profile:
     seconds: Amount | None = None
     split: dict[str, Amount] = field(default_factory=dict)
@@ -293,6 +338,28 @@ class Profile:
     clock_hz: Amount | None = None
     """The highest that the profiler saw on the chip."""
     collectives: list[Collective] = field(default_factory=list)
+    modules: dict[str, ModuleTime] = field(default_factory=dict)
+    """The longest first. Names in brackets, such as (optimizer), are no modules."""
+    phases: dict[str, Amount] = field(default_factory=dict)
+    """Seconds of kernels in forward, backward, recompute and optimizer."""
+    shapes: list[ShapeTime] = field(default_factory=list)
+    """The longest first."""
+    idle: dict[str, Amount] = field(default_factory=dict)
+    """What the host did while the device was idle. It sums to the split's `idle`."""
+    suspects: dict[str, Suspect] = field(default_factory=dict)
+    """By cause."""
+
+
+@dataclass(slots=True)
+class MemoryPicture:
+    """What one chip held at the moment of a step's peak, in bytes."""
+
+    parts: dict[str, Whole] = field(default_factory=dict)
+    """weights, gradients, optimizer, cache, inputs, activations, temporary and other. They sum to the peak."""
+    activations: dict[str, Whole] = field(default_factory=dict)
+    """By the module that made them, named as in a profile. The largest first."""
+    phase: str | None = None
+    """The one in which the peak fell."""
 
 
 @dataclass(slots=True)
@@ -334,6 +401,7 @@ class StepRecord:
     """Operators that left the accelerator."""
     peak_memory: Whole | None = None
     """With repeats, the median of the processes."""
+    memory: MemoryPicture | None = None
     energy: Amount | None = None
     """Joules for one step."""
     profile: Profile | None = None
