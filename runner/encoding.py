@@ -2,7 +2,7 @@
 
 import codecs
 
-PLAIN_SIGNS = str.maketrans({"µ": "u", "≥": ">=", "≤": "<=", "…": "...", "·": "-"})
+PLAIN_SIGNS = str.maketrans({"µ": "u", "≥": ">=", "≤": "<=", "≈": "~", "…": "...", "·": "-"})
 PLAIN = "mfu-runner-plain"
 """An `errors` argument. Any other missing character is written as an escape."""
 

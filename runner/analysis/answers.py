@@ -17,8 +17,8 @@ def derive(result: Result) -> None:
     _take_profiled_clock(result)
     detected, asked, chips = result.presets.detected, result.presets.asked, result.device.count
     for case in result.cases:
-        case.notes = list(case.flops.notes) if case.flops else []
-        if case.flops and asked and case.role != "stand_in":
+        case.notes = list(dict.fromkeys([*case.notes, *(case.flops.notes if case.flops else ())]))
+        if case.flops and asked and case.role != "stand_in" and not case.flops.is_upper_bound:
             bound = roofline(case.flops, asked, chips)
             case.bound = bound and with_memory_needed(bound, case, result)
             if missing := unsourced(case.flops.by_dtype, asked):
@@ -29,7 +29,10 @@ def derive(result: Result) -> None:
             if why := _why_no_rates(case):
                 case.notes.append(why)
             elif why := _why_above_peak(case, seconds, detected, chips):
-                _fail(result, case, why)
+                if case.flops and case.flops.is_upper_bound:
+                    case.notes.append("No MFU: the FLOPs are an upper bound, and more than the chip can do in a step.")
+                else:
+                    _fail(result, case, why)
             else:
                 _rates(case, seconds, chips)
                 if case.flops and detected:
@@ -107,9 +110,10 @@ def _rates(case: CaseResult, seconds: float, chips: int) -> None:
     case.bytes_per_second = per_second(case.flops.unavoidable_bytes) if chips == 1 else None
     if case.flops_per_second and case.ceiling and case.ceiling.flops:
         case.of_ceiling = case.flops_per_second / (case.ceiling.flops * chips)
-    case.mfu_is_lower_bound = bool(case.uncounted)
+    case.mfu_is_lower_bound, case.mfu_is_upper_bound = bool(case.uncounted), case.flops.is_upper_bound
     if names := ", ".join(case.uncounted):
-        case.notes.append(f"FLOPs and what follows from them are lower bounds. Uncounted: {names}.")
+        verdict = "may be too high or too low" if case.flops.is_upper_bound else "are lower bounds"
+        case.notes.append(f"FLOPs and what follows from them {verdict}. Uncounted: {names}.")
 
 
 def _utilisation(case: CaseResult, count: Count, chip_seconds: float, preset: Preset) -> None:

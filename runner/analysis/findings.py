@@ -79,7 +79,8 @@ def _doubts(cases: list[CaseResult]) -> Iterator[Finding]:
 
 
 def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
-    if not (timed := [(case, case.seconds) for case in cases if case.seconds and case.seconds.median]):
+    can_run_again = [case for case in cases if case.work.get("kind") != "trace"]
+    if not (timed := [(case, case.seconds) for case in can_run_again if case.seconds and case.seconds.median]):
         return
     spread, name = max((scatter(timing.samples), case.name) for case, timing in timed)
     if spread > NOISY:

@@ -43,7 +43,8 @@ def _of_matrix_kernels(
             yield Finding("dense_mask", message, advice, share + 0.1, _seconds(case, waste), fix=fix)
         elif of_flops:
             message = f"{takes} for {of_flops:.0%} of its FLOPs"
-            advice = "Try another workload.attention, or swap in a fused kernel."
+            choice = "back end of attention" if case.steps else "workload.attention"
+            advice = f"Try another {choice}, or swap in a fused kernel."
             yield Finding("slow_attention", message, advice, waste, _seconds(case, waste))
     if (share := shares.get("matmul")) and 0 < (
         reached := at_ceiling * (executed_ratio(case) - of_flops) / share
@@ -107,7 +108,8 @@ def _of_the_count(case: CaseResult, result: Result) -> Iterator[Finding]:
     extra = 1 - 1 / max(1, executed_ratio(case))
     in_matmuls = time_shares(case).get("matmul")
     if (count.by_phase or {}).get("recompute") and extra >= LEAST_SHARE:
-        advice = "If the activations fit in memory, set workload.checkpointing=false."
+        advice = "If the activations fit in memory, "
+        advice += "turn checkpointing off." if case.steps else "set workload.checkpointing=false."
         fix = ["workload.checkpointing=false"] if lookup(result.config, "workload.checkpointing") else None
         message = f"{extra:.0%} of the FLOPs are recomputed"
         yield Finding("recompute", message, advice, extra, _seconds(case, extra), fix=fix)
@@ -115,7 +117,8 @@ def _of_the_count(case: CaseResult, result: Result) -> Iterator[Finding]:
     gain = peaks["bf16"].value / peaks["fp32"].value if {"bf16", "fp32"} <= peaks.keys() else 1
     if (share := count.by_dtype.get("fp32", 0) / count.model) > 0.5 and gain > 2:
         message = f"{share:.0%} of the FLOPs are in fp32"
-        advice = f"This chip's bf16 peak is {gain:.0f} times its fp32 peak. Try dtype=bf16 or dtype=amp_bf16."
+        advice = f"This chip's bf16 peak is {gain:.0f} times its fp32 peak. "
+        advice += "Try torch.autocast with bfloat16." if case.steps else "Try dtype=bf16 or dtype=amp_bf16."
         fix = ["dtype=amp_bf16"] if result.dtype and result.dtype.math == "fp32" else None
         yield Finding("wide_dtype", message, advice, in_matmuls or 0.5, _seconds(case, in_matmuls or 0), fix=fix)
     for name, flops in flops_by_module(case)[:1]:

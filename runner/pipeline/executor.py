@@ -19,6 +19,7 @@ from runner.pipeline.record import new_record, record_case
 from runner.pipeline.run import Part, Run
 from runner.pipeline.watch import Watch
 from runner.results import provenance
+from runner.results.presets import Preset
 from runner.results.result import Error, PresetChoice, Presets, Result, Status, Teardown, device_from_json
 from runner.results.store import as_json
 from runner.torch_private import UNAVAILABLE, process
@@ -113,10 +114,7 @@ class Executor:
             )
             if job.rendezvous:
                 join(job.rendezvous, job.part, device, undo)
-        is_present = bool(detected and (settings.soc is None or settings.soc.name == detected.name))
-        asked = detected if is_present else settings.soc
-        self.record.soc = PresetChoice(asked.name if asked else None, is_present)
-        self.record.presets = Presets(asked, detected)
+        self._record_chip(detected)
         self.record.environment = {**provenance.environment()}
         settings.require_dtype_on(detected)
         self.run = Run(
@@ -131,6 +129,13 @@ class Executor:
             importing=watch.importing,
             progress=self._report_progress,
         )
+
+    def _record_chip(self, detected: Preset | None) -> None:
+        soc = self.job.plan.settings.soc
+        is_present = bool(detected and (soc is None or soc.name == detected.name))
+        asked = detected if is_present else soc
+        self.record.soc = PresetChoice(asked.name if asked else None, is_present)
+        self.record.presets = Presets(asked, detected)
 
     def _run_stages(self) -> None:
         assert self.run
@@ -148,6 +153,9 @@ class Executor:
                 entry.seconds = time.perf_counter() - started
                 self._record_cases()
                 self._record_sources()
+            if self.run.recorded_on:
+                self.record.device, self.record.dtype = self.run.recorded_on, None
+                self._record_chip(self.run.chip)
             entry.status = "ok"
         if self.job.rendezvous and self.job.rendezvous.is_external:
             self._other_ranks = gather(replace(self._update(), status="ok"))[1:]

@@ -19,6 +19,7 @@ from runner.undo import UndoLog
 if TYPE_CHECKING:
     from runner.devices.base import Device
     from runner.results.presets import Preset
+    from runner.results.result import DeviceInfo
 
 SIZE_ASKED = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 
@@ -58,6 +59,8 @@ class Run:
     """Says what the stage is doing now."""
     sources: dict[str, str | None] = field(default_factory=dict)
     """By path, the digest of each of the user's files as it was when first read."""
+    recorded_on: DeviceInfo | None = None
+    """Where the times were taken, if not on `device`. The workload that sets it also sets `chip`."""
 
     def record_source(self, file: Path | str) -> None:
         """Call it on reading a local file that decides what is measured. An imported module needs no call."""

@@ -75,7 +75,7 @@ class Breakdown:
             row = OperatorTime(name, _total(groups) / steps, round(sum(group.calls for group in groups) / steps))
             shares_its_work = any(kind_of(group.example) in renamed & {"matmul", "attention"} for group in groups)
             if name in counted and counted[name].calls == row.calls and not shares_its_work:
-                row.flops, row.bytes = counted[name].flops, counted[name].bytes
+                row.flops, row.bytes = counted[name].flops, counted[name].bytes or None
             return row
 
         def kernel_row(name: str, groups: list[Group]) -> KernelTime:

@@ -52,7 +52,7 @@ class Timeline:
         self.facts, self.labels = Facts(), Labels()
         self.hosts, self._kernels, self._launches = Spill(6), Spill(5), Spill(3)
         self.marks: list[Mark] = []
-        self.first_host, self.last_host, self.first_kernel = LAST, FIRST, LAST
+        self.first_host, self.last_host, self.first_kernel, self.last_kernel = LAST, FIRST, LAST, FIRST
         self._markers = (PROFILER_STEP, OPTIMIZER_STEP, *filter(None, [marker]))
         self._mark_names: dict[int, str] = {}
         self._busy: Counter[int] = Counter()
@@ -101,6 +101,7 @@ class Timeline:
             return
         self._kernels.add(rows := _as_array(kernels))
         self.first_kernel = min(self.first_kernel, rows[:, 1].min())
+        self.last_kernel = max(self.last_kernel, rows[:, 2].max())
         for device in np.unique(rows[:, 4]).tolist():
             self._busy[device] += int((rows[:, 2] - rows[:, 1])[rows[:, 4] == device].sum())
 

@@ -28,12 +28,13 @@ def _figure(label: str, value: float | None, unit: units.Unit, note: str = "", p
         yield Figure(label, prefix + unit(value), note)
 
 
-def _at_least(case: CaseResult) -> str:
-    return "≥ " if case.mfu_is_lower_bound or case.uncounted else ""
+def _bound_sign(case: CaseResult) -> str:
+    is_low, is_high = case.mfu_is_lower_bound or case.uncounted, case.flops and case.flops.is_upper_bound
+    return "≈ " if is_low and is_high else "≥ " if is_low else "≤ " if is_high else ""
 
 
 def _counted(case: CaseResult) -> list[Figure]:
-    return [*_figure("model FLOPs", case.model_flops, units.flops, "a step", _at_least(case))]
+    return [*_figure("model FLOPs", case.model_flops, units.flops, "a step", _bound_sign(case))]
 
 
 def _measured(result: Result, case: CaseResult) -> Figures | None:
@@ -50,15 +51,15 @@ def _measured(result: Result, case: CaseResult) -> Figures | None:
 
 
 def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]:
-    at_least, repeats, peak = _at_least(case), len(timing.repeats), result.peak
+    sign, repeats, peak = _bound_sign(case), len(timing.repeats), result.peak
     median_of = f"{repeats} processes" if repeats > 1 else units.plural(len(timing.samples), "sample")
     how = (f", {timing.mode} mode" if timing.mode else "") + STOPPED.get(timing.stopped or "", "")
     yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
     yield from _figure("tokens/s", case.tokens_per_second, units.count)
-    yield from _figure("achieved", case.flops_per_second, units.flop_rate, "model FLOPs", at_least)
+    yield from _figure("achieved", case.flops_per_second, units.flop_rate, "model FLOPs", sign)
     if case.mfu is not None:
         of_peak = f"of the {peak.soc} peak, {units.flop_rate(peak.flops)}" if peak else ""
-        yield Figure("MFU", at_least + units.percent(case.mfu), of_peak)
+        yield Figure("MFU", sign + units.percent(case.mfu), of_peak)
     elif case.flops:
         yield Figure("MFU", "none", "see the notes" if peak else "no sourced peak for this chip and dtype")
     for label, value, note in (
@@ -66,13 +67,13 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
         ("MFU as in papers", case.mfu_full_square, "counting masked attention too"),
     ):
         if abs((value or 0) - (case.mfu or 0)) >= 0.001:
-            yield from _figure(label, value, units.percent, note, at_least)
+            yield from _figure(label, value, units.percent, note, sign)
     for name, theirs in case.mfu_by_framework.items():
         note = f"by its own count, of {units.flop_rate(theirs.peak_flops)}"
-        yield from _figure(f"MFU as in {name}", theirs.mfu, units.percent, note, at_least)
+        yield from _figure(f"MFU as in {name}", theirs.mfu, units.percent, note, sign)
     ceiling = case.ceiling and case.ceiling.flops
     matmul = f"a large matmul here reaches {units.flop_rate(ceiling)}" if ceiling else ""
-    yield from _figure("of ceiling", case.of_ceiling, units.percent, matmul, at_least)
+    yield from _figure("of ceiling", case.of_ceiling, units.percent, matmul, sign)
     if case.work.get("step") == "decode":
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent)
     yield from _figure("communication", time_shares(case).get("communication") or None, units.percent, "of the step")
@@ -138,7 +139,7 @@ def measure_cell(case: CaseResult, measure: Measure) -> Cell:
     if measure is BOUND:
         return number(value, measure.unit, "bound", "≥ ")
     tone: Tone = "stand_in" if case.role == "stand_in" else "plain"
-    return number(value, measure.unit, tone, _at_least(case) if measure in (MFU, FLOP_RATE) else "")
+    return number(value, measure.unit, tone, _bound_sign(case) if measure in (MFU, FLOP_RATE) else "")
 
 
 def warnings(result: Result) -> Notes:

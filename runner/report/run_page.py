@@ -107,7 +107,7 @@ def _counted_table(count: Count) -> Table:
             "operator": text(name),
             "calls": number(each.calls, units.count),
             "FLOPs": number(each.flops, units.flops),
-            "bytes moved": number(each.bytes, units.size),
+            "bytes moved": number(each.bytes if count.bytes else None, units.size),
         }
         for name, each in sorted(count.by_operator.items(), key=lambda item: -item[1].flops)
     ]

@@ -74,6 +74,8 @@ class Count:
     unavoidable_bytes: Whole | None = None
     """Weights and inputs read once, and results written once."""
     notes: list[str] = field(default_factory=list)
+    is_upper_bound: bool = False
+    """Whether work that may not be needed was counted, as under a mask that a trace does not show."""
     has_dense_mask: bool = False
     """Whether a fused attention was given a whole mask tensor, which keeps it from skipping hidden pairs."""
     saw_raw_memory: bool = False
@@ -407,3 +409,5 @@ class StepRecord:
     profile: Profile | None = None
     ranks: list[Rank] = field(default_factory=list)
     """Where several shared the step."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the figures should know. The analysis adds its own."""

@@ -104,6 +104,7 @@ class CaseResult(StepRecord, CaseIdentity):
     mfu_by_framework: dict[str, FrameworkMfu] = field(default_factory=dict)
     """For each one whose peak for this chip is not ours."""
     mfu_is_lower_bound: bool | None = None
+    mfu_is_upper_bound: bool | None = None
     peak_flops: Amount | None = None
     """For this case's mix of dtypes."""
     of_ceiling: Amount | None = None
@@ -115,7 +116,6 @@ class CaseResult(StepRecord, CaseIdentity):
     tokens_per_second: Amount | None = None
     speedup: Amount | None = None
     straggler: Straggler | None = None
-    notes: list[str] = field(default_factory=list)
     losses: dict[str, Amount] | None = None
     """Seconds. They and the useful work sum to the step. That work is `mfu` of the step, or else `of_ceiling`."""
     findings: list[Finding] = field(default_factory=list)

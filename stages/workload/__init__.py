@@ -3,5 +3,6 @@
 from runner.stages.workload.base import Workload
 from runner.stages.workload.callable import CallableWorkload
 from runner.stages.workload.hf import HfWorkload
+from runner.stages.workload.trace import TraceWorkload
 
-__all__ = ["CallableWorkload", "HfWorkload", "Workload"]
+__all__ = ["CallableWorkload", "HfWorkload", "TraceWorkload", "Workload"]

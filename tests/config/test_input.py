@@ -286,4 +286,5 @@ def test_built_in_presets_pass_the_type_checks_that_loading_skips():
     "path", [*yaml_files(conf.FOLDER / "experiment"), *yaml_files(conf.FOLDER / "workload")], ids=lambda path: path.stem
 )
 def test_every_shipped_experiment_and_workload_composes(path):
-    assert "workload" in plan_of(f"{path.parent.name}={path.stem}").stages
+    needed = {"trace": ["workload.path=trace.json"]}.get(path.stem, [])
+    assert "workload" in plan_of(f"{path.parent.name}={path.stem}", *needed).stages

@@ -56,7 +56,9 @@ def kernel_label(
         label.transfer = transfer or Transfer(collective_in(name))
     elif inputs := _shapes(dims):
         label.dims, label.types = inputs, _entries(types)
-        label.task = Task(op_type, _entries(formats), _shapes(outputs), _entries(output_formats), hf32 == "YES")
+        # Where the profile does not tell, torch_npu's default holds: HF32 for convolutions alone.
+        uses_hf32 = hf32 == "YES" if hf32 in ("YES", "NO") else op_type.startswith("Conv")
+        label.task = Task(op_type, _entries(formats), _shapes(outputs), _entries(output_formats), uses_hf32)
     return label
 
 

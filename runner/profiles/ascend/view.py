@@ -14,7 +14,7 @@ from runner.profiles.json_events import Events
 from runner.profiles.timeline import HostRow, KernelRow, LaunchRow, Timeline
 from runner.profiles.walk import Progress
 
-COMPUTING_TASK = re.compile("AI|DSA|FFTS")
+COMPUTING_TASK = re.compile(r"(^|_)(AI|DSA|FFTS)")
 
 
 class Arguments(Struct, gc=False):
