@@ -21,8 +21,8 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
         what = f"{lost.point} {lost.case or ''}".strip()
         yield Finding("not_timed", f"{what} is no longer timed", f"{lost.side}: {lost.reason}")
     for verdict in ("slower", "faster"):
-        if changed := [pair for pair in ranked if pair.time.verdict == verdict]:
-            message = f"{name(changed[0])} is {verdict}: {units.times(changed[0].time.ratio)} the time"
+        if changed := [pair for pair in ranked if pair.change.verdict == verdict]:
+            message = f"{name(changed[0])} is {verdict}: {changed[0].in_words}"
             most = f"The most of {len(changed):,} that are. " if len(changed) > 1 else ""
             yield Finding(verdict, message, most + _likely_cause(changed[0]))
     if (hungry := next((pair for pair in ranked if pair.takes_more_memory), None)) and (memory := hungry.memory):
@@ -44,6 +44,8 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _likely_cause(pair: Pair) -> str:
+    if pair.rate:
+        return f"The work differs, so throughput decides. A step takes {units.times(pair.time.ratio)} the time."
     for entry in (*time_differences(pair, "operators"), *time_differences(pair, "split")):
         if (entry.change > 0) == (pair.time.ratio > 1):
             return f"The largest change is in {entry.name}: {units.signed(units.seconds)(entry.change)} a step."

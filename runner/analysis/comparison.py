@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from runner import units
+from runner.analysis.measures import STEP_TIME, Measure
 from runner.analysis.pairing import Side, pair_cases, pair_runs, varying_axes
 from runner.analysis.significance import (
     Estimate,
@@ -18,7 +19,9 @@ from runner.analysis.significance import (
     time_change,
 )
 from runner.analysis.sweeps import changed_sources
+from runner.analysis.throughput import amount_of, fair_measure
 from runner.results.mappings import differences
+from runner.results.provenance import OURS
 from runner.results.reader import StoredRun
 from runner.results.records import Profile, Timing
 from runner.results.result import CaseResult
@@ -44,6 +47,11 @@ class Pair:
     point: str
     """Where in the sweeps the pair is; empty for two lone runs."""
     time: TimeChange
+    """Of one step, whatever its work. The gate goes by this."""
+    measure: Measure | None
+    """What the verdict goes by: the step time, or a rate where the amounts of work differ. None if no rate is known."""
+    change: TimeChange
+    """Of the time for equal work. It holds the verdict."""
     drift: dict[str, float]
     """B over A for each gauge of the machine that moved by more than the least effect."""
     memory: MemoryChange | None
@@ -55,8 +63,18 @@ class Pair:
 
     @property
     def interval(self) -> str:
-        low, high = self.time.low, self.time.high
+        low, high = self.change.low, self.change.high
         return f"{units.ratio(low)} to {units.ratio(high)}" if high < 1000 * low else "too wide to tell"
+
+    @property
+    def rate(self) -> Measure | None:
+        return None if self.measure is STEP_TIME else self.measure
+
+    @property
+    def in_words(self) -> str:
+        if self.rate:
+            return f"{units.times(1 / self.change.ratio)} the {self.rate.title}"
+        return f"{units.times(self.change.ratio)} the time"
 
     @property
     def takes_more_memory(self) -> bool:
@@ -70,8 +88,12 @@ class Pair:
         old, new = self.a.case.model_flops, self.b.case.model_flops
         if None not in (old, new) and old != new:
             work.append(f"model FLOPs {old:,} -> {new:,}")
+        if not changed and self.measure is not STEP_TIME and self.a.case.tokens != self.b.case.tokens:
+            work.append(f"tokens {self.a.case.tokens} -> {self.b.case.tokens}")
         if work:
             caveats.append(f"different work: {', '.join(work)}")
+        if not self.measure:
+            caveats.append("the amounts of work differ and no rate is known, so a shorter step proves nothing")
         if self.a.timing.mode != self.b.timing.mode:
             caveats.append(f"timed in different modes: {self.a.timing.mode} -> {self.b.timing.mode}, so no verdict")
         if self.drift:
@@ -94,6 +116,7 @@ class Pair:
 
 @dataclass
 class Unpaired:
+    run: StoredRun
     side: str
     point: str
     case: str | None
@@ -112,16 +135,18 @@ class Comparison:
 
     @property
     def tally(self) -> Counter[str]:
-        return Counter(pair.time.verdict for pair in self.pairs)
+        return Counter(pair.change.verdict for pair in self.pairs)
 
     @property
     def advice(self) -> str | None:
         """How to settle what is still open."""
-        unsettled = [pair for pair in self.pairs if pair.time.verdict == "inconclusive"]
+        unsettled = [pair for pair in self.pairs if pair.change.verdict == "inconclusive"]
         if not unsettled:
             return None
         if any(pair.a.timing.mode != pair.b.timing.mode for pair in unsettled):
             return "Run both sides with the same benchmark.mode."
+        if not all(pair.measure for pair in unsettled):
+            return "Run both sides with the flops stage, so that their throughput can be compared."
         fewest = min(side.estimate.processes for pair in unsettled for side in (pair.a, pair.b))
         if fewest == 1:
             return "One process cannot show the noise between processes. Run both sides again with repeats=5."
@@ -137,8 +162,8 @@ class Comparison:
         """Established changes first, the largest first."""
 
         def rank(pair: Pair) -> tuple[bool, float]:
-            ratio = pair.time.ratio
-            has_changed = pair.time.verdict in ("faster", "slower") or pair.takes_more_memory
+            ratio = pair.change.ratio
+            has_changed = pair.change.verdict in ("faster", "slower") or pair.takes_more_memory
             return has_changed, max(ratio, 1 / ratio)
 
         return sorted(self.pairs, key=rank, reverse=True)
@@ -165,15 +190,25 @@ def compare(sides: list[Side], rule: Rule) -> Comparison:
                 here, there = (first, side) if run_a else (side, first)
                 is_lost = run_a is not None and any(map(_timing, lone.record.cases))
                 reason = f"no such run on {there.name}"
-                comparison.unpaired.append(Unpaired(here.name, lone.label, None, reason, is_lost))
-    for a, b, point in timed:
-        gauges = _gauge_ratios(a, b) if rule.drift else {}
-        time = time_change(a.estimate, b.estimate, rule, len(timed), list(gauges.values()))
-        if a.timing.mode != b.timing.mode:
-            time = replace(time, verdict="inconclusive")
-        drift = {name: ratio for name, ratio in gauges.items() if max(ratio, 1 / ratio) > 1 + rule.least_effect}
-        comparison.pairs.append(Pair(a, b, point, time, drift, _memory(a, b, rule)))
+                comparison.unpaired.append(Unpaired(lone, here.name, lone.label, None, reason, is_lost))
+    comparison.pairs = [_judge(a, b, point, rule, len(timed)) for a, b, point in timed]
     return comparison
+
+
+def _judge(a: Timed, b: Timed, point: str, rule: Rule, pairs: int) -> Pair:
+    gauges = _gauge_ratios(a, b) if rule.drift else {}
+
+    def change_by(measure: Measure | None) -> TimeChange:
+        old, new = (side.estimate.per(amount_of(side.case, measure)) for side in (a, b))
+        change = time_change(old, new, rule, pairs, list(gauges.values()))
+        is_unfair = a.timing.mode != b.timing.mode or (not measure and change.verdict != "slower")
+        return replace(change, verdict="inconclusive") if is_unfair else change
+
+    counted_alike = a.run.record.versions.get(OURS) == b.run.record.versions.get(OURS)
+    measure, time = fair_measure(a.case, b.case, counted_alike=counted_alike), change_by(STEP_TIME)
+    change = time if measure is STEP_TIME else change_by(measure)
+    drift = {name: ratio for name, ratio in gauges.items() if max(ratio, 1 / ratio) > 1 + rule.least_effect}
+    return Pair(a, b, point, time, measure, change, drift, _memory(a, b, rule))
 
 
 def _memory(a: Timed, b: Timed, rule: Rule) -> MemoryChange | None:
@@ -201,13 +236,13 @@ def _unpaired(a: Place, b: Place, point: str) -> Iterator[Unpaired]:
     was_timed = bool(_timing(case_a))
     if case_a and was_timed and (case_b or run_b.record.status != "ok"):
         reason = f"no longer runs; {_why_untimed(run_b, case_b)}"
-        yield Unpaired(side_b.name, point, case_a.name, reason, is_regression=True)
+        yield Unpaired(run_b, side_b.name, point, case_a.name, reason, is_regression=True)
         return
     for (side, run, case), (other, _, partner) in ((a, b), (b, a)):
         if case and not partner:
-            yield Unpaired(side.name, point, case.name, f"no such {case.role} case on {other.name}", was_timed)
+            yield Unpaired(run, side.name, point, case.name, f"no such {case.role} case on {other.name}", was_timed)
         elif case and not _timing(case):
-            yield Unpaired(side.name, point, case.name, _why_untimed(run, case))
+            yield Unpaired(run, side.name, point, case.name, _why_untimed(run, case))
 
 
 def _why_untimed(run: StoredRun, case: CaseResult | None) -> str:

@@ -73,8 +73,10 @@ def _of_the_time(pair: Pair, limit: float) -> Iterator[str]:
     ratio, verdict = pair.time.ratio, pair.time.verdict
     if pair.a.timing.mode != pair.b.timing.mode:
         yield f"timed in {pair.b.timing.mode} mode against {pair.a.timing.mode} mode: use one benchmark.mode"
+    elif pair.change.verdict == "slower":
+        yield f"slower: {pair.in_words}"
     elif verdict == "slower":
-        yield f"slower: {units.times(ratio)} the time"
+        yield f"the step takes {units.times(ratio)} the time, for other work: if that is meant, record a new baseline"
     elif round(ratio, 9) > round(limit, 9):
         cause = "the machine's speed changed" if pair.drift else "the runs are too noisy to clear it"
         yield f"{units.times(ratio)} the time, which is over {units.times(limit)}, and {cause}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median, quantiles
 from typing import Literal
 
@@ -60,6 +60,9 @@ class Estimate:
     @property
     def seconds(self) -> float:
         return math.exp(self.mean)
+
+    def per(self, amount: float) -> "Estimate":
+        return replace(self, mean=self.mean - math.log(amount))
 
     @property
     def variance_of_mean(self) -> float:
@@ -145,13 +148,18 @@ def time_change(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequen
     doubt = sum(side.variance_of_mean**2 / (side.processes - 1) for side in (a, b) if side.processes > 1)
     freedom = variance**2 / doubt if doubt else math.inf
     margin = -float(stdtrit(freedom, (1 - rule.confidence) / (2 * pairs))) * math.sqrt(variance)
-    change, least = b.mean - a.mean, math.log1p(rule.least_effect)
+    return judged(b.mean - a.mean, margin, rule, gauges, may_be_same=min(a.processes, b.processes) > 1)
+
+
+def judged(change: float, margin: float, rule: Rule, gauges: Sequence[float], *, may_be_same: bool) -> TimeChange:
+    """`change` and `margin` are on a log scale."""
+    least = math.log1p(rule.least_effect)
     drifts = [0, *(rule.drift * math.log(ratio) for ratio in gauges)]
     low, high = change - margin - max(drifts), change + margin - min(drifts)
     verdict: Verdict = "inconclusive"
     if max(low, -high) > DRIFT_SHARE * least and abs(change) >= least:
         verdict = "slower" if change > 0 else "faster"
-    elif max(high, -low) <= least and min(a.processes, b.processes) > 1:
+    elif max(high, -low) <= least and may_be_same:
         verdict = "same"
     # Two processes a side and many pairs give an interval too wide for a float.
     low, high = max(low, change - 100), min(high, change + 100)

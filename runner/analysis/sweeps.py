@@ -9,13 +9,12 @@ from statistics import geometric_mean
 from runner import units
 from runner.analysis.findings import SHOWN, top_findings
 from runner.analysis.measures import BOUND, FLOP_RATE, MFU, STEP_TIME, TOKEN_RATE, Measure
+from runner.analysis.throughput import SHAPE_OF_A_STEP
 from runner.results.provenance import OURS, changed_files
 from runner.results.reader import Stored, StoredRun
 from runner.results.result import CaseResult, Finding, Result
 from runner.units import some
 
-# What may differ between two runs of one model.
-SHAPE_OF_A_STEP = ("batch", "seq", "arguments")
 LEAST_EFFECT_NAMED = 1.005
 
 Point = tuple[StoredRun, float]

@@ -10,18 +10,27 @@ from runner.analysis.gate import gate_failures, ratio_limit, why_it_fails
 from runner.report.spreadsheet import write_csv
 from runner.results.store import FORMAT
 
+UNPAIRED = ("side", "point", "case", "reason", "is_regression")
+RATES = ("mfu", "tokens_per_second", "flops_per_second")
 COLUMNS = (
     *("a", "b", "point", "case", "a_seconds", "b_seconds", "a_processes", "b_processes"),
     *("ratio", "low", "high", "verdict", "notes"),
     *("a_peak_memory", "b_peak_memory", "memory_ratio", "memory_verdict", "fails"),
+    *("judged_by", "throughput_ratio", "throughput_low", "throughput_high"),
+    *(f"{side}_{name}" for name in (*RATES, "device") for side in "ab"),
 )
 
 
 def _row(pair: Pair, limit: float) -> dict[str, Any]:
-    row = {"case": pair.b.case.name, "point": pair.point, **vars(pair.time)}
+    row = {"case": pair.b.case.name, "point": pair.point, **vars(pair.time), "verdict": pair.change.verdict}
+    row["judged_by"] = pair.rate.title if pair.rate else "time"
+    for name, time in (("ratio", pair.change.ratio), ("low", pair.change.high), ("high", pair.change.low)):
+        row[f"throughput_{name}"] = 1 / time if pair.measure else None
     for name, side in (("a", pair.a), ("b", pair.b)):
         row |= {name: side.side.name, f"{name}_peak_memory": side.case.peak_memory}
         row |= {f"{name}_seconds": side.estimate.seconds, f"{name}_processes": side.estimate.processes}
+        row |= {f"{name}_{rate}": getattr(side.case, rate) for rate in RATES}
+        row[f"{name}_device"] = side.run.record.device.label if side.run.record.device.name else None
     row |= {"memory_ratio": pair.memory and pair.memory.ratio, "memory_verdict": pair.memory and pair.memory.verdict}
     return row | {"notes": pair.caveats, "fails": why_it_fails(pair, limit) or None}
 
@@ -37,7 +46,7 @@ def write_json(comparison: Comparison, explained: int, file: TextIO) -> None:
         "failures": [vars(failure) for failure in failures],
         "advice": comparison.advice,
         "pairs": [{**_row(pair, limit), "why": _why(pair, in_depth=id(pair) in in_depth)} for pair in comparison.pairs],
-        "unpaired": [vars(entry) for entry in comparison.unpaired],
+        "unpaired": [{key: getattr(entry, key) for key in UNPAIRED} for entry in comparison.unpaired],
         "differences": [vars(entry) for entry in setup_differences(comparison)],
     }
     file.write(json.dumps(document, indent=1) + "\n")

@@ -9,6 +9,7 @@ from runner.analysis.changes import comparison_findings
 from runner.analysis.code_diff import code_difference
 from runner.analysis.comparison import Comparison, Pair
 from runner.analysis.gate import Failure
+from runner.analysis.measures import STEP_TIME
 from runner.analysis.significance import CPU_MEMORY_NOISE, Verdict
 from runner.report.blocks import (
     Block,
@@ -26,16 +27,21 @@ from runner.report.blocks import (
     text,
 )
 from runner.report.charts import Mark, rows
+from runner.report.compare_sides import sides_table
 from runner.report.distributions import distributions
+from runner.report.links import Links
 
 TONES: dict[Verdict, Tone] = {"faster": "good", "slower": "bad", "same": "plain", "inconclusive": "muted"}
 TONES_OF_MEMORY: dict[str, Tone] = {"less": "good", "more": "bad", "same": "plain"}
 MOST_ROWS_IN_BRIEF = 60
 MOST_CHANGES_IN_BRIEF = 6
+MOST_SIDES_IN_BRIEF = 12
 MOST_CHARTED = 24
 
 
-def compare_page(comparison: Comparison, explained: int, failures: list[Failure], *, in_full: bool) -> Page:
+def compare_page(
+    comparison: Comparison, explained: int, failures: list[Failure], links: Links, *, in_full: bool
+) -> Page:
     """`failures` are the gate's, if it was asked for. `in_full` is for a browser, with room for every row and chart."""
     first, *later = (side.name for side in comparison.sides)
     tally = [f"{comparison.tally[verdict]:,} {verdict}" for verdict in TONES if comparison.tally[verdict]]
@@ -56,8 +62,9 @@ def compare_page(comparison: Comparison, explained: int, failures: list[Failure]
         _failures(comparison, failures).cut(most),
         _verdicts(comparison, pairs).cut(most),
         notes,
+        sides_table(comparison.pairs if in_full else ranked, links).cut(None if in_full else MOST_SIDES_IN_BRIEF),
         _memory(comparison, pairs).cut(most),
-        _unpaired(comparison).cut(most),
+        _unpaired(comparison, links).cut(most),
     )
     if in_full and ranked:
         samples = distributions(f"Samples of {ranked[0].name}", [("A", ranked[0].a.timing), ("B", ranked[0].b.timing)])
@@ -80,10 +87,12 @@ def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
             **_place(comparison, pair.b.side.name, pair.point, pair.b.case.name),
             "A": number(pair.a.estimate.seconds, units.seconds),
             "B": number(pair.b.estimate.seconds, units.seconds),
-            "ratio": number(pair.time.ratio, units.ratio, TONES[pair.time.verdict]),
-            "interval": Cell(pair.interval, pair.time.low),
+            "ratio": number(pair.time.ratio, units.ratio, "muted" if pair.rate else TONES[pair.change.verdict]),
+            "judged by": text(pair.rate and pair.rate.title),
+            "for equal work": number(pair.change.ratio if pair.rate else None, units.ratio, TONES[pair.change.verdict]),
+            "interval": Cell(pair.interval, pair.change.low),
             "processes": text(f"{pair.a.estimate.processes} + {pair.b.estimate.processes}"),
-            "verdict": text(pair.time.verdict, TONES[pair.time.verdict]),
+            "verdict": text(pair.change.verdict, TONES[pair.change.verdict]),
         }
         for pair in pairs
     ]
@@ -91,6 +100,8 @@ def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
     note += f" A change under {comparison.rule.least_effect * 100:g}% does not count."
     if any(min(pair.a.estimate.processes, pair.b.estimate.processes) == 1 for pair in pairs):
         note += " With one process, the noise between processes is assumed, not measured."
+    if any(pair.rate for pair in pairs):
+        note += " Where the work differs, the interval and the verdict are of the time for equal tokens or FLOPs."
     return table_of("Verdicts", table, note)
 
 
@@ -117,12 +128,13 @@ def _failures(comparison: Comparison, failures: list[Failure]) -> Table:
     return table_of("Why --fail-on-regression fails", table)
 
 
-def _unpaired(comparison: Comparison) -> Table:
+def _unpaired(comparison: Comparison, links: Links) -> Table:
     table = []
     for entry in sorted(comparison.unpaired, key=lambda entry: not entry.is_regression):
         side = "A" if entry.side == comparison.sides[0].name else "B" if len(comparison.sides) == 2 else entry.side
         why = text(entry.reason, "bad" if entry.is_regression else "plain")
-        table.append({"side": text(side), "point": text(entry.point or None), "case": text(entry.case), "why": why})
+        place = {"side": text(side, link=links.to_run(entry.run)), "point": text(entry.point or None)}
+        table.append(place | {"case": text(entry.case), "why": why})
     return table_of("Not compared", table)
 
 
@@ -167,6 +179,8 @@ def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
             for entry in (changes if in_full else changes[:MOST_CHANGES_IN_BRIEF])
         ]
         note = "One profiled step a side, with no interval." if by == "split" else ""
+        if note and pair.measure is not STEP_TIME:
+            note += " The two steps do different work."
         if any(entry.a is None or entry.b is None for entry in changes[: len(table)]):
             note = "A dash: absent on that side, or too short to be among those recorded."
         yield Table(f"By {column}", [column, "A", "B", "change"], table, note)
@@ -180,12 +194,14 @@ def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
 def _intervals(comparison: Comparison, pairs: list[Pair]) -> Chart:
     lanes = []
     for pair in pairs:
-        ratio, verdict = pair.time.ratio, pair.time.verdict
+        ratio, verdict = pair.change.ratio, pair.change.verdict
         # On a log scale, so that half and double are as far from no change. The widest are cut at tenfold.
-        low, high = max(pair.time.low, ratio / 10), min(pair.time.high, ratio * 10)
+        low, high = max(pair.change.low, ratio / 10), min(pair.change.high, ratio * 10)
         tooltip = f"{pair.name}: {units.ratio(ratio)}, {pair.interval}, {verdict}"
         style = {"faster": "good", "slower": "bad", "same": "measured"}.get(verdict, "muted")
         marks = [Mark(math.log(low), tooltip, f"{style} faint", math.log(high)), Mark(math.log(ratio), tooltip, style)]
         lanes.append((comparison.name_of(pair), marks))
     plot = rows(lanes, lambda value: units.ratio(math.exp(value)))
-    return Chart("Ratios with their intervals", plot, "The largest changes. Left of 1 is faster.")
+    return Chart(
+        "Ratios with their intervals", plot, "The largest changes, as the time for equal work. Left of 1 is faster."
+    )

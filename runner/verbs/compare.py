@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from io import StringIO, TextIOWrapper
+from pathlib import Path
 from typing import TextIO
 
 from runner.analysis.comparison import Comparison, compare
@@ -79,8 +80,10 @@ def _write(comparison: Comparison, failures: list[Failure], form: str, options: 
             compare_data.write_rows(comparison, file)
         return
     from runner.report.compare_page import compare_page
+    from runner.report.links import Links
 
-    page = compare_page(comparison, options.explain, failures, in_full=form == "html")
+    links = Links(options.output.parent if options.output else Path())
+    page = compare_page(comparison, options.explain, failures, links, in_full=form == "html")
     if form == "html":
         from runner.report.html import as_html
 

@@ -258,3 +258,63 @@ def test_more_threads_are_no_drift(stored, as_json):
     one, two = ({"kind": "cpu", "name": "Chip One", "threads": threads} for threads in (1, 2))
     document = as_json(stored(gauged(1), device=one), stored(gauged(0.5, 0.5, 0.5), device=two))
     assert document["pairs"][0]["verdict"] == "faster"
+
+
+def sized(seconds, tokens=None, flops=None, parameters=None, **work):
+    counted = flops and count(model=flops, hardware=flops, by_dtype={"bf16": flops}, hardware_by_dtype={"bf16": flops})
+    return case(seconds=five(seconds), tokens=tokens, flops=counted, size={"parameters": parameters}, work=work)
+
+
+T = 10**12
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "judged"),
+    [
+        (sized(1, 1000), sized(0.6, 500, batch=2), ("tokens/s", 0.5 / 0.6, "slower")),
+        (sized(1, 1000), sized(0.5, 500, batch=2), ("tokens/s", 1, "same")),
+        (sized(1, 1000, T), sized(1.6, 2000, 3 * T, batch=8), ("tokens/s", 2 / 1.6, "faster")),
+        # A script's arguments are not in its work.
+        (sized(1, 1000, 2 * T), sized(0.6, 500, T), ("tokens/s", 0.5 / 0.6, "slower")),
+        (sized(1, None, 2 * T), sized(0.6, None, T), ("FLOP/s", 0.5 / 0.6, "slower")),
+        (sized(1, 1000, 2 * T, 200), sized(0.6, 1000, T, 100), ("FLOP/s", 0.5 / 0.6, "slower")),
+        (sized(1, 1000, 3 * T), sized(0.5, 1000, T, step="forward"), ("FLOP/s", 2 / 3, "slower")),
+        # The same model and tokens with fewer FLOPs is a gain.
+        (sized(1, 1000, 2 * T, 9), sized(0.8, 1000, T, 9, model="rewritten"), ("time", 1.25, "faster")),
+        (sized(1, None, T), sized(0.5, None, T, dtype="fp8", arguments={"fused": True}), ("time", 2, "faster")),
+        (sized(1), sized(0.5, arguments={"fused": True}), ("time", 2, "faster")),
+        (sized(1), sized(0.5, batch=2), ("time", None, "inconclusive")),
+        (sized(1, 1000, None, 200), sized(0.5, 1000, None, 100), ("time", None, "inconclusive")),
+        (sized(1), sized(2, batch=2), ("time", None, "slower")),
+    ],
+)
+def test_work_that_differs_is_judged_by_throughput(stored, as_json, a, b, judged):
+    (pair,) = as_json(stored(a), stored(b))["pairs"]
+    assert (pair["judged_by"], pair["throughput_ratio"], pair["verdict"]) == pytest.approx(judged)
+    assert pair["ratio"] == pytest.approx(b["seconds"]["median"])
+    if judged[1]:
+        assert pair["throughput_low"] < judged[1] < pair["throughput_high"]
+
+
+def test_another_versions_count_is_not_other_work(stored, as_json):
+    old = stored(sized(1, None, 2 * T), versions={"mfu-runner": "0.1.0"})
+    assert outcomes(as_json(old, stored(sized(1, None, T)))) == {"model": (1, "same")}
+
+
+def test_the_gate_goes_by_the_step_whatever_the_throughput(stored, compare):
+    a = stored(sized(1, 1000))
+    assert "new baseline" in compare(a, stored(sized(1.6, 2000, batch=8)), "--fail-on-regression", status=1)
+    assert "batch 4 -> 2" in compare(a, stored(sized(0.3, 500, batch=2)), "--fail-on-regression", status=1)
+    compare(a, stored(sized(1, 2000, batch=8)), "--fail-on-regression")
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "html", "json", "csv"])
+def test_every_format_shows_what_each_side_reached(stored, compare, form):
+    b = stored(profiled_case(attention=0.33, peak_memory=2**35), device={"kind": "cuda", "name": "Chip Two"})
+    output = compare(stored(profiled_case()), b, f"--format={form}")
+    if form in ("json", "csv"):
+        (row,) = json.loads(output)["pairs"] if form == "json" else csv.DictReader(io.StringIO(output))
+        figures = [float(row[f"{side}_{name}"]) for name in ("mfu", "tokens_per_second") for side in "ab"]
+        assert (figures, row["b_device"]) == (pytest.approx([0.4, 0.2, 4000, 2000]), "Chip Two")
+    else:
+        assert all(words in output for words in ("40.0%", "20.0%", "4,000", "2,000", "32.0 GiB", "Chip One"))
