@@ -56,6 +56,11 @@ def percent(value: float) -> str:
     return f"{value:.1%}" if abs(value) >= 0.001 or not value else f"{value * 100:.1g}%"
 
 
+def exact_percent(value: float) -> str:
+    """For an axis."""
+    return f"{value * 100:g}%"
+
+
 def times(value: float) -> str:
     return f"{value:.2f}x"
 

@@ -86,6 +86,9 @@ class Code:
     text: str
     anchor: str = ""
     is_diff: bool = False
+    note: str = ""
+    link: str | None = None
+    """Where the note leads."""
 
 
 Block = Table | Figures | Notes | Findings | Chart | Code

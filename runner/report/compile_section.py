@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from urllib.parse import quote
 
 from runner import units
 from runner.analysis.timeline import Event, read_events
 from runner.report.blocks import Block, Chart, Code, Table, number, table_of, text
 from runner.report.charts import Mark, rows
+from runner.report.links import Links
 from runner.results.reader import StoredRun
 from runner.results.records import Compilation
 
@@ -18,12 +18,12 @@ MOST_EVENTS = 300
 Compiled = list[tuple[str, Compilation]]
 
 
-def compile_blocks(run: StoredRun, beside_files: bool) -> Iterator[Block]:
+def compile_blocks(run: StoredRun, files: Links) -> Iterator[Block]:
     compiled = [(case.name, case.compile) for case in run.record.cases if case.compile]
     yield _summary(compiled)
     events = read_events(run.record, run)
     shown = events[:MOST_EVENTS]
-    links, listings = _listings(run, shown, beside_files)
+    links, listings = _listings(run, shown, files)
     if shown:
         yield _timeline(shown, links, len(events))
     yield from _phases(compiled)
@@ -71,7 +71,7 @@ def _breaks(cases: Compiled) -> Table:
     return Table("Graph breaks", ["case", "where", "count", "reason"], table)
 
 
-def _listings(run: StoredRun, events: list[Event], beside_files: bool) -> tuple[dict[str, str], list[Code]]:
+def _listings(run: StoredRun, events: list[Event], files: Links) -> tuple[dict[str, str], list[Code]]:
     """Where each generated file can be read. As many as fit are held in the page; the rest stay in the folder."""
     links: dict[str, str] = {}
     listings: dict[bytes, Code] = {}
@@ -79,10 +79,14 @@ def _listings(run: StoredRun, events: list[Event], beside_files: bool) -> tuple[
     for name in (name for event in events for name in event.code):
         code = run.read(name) if room > 0 else b""
         if code and code not in listings:
-            listing = code[:room].decode(errors="replace") + ("\n# Cut short here." if len(code) > room else "")
-            listings[code] = Code(name, listing, anchor=f"code-{len(listings)}")
+            link = files.to_file(run, name)
+            note = "Open the whole file." if link else f"The whole file is {name} in the archive."
+            if len(code) > room:
+                note = f"This is the first {units.decimal_size(room)} of {units.decimal_size(len(code))}. {note}"
+            listing = code[:room].decode(errors="replace")
+            listings[code] = Code(name, listing, anchor=f"code-{len(listings)}", note=note, link=link)
             room -= len(code)
-        links[name] = f"#{listings[code].anchor}" if code else f"./{quote(name)}" if beside_files else ""
+        links[name] = f"#{listings[code].anchor}" if code else files.to_file(run, name) or ""
     return links, list(listings.values())
 
 

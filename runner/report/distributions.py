@@ -29,7 +29,7 @@ def distributions(title: str, timings: Sequence[tuple[str, Timing]], *, relative
                 lanes.append((label, _dots(process.samples, process.median, process.median if relative else 1)))
     if not lanes:
         return None
-    note = f"Black is the median. Over {MOST_DOTS} samples are drawn as {MOST_DOTS} quantiles, without the extremes."
+    note = f"The bar is the median. Over {MOST_DOTS} samples are drawn as {MOST_DOTS} quantiles, without the extremes."
     return Chart(title, rows(lanes, "{:g}x".format if relative else units.exact_seconds, reach=lanes[0][1][0].x), note)
 
 

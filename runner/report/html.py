@@ -8,25 +8,26 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, Template
 
 from runner.report.blocks import DIFF_TONES, Page, printable
+from runner.report.links import REPORT, Links
 from runner.report.run_page import run_page
 from runner.report.sweep_page import sweep_page
 from runner.results.reader import Stored, open_stored
 from runner.results.store import write_text
+from runner.units import UNKNOWN
 
 TEMPLATES = Path(__file__).with_name("templates")
-REPORT = "report.html"
 
 
 def write_report(folder: Path) -> Path:
     """Of the run or sweep that has just been written to `folder`."""
     with open_stored(folder, analyse_points=False) as stored:
-        write_text(folder / REPORT, as_html(page_of(stored, beside_files=True)))
+        write_text(folder / REPORT, as_html(page_of(stored, folder)))
     return folder / REPORT
 
 
-def page_of(stored: Stored, *, beside_files: bool) -> Page:
-    """Only a page that lies in the stored folder can link to the files there."""
-    return sweep_page(stored, beside_files) if stored.is_sweep else run_page(stored.runs[0], beside_files)
+def page_of(stored: Stored, folder: Path) -> Page:
+    """`folder` is where the page will lie."""
+    return sweep_page(stored, Links(folder)) if stored.is_sweep else run_page(stored.runs[0], Links(folder))
 
 
 def as_html(page: Page) -> str:
@@ -38,6 +39,6 @@ def _template() -> Template:
     style, script = ((TEMPLATES / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     # The page's security policy lets this script run, and no other.
     script_hash = b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    known = {"style": style, "script": script, "script_hash": script_hash, "diff_tones": DIFF_TONES}
+    known = {"style": style, "script": script, "script_hash": script_hash, "diff_tones": DIFF_TONES, "unknown": UNKNOWN}
     environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, trim_blocks=True, auto_reload=False)
     return environment.get_template("page.html", globals=known)

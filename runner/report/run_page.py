@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from runner import units
-from runner.analysis.facts import applied_settings, flops_by_module
+from runner.analysis.facts import applied_settings
 from runner.analysis.findings import top_findings
 from runner.analysis.significance import scatter
-from runner.report.blocks import Block, Chart, Findings, Page, Table, Tone, number, table_of, text
-from runner.report.charts import Mark, rows
+from runner.report.blocks import Block, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.compile_section import compile_blocks
 from runner.report.distributions import MOST_LANES, distributions
 from runner.report.headline import headline, warnings
+from runner.report.links import Links
+from runner.report.module_charts import flops_blocks
 from runner.report.rank_tables import collectives_table, ranks_table
 from runner.report.roofline import bandwidth_roofline, bound_roofline, measured_roofline
 from runner.report.waterfall import waterfall
@@ -20,11 +21,8 @@ from runner.results.records import Count, KernelTime, OperatorTime, Profile
 from runner.results.result import CaseResult, Result
 from runner.results.store import as_json
 
-MOST_BARS = 10
-TITLE_OF_ROLE = {"measured": "Measured", "stand_in": "Stand-in", "bound_only": "Bound, not measured"}
 
-
-def run_page(run: StoredRun, beside_files: bool) -> Page:
+def run_page(run: StoredRun, links: Links) -> Page:
     result = run.record
     names = list(dict.fromkeys(case.name for case in result.cases))
     subject = units.plural(len(result.cases), "case") if result.is_suite else " and ".join(names) or "A run"
@@ -35,11 +33,21 @@ def run_page(run: StoredRun, beside_files: bool) -> Page:
     if result.is_suite:
         page.add("The suite", *_suite(result))
     for case in [] if result.is_suite else result.cases:
-        kind = TITLE_OF_ROLE[case.role] if case.seconds or case.bound else "Counted"
-        page.add(f"{kind}: {case.name}", *_case(result, case))
-    page.add("Compiling", *compile_blocks(run, beside_files))
+        page.add(f"{_kind(case)}: {case.name}", *sorted(_case(result, case), key=_is_table))
+    page.add("Compiling", *compile_blocks(run, links))
     page.add("Set-up", _settings(result), *_derived(result), _swaps(result), _stages(result), _provenance(result))
     return page
+
+
+def _is_table(block: Block | None) -> bool:
+    """Charts come first, so that they pair off side by side."""
+    return isinstance(block, Table)
+
+
+def _kind(case: CaseResult) -> str:
+    if case.step_seconds:
+        return "Stand-in" if case.role == "stand_in" else "Measured"
+    return "Bound, not measured" if case.bound else "Counted, not measured"
 
 
 def _suite(result: Result) -> Iterator[Block | None]:
@@ -59,8 +67,8 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
     if (timing := case.seconds) and timing.median:
         baseline = case.baseline_seconds
         yield distributions("Samples", [("candidate", timing), ("baseline", baseline)] if baseline else [("", timing)])
-    modules, profile = flops_by_module(case), case.profile or Profile()
-    yield _modules_chart(modules)
+    profile = case.profile or Profile()
+    yield from flops_blocks(case)
     if case.bound and not (case.seconds and result.soc.present):
         yield bound_roofline(result, case)
     yield ranks_table(case)
@@ -68,21 +76,6 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
     yield _timed_table("operator", profile.operators, profile)
     yield _timed_table("kernel", profile.kernels, profile)
     yield _counted_table(case.flops or Count())
-    by_module = [{"module": text(name), "model FLOPs": number(flops, units.flops)} for name, flops in modules]
-    yield table_of("FLOPs by module", by_module, folded=True)
-
-
-def _modules_chart(modules: list[tuple[str, int]]) -> Chart | None:
-    if not modules:
-        return None
-    total, rest = sum(flops for _, flops in modules), modules[MOST_BARS:]
-    shown = modules[:MOST_BARS] + ([(f"{len(rest):,} others", sum(flops for _, flops in rest))] if rest else [])
-    lanes = []
-    for name, flops in shown:
-        bar = Mark(0, f"{name}: {units.flops(flops)}", "muted", flops / total, label=units.flops(flops))
-        lanes.append((name[max(0, name.rfind("*")) :], [bar]))
-    note = "Counted, forward and backward. A * stands for every copy of a repeated block."
-    return Chart("FLOPs by module", rows(lanes, lambda share: f"{share * 100:g}%"), note)
 
 
 def _timed_table(what: str, entries: list[OperatorTime] | list[KernelTime], profile: Profile) -> Table:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import combinations
-from urllib.parse import quote
 
 from runner import units
 from runner.analysis import sweeps
@@ -11,19 +10,20 @@ from runner.analysis.measures import BOUND, METRICS, MFU, Measure
 from runner.analysis.sweeps import Point, are_comparable
 from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.headline import headline, measure_cell
+from runner.report.links import Links
 from runner.results.manifests import PointSummary
 from runner.results.mappings import label_of
 from runner.results.provenance import OURS
-from runner.results.reader import Stored, StoredRun
+from runner.results.reader import Stored
 from runner.results.records import is_operator
-from runner.results.result import Result
+from runner.results.result import CaseResult, Result
 
 MOST_HEAT_MAPS = 8
 MOST_ROWS = 5000
 TONE_OF_ROLE: dict[str, Tone] = {"measured": "plain", "stand_in": "stand_in", "bound_only": "bound"}
 
 
-def sweep_page(stored: Stored, beside_files: bool) -> Page:
+def sweep_page(stored: Stored, links: Links) -> Page:
     statuses: Counter[str] = Counter(run.record.status for run in stored.runs)
     statuses.update(point.status for point in stored.points_without_result)
     devices = sorted({run.record.device.label for run in stored.runs if run.record.device.name})
@@ -33,29 +33,25 @@ def sweep_page(stored: Stored, beside_files: bool) -> Page:
     if best := sweeps.best_point(stored):
         page.add("The best point", *headline(best[0].record))
     measures = (sweeps.ranking_measure(stored), MFU, BOUND)
-    page.add("Heat maps", *(table for measure in measures for table in _heat_maps(stored, measure, beside_files)))
-    page.add("Points", _points_table(stored, beside_files).cut(MOST_ROWS), _without_figures(stored))
+    page.add("Heat maps", *(table for measure in measures for table in _heat_maps(stored, measure, links)))
+    page.add("Points", *_points_tables(stored, links), _without_figures(stored))
     return page
 
 
-def _link(run: StoredRun, beside_files: bool) -> str | None:
-    return f"./{quote(run.folder)}report.html" if beside_files and run.has("report.html") else None
-
-
-def _heat_maps(stored: Stored, measure: Measure, beside_files: bool) -> Iterator[Table]:
+def _heat_maps(stored: Stored, measure: Measure, links: Links) -> Iterator[Table]:
     if not (points := sweeps.points_of(stored, measure)):
         return
     axes = sweeps.axes_of(stored, measure)
     planes = list(combinations(axes, 2)) or [(axis, "") for axis in axes]
     devices = " and ".join(sorted({run.record.device.label for run, _ in points}))
     kind = "BOUND, not measured" if measure is BOUND else f"MEASURED on {devices}"
-    tables = (_heat_map(points, measure, plane, beside_files) for plane in planes[:MOST_HEAT_MAPS])
+    tables = (_heat_map(points, measure, plane, links) for plane in planes[:MOST_HEAT_MAPS])
     for position, table in enumerate(filter(None, tables)):
         table.title, table.folded = f"{kind}: {table.title}", position > 0
         yield table
 
 
-def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], beside_files: bool) -> Table | None:
+def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], links: Links) -> Table | None:
     """None where a cell would have to choose between unlike work."""
     # A long table reads better than a wide one.
     down, across = sorted(plane, key=lambda axis: -len({run.swept.get(axis) for run, _ in points}))
@@ -73,9 +69,9 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], bes
             return text(None)
         run, value = best[place]
         if measure is BOUND and sweeps.does_not_fit(run):
-            return text("does not fit", "bound", _link(run, beside_files))
+            return text("does not fit", "bound", links.to_run(run))
         shown = number(value, measure.unit, "bound", "≥ ") if measure is BOUND else number(value, measure.unit)
-        shown.link = _link(run, beside_files)
+        shown.link = links.to_run(run)
         if is_ranked:
             shade = (value - least) / (most - least) if most > least else 0.5
             shown.heat = shade if measure.higher_is_better else 1 - shade
@@ -83,7 +79,7 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], bes
 
     lines, columns = (list(dict.fromkeys(values)) for values in zip(*best, strict=True))
     table = [[text(line), *(cell((line, column)) for column in columns)] for line in lines]
-    note = "Darker is better." if is_ranked else "The cells do unlike work, so they are not ranked."
+    note = "A stronger colour is better." if is_ranked else "The cells do unlike work, so they are not ranked."
     if len(best) < len(points):
         note += " Each cell is the best point over the other axes."
     if any(is_operator(run.record.cases[0].work) for run, _ in points):
@@ -92,29 +88,45 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], bes
     return Table(f"{measure.title} by {' and '.join(filter(None, plane))}", [down, *headings], table, note)
 
 
-def _points_table(stored: Stored, beside_files: bool) -> Table:
-    axes, table = stored.axes, []
+def _points_tables(stored: Stored, links: Links) -> list[Table]:
+    """Bounds have a table of their own. Behind all the measured columns, they would be out of sight."""
+    axes, bounds, measured = stored.axes, [], []
+    devices = {run.record.device.label for run in stored.runs if any(case.step_seconds for case in run.record.cases)}
     marked = {run: f"by {run.record.versions.get(OURS)}" for run in sweeps.of_earlier_versions(stored)}
     marked |= dict.fromkeys(sweeps.changed_sources(stored.runs), "changed")
     for run in stored.runs:
-        link = _link(run, beside_files)
+        link = links.to_run(run)
         values = {axis: text(run.swept.get(axis)) for axis in axes}
         for case in run.record.cases:
             tone = TONE_OF_ROLE[case.role]
             status = marked.get(run) or (case.status if run.record.status == "ok" else run.record.status)
-            row = {
+            row = values | {
                 "case": text(case.name, tone, link),
-                "role": text(case.role.replace("_", " "), tone),
-                "measured on": text(case.seconds and run.record.device.label),
                 "status": text(status, "plain" if status == "ok" else "bad"),
-                **{measure.title: measure_cell(case, measure) for measure in METRICS.values()},
-                "compile time": number(case.compile.first_step_seconds if case.compile else None, units.seconds),
-                "bound on": text(case.bound and case.bound.soc, "bound"),
-                "BOUND": measure_cell(case, BOUND),
-                "memory": text("does not fit" if case.does_not_fit else None, "bound"),
             }
-            table.append(values | row)
-    return table_of("Every point", table)
+            if case.bound:
+                bound = {
+                    "bound on": text(case.bound.soc, "bound"),
+                    BOUND.title: measure_cell(case, BOUND),
+                    "highest MFU": number(case.bound.max_mfu, units.percent, "bound", "≤ "),
+                    "memory": text("does not fit" if case.does_not_fit else None, "bound"),
+                }
+                bounds.append(row | bound)
+            if not (case.bound and case.role == "bound_only"):
+                figures = {
+                    "role": text(_role(case), tone),
+                    "measured on": text(run.record.device.label if case.step_seconds and len(devices) > 1 else None),
+                    **{measure.title: measure_cell(case, measure) for measure in METRICS.values()},
+                    "compile time": number(case.compile.first_step_seconds if case.compile else None, units.seconds),
+                }
+                measured.append(row | figures)
+    note = f"Measured on {' and '.join(sorted(devices))}." if devices else ""
+    tables = [table_of("Every point", measured, note), table_of("BOUND of every point, not measured", bounds)]
+    return [table.cut(MOST_ROWS) for table in tables]
+
+
+def _role(case: CaseResult) -> str | None:
+    return "not timed" if not case.step_seconds else "stand-in" if case.role == "stand_in" else None
 
 
 def _without_figures(stored: Stored) -> Table:

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from runner.report.html import REPORT, as_html, page_of
+from runner.report.html import as_html, page_of
+from runner.report.links import REPORT
 from runner.results.files import RESULT
 from runner.results.outputs import write_output
 from runner.results.reader import open_stored
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
         target: Path = options.output or (source / REPORT if is_of_a_folder else path.with_suffix(".html"))
         if target.is_dir():
             target /= REPORT
-        page = page_of(stored.masked(), beside_files=target.resolve().parent == source.resolve())
+        page = page_of(stored.masked(), target.parent)
     write_output(target, as_html(page))
     print(target)
     return 0

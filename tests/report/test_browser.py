@@ -1,57 +1,12 @@
 """The pages in real Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from runner.__main__ import main
+from tests.report.pages import drawn, linked
 from tests.results.samples import case, compiled, count, five, operator, profiled_case, write_run, write_sweep
 
 MARKUP = "<img src=x onerror=document.title=1></script>\"'&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "These tests need chromium on the PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Runs a verb and opens its page, which lies apart from the run. It may log nothing and fetch nothing."""
-    page, problems, file = browser.new_page(viewport={"width": 1280, "height": 900}), [], tmp_path / "page.html"
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
-
-    def open_page(*arguments):
-        assert main([*map(str, arguments), "-o", str(file)]) == 0
-        page.goto(file.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert problems == []
-
-
-def drawn(page):
-    """For each chart, by title: how many of its marks take up room inside it."""
-    return dict(
-        page.eval_on_selector_all(
-            "figure",
-            """figures => figures.map(figure => {
-                const chart = figure.querySelector("svg").getBoundingClientRect();
-                const inside = [...figure.querySelectorAll(".marks rect, .marks circle")]
-                    .map(mark => mark.getBoundingClientRect())
-                    .filter(box => box.width && box.height && box.left >= chart.left && box.right <= chart.right
-                        && box.top >= chart.top && box.bottom <= chart.bottom);
-                return [figure.querySelector("h3").textContent, inside.length];
-            })""",
-        )
-    )
 
 
 def column(table, index):
@@ -152,15 +107,35 @@ def test_names_holding_markup_stay_text(visit, tmp_path, verb):
     assert MARKUP in page.locator("td").all_text_contents()
 
 
-def test_a_charts_text_keeps_its_size_and_stays_in_its_card_on_a_phone(visit, tmp_path):
-    page = visit("report", write_run(tmp_path / "run", profiled_case(compile=compiled()), code="generated = 1"))
-    page.set_viewport_size({"width": 390, "height": 800})
-    texts = page.eval_on_selector_all(
-        "figure svg text",
-        """texts => texts.map(text => [text.getBoundingClientRect(), text.closest("figure").getBoundingClientRect()])
-            .filter(([box]) => box.width)
-            .map(([box, card]) => [box.height, box.left >= card.left && box.right <= card.right])""",
-    )
-    assert len(texts) > 20
-    assert all(height >= 11 and is_inside for height, is_inside in texts)
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+def test_a_comparison_links_to_both_runs_and_is_not_green_for_less_work(visit, tmp_path):
+    a = write_run(tmp_path / "a #1", profiled_case())
+    b = write_run(tmp_path / "b", profiled_case(attention=0.03, tokens=500, work={"batch": 2}))
+    assert (main(["report", str(a)]), main(["archive", str(b)])) == (0, 0)
+    page = visit("compare", a, tmp_path / "b.zip")
+    assert page.locator(".findings b").first.text_content() == "model is slower: 0.62x the tokens/s"
+    assert page.locator(".good").count() == 0
+    assert linked(page.locator("td a")) == [a / "report.html", tmp_path / "b.zip"]
+
+
+def test_a_listing_that_is_cut_leads_to_the_whole_file(visit, tmp_path):
+    run, name = write_run(tmp_path / "run", profiled_case(), code="x = 1\n" * 60_000), "2_compile/events/1"
+    listing = visit("report", run).locator("details", has_text="x = 1")
+    assert "the first 300 kB of 360 kB" in listing.locator("p").text_content()
+    assert linked(listing.locator("a")) == [run / name / "inductor_output.py"]
+    assert main(["archive", str(run)]) == 0
+    assert f"{name}/inductor_output.py in the archive" in visit("report", tmp_path / "run.zip").content()
+
+
+def test_a_case_that_was_never_timed_is_not_headed_measured(visit, tmp_path):
+    sweep = write_sweep(tmp_path / "sweep", {"n": [1]}, lambda _: [case(flops=count())])
+    assert visit("report", sweep / "0").locator("h2").first.text_content() == "Bound, not measured: model"
+    assert "measured" not in visit("report", sweep).locator("td").all_text_contents()
+
+
+def test_no_two_modules_share_a_label(visit, tmp_path):
+    deep = "a_long_name_of_a_block.0.another_long_name.projection"
+    paths = ["encoder.0", "decoder.0", "encoder.0.mlp", "decoder.0.mlp", f"encoder.{deep}", f"decoder.{deep}"]
+    flops = count(by_module={f"Net.{path}": 10**13 for path in paths})
+    page = visit("report", write_run(tmp_path / "run", profiled_case(flops=flops)))
+    labels = page.locator("figure", has_text="FLOPs by module").locator(".lanes span").all_text_contents()
+    assert labels == [path.replace("0", "*") for path in paths]

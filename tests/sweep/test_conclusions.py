@@ -28,7 +28,7 @@ def shown(folder):
     with open_stored(folder) as stored:
         rows = [read_row(folder, Point(0, run.folder, [], run.swept), {}) for run in stored.runs]
         print_summary(rows, stored, Console(file=(terminal := io.StringIO()), width=200))
-        return terminal.getvalue(), as_html(page_of(stored, beside_files=False))
+        return terminal.getvalue(), as_html(page_of(stored, folder))
 
 
 def edit(file, change):
