@@ -103,6 +103,14 @@ def call_as_whole(
     """Call a function that `formula` counts, so that nothing inside it or its backward pass counts again."""
     if STATE.is_covered:
         return function(*args, **kwargs)
+    if STATE.tally and (guard := STATE.tally.guard):
+        return guard(partial(_call_as_whole, name, formula), function, args, kwargs)
+    return _call_as_whole(name, formula, function, args, kwargs)
+
+
+def _call_as_whole(
+    name: str, formula: Formula, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     tally, work = STATE.tally, evaluate(name, formula, args, kwargs)
     tensors = tensors_in((args, kwargs))
     if work is None:
@@ -129,7 +137,7 @@ def call_as_whole(
         dtype = work.dtype or _format(tensors)
         entry = tally.add(name, work, dtype)
         tally.flow.note_whole_call(entry, plain_tensors(tensors), plain_tensors(outputs))
-        nodes = _nodes_between(tensors, outputs, first_node)
+        nodes = nodes_between(tensors, outputs, first_node)
         tally.locator.put_down_to(entry, [autograd.number_of(node) for node in nodes])
         if nodes and work.backward:
             _count_backward(nodes, f"{name}_backward", _backward_work(work, tensors), dtype, 2 * moved, place)
@@ -146,7 +154,7 @@ def _format(tensors: list[torch.Tensor]) -> str:
     return dtype
 
 
-def _nodes_between(inputs: list[torch.Tensor], outputs: list[torch.Tensor], first: int) -> list[Any]:
+def nodes_between(inputs: list[torch.Tensor], outputs: list[torch.Tensor], first: int) -> list[Any]:
     """The autograd nodes that a call made."""
     last = autograd.next_node_number()
     found: dict[Any, None] = {}

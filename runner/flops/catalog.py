@@ -23,7 +23,7 @@ from runner.torch_private import dispatch
 POSITIONAL: dict[str, Formula] = (
     matmuls.FORMULAS | attention.FORMULAS | flex.FORMULAS | flash_attn.FORMULAS | launches.FORMULAS | ascend.FORMULAS
 )
-NAMED: dict[str, Formula] = convolutions.NAMED | attention.NAMED | recurrent.NAMED
+NAMED: dict[str, Formula] = convolutions.NAMED | attention.NAMED | flash_attn.NAMED | recurrent.NAMED
 """These get every argument by the name that the operator's schema gives it."""
 BUILT_IN_HOOKS = {target: formula for target, formula in POSITIONAL.items() if not names_an_operator(target)}
 MATRIX_FREE = re.compile("|".join(map(fnmatch.translate, (*matrix_free.PATTERNS, *ascend.NO_MATRIX_WORK))))

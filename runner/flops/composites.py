@@ -28,6 +28,12 @@ AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "Autograd
 
 
 def intercept_composites(undo: UndoLog) -> None:
+    intercept_layers(undo)
+    dispatch.allow_flex_attention_on_meta(undo)
+    undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))
+
+
+def intercept_layers(undo: UndoLog, wrap: Callable[[Any], Any] = lambda kernel: kernel) -> None:
     """A kernel above autograd sees every caller, where a patched Python function would miss aliases and C++."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a vendor's kernel is overridden, which is called all the same
@@ -35,9 +41,7 @@ def intercept_composites(undo: UndoLog) -> None:
             library = open_library(op.namespace, "IMPL", undo)
             for key in AUTOGRAD_KEYS:
                 kernel = partial(_counted, op, dispatch.composites_kernel(op, key))
-                library.impl(op, kernel, key, with_keyset=True)
-    dispatch.allow_flex_attention_on_meta(undo)
-    undo.set_attribute(flex, "flex_attention_hop", partial(_flex_with_its_bias, flex.flex_attention_hop))
+                library.impl(op, wrap(kernel), key, with_keyset=True)
 
 
 def _flex_with_its_bias(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from runner.flops.registry import REGISTERED
 from runner.flops.tally import Count, Tally, format_of, shapes_of
 from runner.flops.threads import follow_threads
 from runner.flops.values import KNOWN
-from runner.flops.work import ASSUMED_ROUTING
+from runner.flops.work import ASSUMED_ROUTING, Work
 from runner.garbage import full_collections_paused
 from runner.tensors import tensors_in
 from runner.torch_private import autograd, dispatch
@@ -74,8 +74,7 @@ class Observer(dispatch.TorchDispatchMode):
             return self._run(operator, args, kwargs, inputs)
         if STATE.is_covered:
             result = self._run(operator, args, kwargs, inputs)
-            tally.traffic.note(operator, args, kwargs, inputs, result)
-            tally.flow.note(operator, args, kwargs, inputs, result, None)
+            note_covered(tally, operator, args, kwargs, inputs, result)
             return result
         work = evaluate(operator.name, formula, args, kwargs) if formula else None
         if work:
@@ -83,14 +82,7 @@ class Observer(dispatch.TorchDispatchMode):
                 result = self._run(operator, args, kwargs, inputs)
         else:
             result = self._run(operator, args, kwargs, inputs)
-            if not formula and not operator.is_matrix_free and op.namespace != "aten":
-                theirs = flop_counter.flop_registry.get(op.overloadpacket)
-                work = theirs and evaluate(operator.name, theirs, args, {**kwargs, "out_val": result})
-        entry = tally.add(operator.name, work, format_of(inputs or tensors_in(args))) if work else None
-        if not work and (formula or not operator.is_matrix_free):
-            tally.add_uncounted(operator.name, shapes_of((args, kwargs)))
-        tally.flow.note(operator, args, kwargs, inputs, result, entry)
-        tally.ran(operator.name, tally.traffic.note(operator, args, kwargs, inputs, result))
+        note_call(tally, operator, args, kwargs, inputs, result, bool(formula), work)
         return result
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
@@ -126,9 +118,9 @@ class Observer(dispatch.TorchDispatchMode):
         tally.ran(name, sum(tensor.nbytes for tensor in (*inputs, *tensors_in(result))))
         return result
 
-    def observed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, counted into the present tally on whichever thread it runs."""
-        tally = STATE.tally
+    def observed(self, function: Callable[..., Any], tally: Tally | None = None) -> Callable[..., Any]:
+        """The function, counted into that tally or the present one, on whichever thread it runs."""
+        tally = tally or STATE.tally
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with UndoLog() as undo:
@@ -140,6 +132,35 @@ class Observer(dispatch.TorchDispatchMode):
                 return function(*args, **kwargs)
 
         return call
+
+
+def note_covered(
+    tally: Tally, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any
+) -> None:
+    """Of an operator that has run inside a call that a formula has counted."""
+    tally.traffic.note(operator, args, kwargs, inputs, result)
+    tally.flow.note(operator, args, kwargs, inputs, result, None)
+
+
+def note_call(
+    tally: Tally,
+    operator: Operator,
+    args: Any,
+    kwargs: dict[str, Any],
+    inputs: list[torch.Tensor],
+    result: Any,
+    has_formula: bool,
+    work: Work | None,
+) -> None:
+    """Of an operator that has run, with what its formula gave."""
+    if not has_formula and not operator.is_matrix_free and operator.op.namespace != "aten":
+        theirs = flop_counter.flop_registry.get(operator.op.overloadpacket)
+        work = theirs and evaluate(operator.name, theirs, args, {**kwargs, "out_val": result})
+    entry = tally.add(operator.name, work, format_of(inputs or tensors_in(args))) if work else None
+    if not work and (has_formula or not operator.is_matrix_free):
+        tally.add_uncounted(operator.name, shapes_of((args, kwargs)))
+    tally.flow.note(operator, args, kwargs, inputs, result, entry)
+    tally.ran(operator.name, tally.traffic.note(operator, args, kwargs, inputs, result))
 
 
 @contextmanager

@@ -32,19 +32,23 @@ class Hooks:
     """Built-in targets that are not here, and why."""
     on_every_thread: bool = False
     """Else only the threads that are counted notice them."""
+    wrap: Callable[[Any], Any] | None = None
+    """What goes round each hook."""
 
 
 IN_PLACE = Hooks()
 
 
 @contextmanager
-def hooks_installed(on_every_thread: bool = True) -> Iterator[Hooks]:
+def hooks_installed(on_every_thread: bool = True, only: Callable[[str], bool] = bool) -> Iterator[Hooks]:
     """While it is open, each call of a target opens a profiler range, and adds to the count if one is running."""
     with UndoLog() as undo:
         undo.set_attribute(IN_PLACE, "on_every_thread", on_every_thread or IN_PLACE.on_every_thread)
         swaps: list[tuple[Any, Any]] = []
         users = {target: formula for target, formula in REGISTERED.items() if not names_an_operator(target)}
         for target, formula in (BUILT_IN_HOOKS | users).items():
+            if not only(target):
+                continue
             is_new = target not in IN_PLACE.installed
             if is_new and target not in users and (reason := IN_PLACE.skipped.get(target) or why_absent(target)):
                 undo.set_item(IN_PLACE.skipped, target, reason)
@@ -119,7 +123,7 @@ def _hook(target: str, function: Callable[..., Any], is_kernel: bool = False) ->
         label = name if is_kernel else f"triton:{innermost(args[0]).__name__}"
         return call_as_whole(label, partial(_of_launch, formula), partial(_launch, function), args, kwargs)
 
-    return update_wrapper(hook, function, updated=())
+    return update_wrapper(IN_PLACE.wrap(hook) if IN_PLACE.wrap else hook, function, updated=())
 
 
 def _of_launch(formula: Formula, *args: Any, grid: object = None, warmup: object = None, **kwargs: Any) -> Any:

@@ -24,6 +24,11 @@ CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
+class Engine:
+    creates_graph = False
+    """Of the backward pass that is running, for the engine's own threads, whose stack does not show it."""
+
+
 def _frames() -> Iterator[FrameType]:
     """The stack, innermost first, up to and with the frame of the backward pass that is running."""
     frame: FrameType | None = sys._getframe(1)
@@ -40,7 +45,8 @@ def is_recomputing() -> bool:
         if (code := frame.f_code) is MODULE_CALL or code.co_filename == CHECKPOINT_FILE:
             return True
     # Other checkpointers turn gradients on, as otherwise only `create_graph` does.
-    return torch.is_grad_enabled() and not ((code is BACKWARD or code is GRAD) and frame.f_locals["create_graph"])
+    creates_graph = frame.f_locals["create_graph"] if code is BACKWARD or code is GRAD else Engine.creates_graph
+    return torch.is_grad_enabled() and not creates_graph
 
 
 def _modules() -> Iterator[torch.nn.Module]:
@@ -77,6 +83,10 @@ class Locator:
         # The call's node, or that of the autograd.Function around it, was the last one made.
         self.put_down_to(entry, [autograd.next_node_number() - 1])
         return entry
+
+    def module_here(self) -> str:
+        module = next(_modules(), None)
+        return NO_MODULE if module is None else self._path(module)
 
     def put_down_to(self, entry: Entry, node_numbers: list[int]) -> None:
         for number in node_numbers:

@@ -21,10 +21,10 @@ def rows_of(mask: torch.Tensor, shape: tuple[int, ...], rows: slice) -> torch.Te
     values = values_of(mask, Certainty.ASSUMED, lambda whole: _compute(_box(whole, shape, starts, lengths)))
     if values is None:
         return None
-    return _distinct(values if mask.is_meta else values.detach().expand(shape)[..., rows, :])
+    return distinct(values if mask.is_meta else values.detach().expand(shape)[..., rows, :])
 
 
-def _distinct(values: torch.Tensor) -> torch.Tensor:
+def distinct(values: torch.Tensor) -> torch.Tensor:
     return values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
 
 
@@ -65,7 +65,7 @@ def _call_on_box(call: Replay, shape: tuple[int, ...], starts: list[int], length
     def part_of(argument: Any) -> Any:
         if not isinstance(argument, Snapshot):
             return argument
-        return _distinct(_compute(_box(argument, shape, starts, lengths))) if argument.shape else argument.real()
+        return distinct(_compute(_box(argument, shape, starts, lengths))) if argument.shape else argument.real()
 
     name = dispatch.name_of(call.op)
     if name in FILLS:

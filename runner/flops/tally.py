@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -49,6 +50,8 @@ class Tally:
         self.entries = 0
         """Counted and uncounted calls so far."""
         self.locator = Locator()
+        self.guard: Callable[..., Any] | None = None
+        """In a user's job, it makes each whole call, and keeps our faults from reaching the caller."""
         self._lock = threading.Lock()
         self._operators: defaultdict[str, OperatorCount] = defaultdict(OperatorCount)
         self._entries: list[Entry] = []
@@ -73,6 +76,16 @@ class Tally:
             self._entries.append(entry)
         if self.outer:
             self.outer._keep(entry)
+
+    def sibling(self) -> Tally:
+        """For later work of the same step, such as the backward pass of what this one has seen."""
+        later = Tally()
+        later.flow, later.locator, later.guard = self.flow, self.locator, self.guard
+        return later
+
+    @property
+    def counted(self) -> list[Entry]:
+        return self._entries
 
     def add_uncounted(self, name: str, shapes: Shapes) -> None:
         with self._lock:

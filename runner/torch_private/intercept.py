@@ -50,7 +50,7 @@ def _wrapped(feature: str, name: str, around: Around) -> tuple[Any, str, Any]:
 
     @wraps(function)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(lambda: function(*args, **kwargs))
+        call = Once(lambda: function(*args, **kwargs))
         try:
             arguments = signature.bind(*args, **kwargs).arguments
             arguments.pop("self", None)
@@ -73,7 +73,7 @@ def _function_at(path: str) -> Any:
     return getattr(found, "__func__", found)
 
 
-class _Call:
+class Once:
     """It is made once. Calling it again gives the same result, or the same error."""
 
     def __init__(self, function: Proceed) -> None:

@@ -1,6 +1,6 @@
 """Torch's attention operators. Formulas in `NAMED` take the schema's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -111,13 +111,13 @@ def _efficient(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *
     return length_first(query, key, value, window, kind == 2, packed, named.get("seqlen_k"))
 
 
-def _forward(describe: Callable[..., Attention]) -> Formula:
+def forward_of(describe: Callable[..., Attention]) -> Formula:
     return lambda **named: describe(**named).forward()
 
 
-def _backward(describe: Callable[..., Attention]) -> Formula:
+def backward_of(describe: Callable[..., Attention], inputs: Iterable[str] = ("query", "key", "value")) -> Formula:
     def formula(**named: Any) -> Work:
-        needed = named.get("grad_input_mask") or [named[name].requires_grad for name in ("query", "key", "value")]
+        needed = named.get("grad_input_mask") or [named[name].requires_grad for name in inputs]
         return describe(**named).backward(*(needed if any(needed) else ()))
 
     return formula
@@ -161,11 +161,11 @@ KERNELS: list[tuple[Callable[..., Attention], str, str]] = [
     (_efficient, "aten::_efficient_attention", "_forward"),
 ]
 NAMED: dict[str, Formula] = {
-    **{stem + suffix: _forward(describe) for describe, stem, suffix in KERNELS},
-    **{f"{stem}_backward": _backward(describe) for describe, stem, _ in KERNELS},
-    "aten::_scaled_dot_product_attention_math_for_mps": _forward(_fused),
-    "aten::_flash_attention_forward_no_dropout_inplace": _forward(_flash),
-    "torch_attn::_varlen_attn_out": _forward(_flash),
+    **{stem + suffix: forward_of(describe) for describe, stem, suffix in KERNELS},
+    **{f"{stem}_backward": backward_of(describe) for describe, stem, _ in KERNELS},
+    "aten::_scaled_dot_product_attention_math_for_mps": forward_of(_fused),
+    "aten::_flash_attention_forward_no_dropout_inplace": forward_of(_flash),
+    "torch_attn::_varlen_attn_out": forward_of(_flash),
     "aten::_native_multi_head_attention": _multi_head,
     "aten::_triton_multi_head_attention": _multi_head,
     "aten::_transformer_encoder_layer_fwd": _encoder_layer,

@@ -1,10 +1,11 @@
-"""The functions of the flash-attn package, which are hooked."""
+"""The functions of the flash-attn package, which are hooked, and the operators under them, which compiled code calls."""
 
 from typing import Any
 
 from torch import Tensor
 
-from runner.flops.formulas.attention import flash_window, length_first
+from runner.flops.formulas.attention import backward_of, flash_window, forward_of, length_first
+from runner.flops.formulas.pairs import Attention
 from runner.flops.work import Formula, Work
 
 
@@ -59,6 +60,16 @@ def _flash_varlen_kv(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Work:
     return flash_attention_varlen(q, k, v, *args, **kwargs)
 
 
+def _of_operator(q: Tensor, k: Tensor, v: Tensor, causal: bool, **named: Any) -> Attention:
+    window = flash_window(causal, named.get("window_size_left"), named.get("window_size_right"))
+    packed: Any = [named.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+    return length_first(q, k, v, window, packed=packed, used=named.get("seqused_k"))
+
+
+NAMED: dict[str, Formula] = {
+    **{f"flash_attn::_flash_attn{kind}_forward": forward_of(_of_operator) for kind in ("", "_varlen")},
+    **{f"flash_attn::_flash_attn{kind}_backward": backward_of(_of_operator, "qkv") for kind in ("", "_varlen")},
+}
 FORMULAS: dict[str, Formula] = {
     "flash_attn:flash_attn_func": flash_attention,
     "flash_attn:flash_attn_qkvpacked_func": _flash_qkv,
