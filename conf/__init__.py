@@ -9,6 +9,7 @@ SCHEMAS = {
     "inductor/default": "runner.stages.inductor.InductorStage",
     "workload/hf": "runner.stages.workload.HfWorkload",
     "workload/callable": "runner.stages.workload.CallableWorkload",
+    "workload/script_settings": "runner.stages.workload.script.ScriptWorkload",
     "workload/operators": "runner.stages.workload.operators.OperatorWorkload",
     "custom_ops/default": "runner.stages.custom_ops.CustomOpsStage",
     "flops/default": "runner.stages.flops.FlopsStage",

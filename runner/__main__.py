@@ -1,6 +1,8 @@
 """`python -m runner`: a verb, or else a run that Hydra composes."""
 
 import pkgutil
+import resource
+import signal
 import sys
 from importlib import import_module
 
@@ -43,4 +45,10 @@ def _print_error(error: Exception, argv: list[str]) -> None:
 if __name__ == "__main__":
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors=PLAIN)  # type: ignore[union-attr]
-    sys.exit(main())
+    if (status := main()) < 0:
+        # A script died of this signal, and whoever started us should see the same.
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.raise_signal(-status)
+    sys.exit(status)

@@ -1,13 +1,15 @@
-"""Run a pipeline from Python, in this process."""
+"""Run a pipeline, or measure your own code, from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.config.composer import Composer
+from runner.config.composer import Composer, composer_apart
 from runner.devices.lock import lock_folder
 from runner.errors import InputError
 from runner.isolation.ledger import Ledger, claim
+from runner.isolation.scripts import ScriptSupervisor
 from runner.pipeline.executor import Executor, Job
 from runner.results.result import Result, result_to_json
 
@@ -25,6 +27,8 @@ def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | N
     lock_folder()
     job = Job(plan, Path(folder).absolute())
     claim(job.folder)
+    if plan.script:
+        return result_to_json(ScriptSupervisor(job, overrides).run())
     ledger = Ledger(plan, job.folder, overrides)
 
     def publish(records: list[Result]) -> None:
@@ -36,3 +40,24 @@ def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | N
     if result.status == "interrupted":
         raise KeyboardInterrupt
     return result_to_json(result)
+
+
+@contextmanager
+def measure(
+    folder: Path | str,
+    overrides: Sequence[str] = (),
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    config_dir: Path | str | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Measure the steps that the block takes. The dict that it gives gets the content of result.json at its end."""
+    from runner.measuring import measure_block
+
+    with composer_apart(config_dir) as composer:
+        axes = composer.axes(["workload=script", *overrides])
+        plan = composer.plan(composer.compose([axis.override() for axis in axes]), axes)
+    if plan.limits.repeats > 1 or plan.limits.timeout or any(len(axis.values) > 1 for axis in axes):
+        raise InputError("Sweeps, repeats and timeouts need a command: use `python -m runner measure`.")
+    if not plan.script or plan.script.command:
+        raise InputError("measure watches the code in its block, so it takes no other workload and no command.")
+    with measure_block(plan, Path(folder).expanduser().absolute(), ["workload=script", *overrides], callback) as result:
+        yield result

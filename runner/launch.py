@@ -4,19 +4,21 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from hydra.core.utils import run_job
 from omegaconf import DictConfig
 from rich.console import Console
 
-from runner.config.composer import Composer, literal
+from runner.config.composer import Composer
 from runner.config.hydra_files import output_folder, save_configs
+from runner.config.quoting import literal
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError, describe
 from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import UnsavedError, claim
+from runner.isolation.scripts import ScriptSupervisor, assist_script
 from runner.isolation.server_process import STOP
 from runner.isolation.supervisor import Listener, Supervisor
 from runner.pipeline.executor import Job, on_signals
@@ -32,10 +34,12 @@ def launch(composer: Composer, config: DictConfig, plan: Plan, overrides: Sequen
     lock_folder()
     plan.settings.require_dtype_on(plan.settings.soc)
     launched = launched_rank(plan.settings)
-    if launched and plan.settings.distributed.strategy == "none":
+    if plan.script:
+        plan.script.argv()
+    elif launched and plan.settings.distributed.strategy == "none":
         raise InputError("Under torchrun, set distributed.strategy=ddp or distributed.strategy=fsdp2.")
     if launched and launched.rank:
-        return assist(plan, overrides)
+        return assist_script(plan) if plan.script else assist(plan, overrides)
     with composer.clear_errors():
         folder, subfolder = output_folder(config, "run"), config.hydra.output_subdir
     context = composer.context(config)
@@ -44,7 +48,7 @@ def launch(composer: Composer, config: DictConfig, plan: Plan, overrides: Sequen
 
     def task(settings: DictConfig) -> int:
         save_configs(settings, folder, subfolder, plan.secrets)
-        return _run_and_show(plan, folder, overrides)
+        return (_run_script if plan.script else _run_and_show)(plan, folder, overrides)
 
     context.callbacks.on_run_start(config=config, config_name=composer.config_name)
     with composer.clear_errors():
@@ -65,13 +69,31 @@ def _run_and_show(plan: Plan, folder: Path, overrides: Sequence[str]) -> int:
     return exit_status(result)
 
 
-def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> Result:
-    result = Supervisor(job, overrides, listener).run()
+def _run_script(plan: Plan, folder: Path, overrides: Sequence[str]) -> int:
+    """The standard output and the exit status are the script's. A negative one is the signal that ended it."""
+    supervisor = ScriptSupervisor(Job(plan, folder), overrides, is_attached=True)
     try:
-        write_report(job.folder)
+        result = supervisor.run()
+        _write_report(folder, RunProgress(1))
+    except UnsavedError as error:
+        result = error.result
+        RunProgress(1).warning(str(error))
+    with suppress(OSError):
+        print_run(result, folder, Console(stderr=True))
+    return exit_status(result) if result.status == "timeout" else supervisor.exit_status
+
+
+def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> Result:
+    result = (ScriptSupervisor(job, overrides) if job.plan.script else Supervisor(job, overrides, listener)).run()
+    _write_report(job.folder, listener)
+    return result
+
+
+def _write_report(folder: Path, listener: Listener) -> None:
+    try:
+        write_report(folder)
     except OSError as error:
         listener.warning(f"report.html was not written: {describe(error)}")
-    return result
 
 
 def assist(plan: Plan, overrides: Sequence[str]) -> int:

@@ -52,22 +52,24 @@ class Secrets:
         name = key.rpartition(".")[2].lstrip("-") if is_common else ""
         # Hydra, JSON and repr put backslashes before some signs.
         body = "".join(sign if sign.isalnum() else rf"\\{{0,3}}{re.escape(sign)}" for sign in secret)
-        pattern = rf"""(\b{re.escape(name)}['"]?[=: ]+['"\[]*){body}(?!\w)""" if name else f"(){body}"
+        pattern = rf"""(\b{re.escape(name)}['"]?[=:, ]+['"\[]*){body}(?!\w)""" if name else f"(){body}"
         if variable or (name, secret) not in self._patterns:
             self._patterns[name, secret] = re.compile(pattern), f"${{oc.env:{variable}}}" if variable else MASK
             self._patterns = dict(sorted(self._patterns.items(), key=lambda entry: -len(entry[0][1])))
 
     def learn(self, settings: object, key: str = "") -> Self:
-        """From the keys of a config."""
+        """From the keys of a config, and from the flags of any command in it."""
         for path, value in leaves(settings, key):
             if is_secret(path, str(value)):
                 self.add(path, str(value))
+        for words in _commands(settings):
+            self.learn_arguments(words)
         return self
 
     def learn_arguments(self, argv: Sequence[str]) -> Self:
         """From `key=value`, `key={name:value}`, `--key=value` and `--key value`."""
         for before, word in pairwise(["", *argv]):
-            if re.fullmatch(r"--[\w.-]+", before) and not word.startswith("-"):
+            if _flag(before) and not word.startswith("-"):
                 self.learn(word, before)
             key, _, value = re.sub(r"\$\{[^}]*\}", "${}", word).partition("=")
             for name, item in [*((key, item) for item in ITEM.findall(value)), *ENTRY.findall(value)]:
@@ -98,7 +100,7 @@ class Secrets:
         if isinstance(data, dict):
             return {name: self.masked(value, str(name)) for name, value in data.items()}
         if isinstance(data, list | tuple):
-            return [self.masked(value, key) for value in data]
+            return [self.masked(value, _flag(before) or key) for before, value in pairwise(["", *data])]
         if isinstance(data, str | int) and (known := self._patterns.get((key.rpartition(".")[2], str(data)))):
             return known[1]
         return self.mask(data) if isinstance(data, str) else data
@@ -108,7 +110,10 @@ class Secrets:
         return [self.masked(word, before.lstrip("-")) for before, word in pairwise(["", *argv])]
 
     def keys_masked(self, settings: object) -> list[str]:
-        return list(dict.fromkeys(key for key, value in leaves(settings) if self.masked(value, key) != value))
+        pairs = zip(leaves(settings), leaves(self.masked(settings)), strict=True)
+        return list(
+            dict.fromkeys(key for (key, value), (_, stored) in pairs if stored is not value and stored != value)
+        )
 
     def mask_files(self, folder: Path) -> None:
         for file in folder.rglob("*"):
@@ -128,6 +133,19 @@ def leaves(data: object, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, key)
     else:
         yield key, data
+
+
+def _flag(word: object) -> str | None:
+    """The name in `--name` or `-name`."""
+    return word.lstrip("-") if isinstance(word, str) and re.fullmatch(r"--?[^\W\d][\w.-]*", word) else None
+
+
+def _commands(data: object, key: str = "") -> Iterator[list[str]]:
+    if isinstance(data, dict):
+        for name, value in data.items():
+            yield from _commands(value, str(name))
+    elif key == "command" and isinstance(data, list):
+        yield list(map(str, data))
 
 
 def holds_secret(settings: object) -> bool:

@@ -122,6 +122,8 @@ def _utilisation(case: CaseResult, count: Count, chip_seconds: float, preset: Pr
     if not (ideal := at_peak(count.by_dtype, preset)):
         return
     case.peak_flops, case.mfu = ideal.peak, ideal.seconds / chip_seconds
+    if case.job and case.job.flops and case.job.seconds and case.rated_seconds:
+        case.wall_mfu = case.mfu * case.job.flops / count.model * case.rated_seconds / case.job.seconds
     # Work that was never done can take this one past 1.
     as_in_papers = case.mfu * (count.full_square or count.model) / count.model
     case.mfu_full_square = as_in_papers if as_in_papers <= 1 else None

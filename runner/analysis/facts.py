@@ -52,6 +52,11 @@ def time_shares(case: CaseResult) -> dict[str, float]:
     return {kind: seconds / total for kind, seconds in split.items()} if total else {}
 
 
+def input_share(case: CaseResult) -> float:
+    """Of a script's step. It is part of the profile's idle time."""
+    return (case.job.input_wait or 0) / case.rated_seconds if case.job and case.rated_seconds else 0.0
+
+
 def attention_share(case: CaseResult) -> float:
     """Of the model FLOPs."""
     by_operator = case.flops.by_operator if case.flops else {}

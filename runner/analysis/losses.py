@@ -1,7 +1,9 @@
 """Where the step's time went, beyond what its model FLOPs need at the peak."""
 
-from runner.analysis.facts import attention_share, executed_ratio, time_shares
+from runner.analysis.facts import attention_share, executed_ratio, input_share, time_shares
 from runner.results.result import CaseResult
+
+NOT_OF_KERNELS = ("input_wait", "idle", "communication")
 
 
 def losses_of(case: CaseResult) -> dict[str, float] | None:
@@ -14,9 +16,11 @@ def losses_of(case: CaseResult) -> dict[str, float] | None:
     # Matmuls with rests between them can beat the ceiling, which is measured flat out. Their own rate then stands in.
     if case.mfu and shares.get("matmul") and executed > in_attention:
         at_ceiling = max(achieved, min(at_ceiling, shares["matmul"] / (executed - in_attention)))
+    waiting = {"input_wait": input_share(case)} if case.job else {}
     claims = {
+        **waiting,
         "peak_not_sustained": executed * (at_ceiling - achieved),
-        "idle": shares.get("idle", 0),
+        "idle": shares.get("idle", 0) - input_share(case),
         "communication": shares.get("communication", 0),
         "other_kernels": shares.get("other", 0),
         **{kind: shares[kind] for kind in ("format_conversion",) if kind in shares},
@@ -29,4 +33,9 @@ def losses_of(case: CaseResult) -> dict[str, float] | None:
         claims[name] = min(max(claims[name], 0), left)
         left -= claims[name]
     claims["matmul_below_ceiling" if shares else "not_profiled"] = left
+    if case.job and case.job.padding:
+        # The model FLOPs include those of padded tokens, so this is their share of what the kernels lose.
+        of_kernels = {name: share * case.job.padding for name, share in claims.items() if name not in NOT_OF_KERNELS}
+        claims = {name: share - of_kernels.get(name, 0) for name, share in claims.items()}
+        claims["padding"] = sum(of_kernels.values())
     return {name: share * step for name, share in claims.items()}

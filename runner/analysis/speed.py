@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from runner import units
 from runner.analysis.attention import has_dense_mask
-from runner.analysis.facts import attention_share, executed_ratio, flops_by_module, graph_breaks, time_shares
+from runner.analysis.facts import (
+    attention_share,
+    executed_ratio,
+    flops_by_module,
+    graph_breaks,
+    input_share,
+    time_shares,
+)
+from runner.analysis.jobs import job_findings
 from runner.analysis.memory import has_no_room_to_grow
 from runner.analysis.ranks import rank_findings
 from runner.results.files import RunFiles
@@ -20,6 +28,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     yield from _of_matrix_kernels(case, shares, result, files)
     yield from _of_the_rest(case, shares, result)
     yield from rank_findings(case)
+    yield from job_findings(case, LEAST_SHARE)
     yield from _of_compiling(case)
     yield from _of_the_count(case, result)
     yield from _of_the_bound(case, result)
@@ -72,7 +81,7 @@ def _of_the_rest(case: CaseResult, shares: dict[str, float], result: Result) -> 
         message = f"Format conversions take {share:.0%} of the step"
         yield Finding("format_conversion", message, advice, share, _seconds(case, share))
     may_grow = not has_no_room_to_grow(case, result)
-    if share := shares.get("idle"):
+    if (share := shares.get("idle", 0) - input_share(case)) >= LEAST_SHARE:
         what = "Python between operators takes" if result.device.kind == "cpu" else "The device waits for the host for"
         advice = "Raise the batch size, or compile or capture more." if may_grow else "Compile or capture more."
         yield Finding("host_bound", f"{what} {share:.0%} of the step", advice, share, _seconds(case, share))

@@ -28,6 +28,7 @@ from runner import conf
 from runner.config.hydra_files import require_resolvable, typed_overrides
 from runner.config.overrides import Axis, parse_axis
 from runner.config.plan import ENGINE_KEYS, build_section, make_plan
+from runner.config.quoting import literal
 from runner.config.source import FolderSource, yaml_files
 from runner.config.stage_settings import idle_stages, require_stages_run
 from runner.errors import InputError, unknown
@@ -179,19 +180,23 @@ class Composer:
             raise InputError(": ".join(filter(None, dict.fromkeys([key and str(key), *causes])))) from error
 
 
+@contextmanager
+def composer_apart(config_dir: Path | str | None) -> Iterator[Composer]:
+    """For use inside a program that may have a Hydra of its own, which is as it was afterwards."""
+    theirs, their_config = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
+    their_base = version.VersionBase.instance().getbase()
+    try:
+        yield Composer(config_dir)
+    finally:
+        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs, their_config
+        if their_base is not None:
+            version.VersionBase.instance().version_base = their_base
+
+
 def _make_current(config: DictConfig) -> None:
     """So that `${hydra:...}` resolves."""
     HydraConfig.instance().set_config(config)
     OmegaConf.set_readonly(config.hydra, None)
-
-
-def literal(value: Any) -> Any:
-    """Resolved data, safe to put in a config again: a `${` in it stays text."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [literal(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def as_config(stored: Any, masked_keys: Collection[str], key: str = "") -> Any:

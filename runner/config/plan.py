@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from runner.config.quoting import literal
 from runner.devices.detect import CLASS_NAMES
 from runner.dtypes import DType
 from runner.errors import InputError, require_choice, unknown
@@ -22,6 +23,7 @@ from runner.targets import load_target
 Section = TypeVar("Section")
 
 ENGINE_KEYS = ("pipeline", "device", "dtype", "soc", "seed", "repeats", "timeout", "distributed", "sweep")
+STAGES_OF_A_SCRIPT = ("inductor", "workload", "flops")
 
 
 def make_plan(config: dict[str, Any], presets: list[Preset]) -> Plan:
@@ -53,7 +55,23 @@ def make_plan(config: dict[str, Any], presets: list[Preset]) -> Plan:
     )
     if plan.shards > 1 and plan.settings.distributed.strategy != "none":
         raise InputError("Cases cannot be spread over devices in a distributed run. Choose one of the two.")
+    if plan.script:
+        _check_script(plan)
     return plan
+
+
+def _check_script(plan: Plan) -> None:
+    if others := [name for name in plan.stages if name not in STAGES_OF_A_SCRIPT]:
+        raise InputError(
+            f"The stage '{others[0]}' cannot act on a script. Use pipeline=[{','.join(STAGES_OF_A_SCRIPT)}]."
+        )
+    chosen = {
+        "dtype": plan.settings.dtype.explicit,
+        "seed": plan.settings.seed,
+        "distributed": plan.settings.distributed != Distributed(),
+    }
+    for key in filter(chosen.get, chosen):
+        raise InputError(f"{key} would have no effect on a script, which chooses its own. Leave the setting out.")
 
 
 def build_section(schema: type[Section], values: object, key: str) -> Section:
@@ -67,7 +85,7 @@ def build_section(schema: type[Section], values: object, key: str) -> Section:
 @lru_cache(maxsize=128)
 def _build(schema: type, values: str, key: str) -> object:
     try:
-        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), json.loads(values)))
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(json.loads(values))))
     except OmegaConfBaseException as error:
         name = ".".join(filter(None, (key, str(error.full_key or ""))))
         if isinstance(error, ConfigKeyError) and is_dataclass(error.object_type):

@@ -1,6 +1,7 @@
 """Put quotes round the text that Hydra's grammar cannot read bare, and leave numbers, lists and mappings alone."""
 
 import re
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -20,6 +21,15 @@ FULL_WIDTH_SEPARATOR = re.compile(r"[ -~]+([\uff0c\uff1a][ -~]+)+")
 
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(value: Any) -> Any:
+    """Resolved data, safe to put in a config again: a `${` in it stays text."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def is_false_number(word: str) -> bool:

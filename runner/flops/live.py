@@ -20,11 +20,12 @@ from runner.flops.composites import intercept_layers
 from runner.flops.counter import Observer, note_call, note_covered
 from runner.flops.formulas.launches import LAUNCHERS
 from runner.flops.hooks import IN_PLACE, hooks_installed
+from runner.flops.location import Engine
 from runner.flops.operators import Operator, describe, plain_tensors
 from runner.flops.registry import REGISTERED, names_an_operator
-from runner.flops.sums import summed
 from runner.flops.tally import Tally
 from runner.results.records import Count
+from runner.results.sums import summed
 from runner.torch_private import autograd, dispatch, optional, process, taps
 from runner.torch_private.intercept import Once
 from runner.torch_private.operators import dispatch_key, open_library
@@ -36,8 +37,8 @@ PASSED_OVER = re.compile(
     r"|_unsafe_view|_reshape_alias|as_strided|t|transpose\.int|permute|expand|slice\.Tensor|select\.int|unsqueeze)"
 )
 # Between the graphs of a compiled function, only these are seen, and attention and recurrent layers.
-BETWEEN_GRAPHS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward")
-BETWEEN_GRAPHS += ("_grouped_mm", "_scaled_mm", "_int_mm")
+BETWEEN_GRAPHS = ["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"]
+BETWEEN_GRAPHS += ["_grouped_mm", "_scaled_mm", "_int_mm"]
 CONVOLUTIONS = re.compile("conv|rnn|lstm|gru")
 REPLAYS = {"torch.cuda.graphs": "CUDAGraph", "torch_npu.npu.graphs": "NPUGraph"}
 
@@ -116,6 +117,10 @@ class LiveCount:
     def set_key(self) -> None:
         """Torch puts a thread's keys back at the end of some blocks, so this is called at each turn of a step."""
         taps.include_key(taps.spare_key(), self.tally is not None and not taps.REGION.is_compiled)
+
+    def enter_backward(self, creates_graph: bool) -> None:
+        self.undo.set_attribute(Engine, "creates_graph", creates_graph)
+        self.set_key()
 
     def pause(self) -> None:
         self._thread.pauses += 1
@@ -248,10 +253,6 @@ class _Asking:
 def _is_unreal(tensor: torch.Tensor) -> bool:
     """Libraries try operators out for their shapes."""
     return tensor.is_meta or isinstance(tensor, dispatch.FakeTensor)
-
-
-def wants_key() -> bool:
-    return LiveCount.current is not None and LiveCount.current.tally is not None
 
 
 def _kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:

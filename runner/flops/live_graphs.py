@@ -61,6 +61,7 @@ class Shadows:
 
     def __init__(self, live: LiveCount) -> None:
         self.live, self.twins = live, Twins()
+        self.has_run = False
         self._waiting: dict[Cast, None] = {}
         self._thread = ThreadPoolExecutor(1)
         live.undo.defer("what was known", KNOWN.clear)
@@ -70,6 +71,7 @@ class Shadows:
         live = self.live
         if not (tally := live.tally):
             return compiled(*args)
+        self.has_run = True
         live.pause()
         try:
             cast = None if graph.is_matrix_free else self._safely(self._cast, graph, tally, args)

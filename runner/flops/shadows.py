@@ -189,7 +189,7 @@ class Twins:
             twin = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=META)
         if real.requires_grad:
             leaves.append(twin.requires_grad_())
-            return twin if real.is_leaf else _Computed.apply(twin)  # type: ignore[no-any-return]
+            return twin if real.is_leaf else _Computed.apply(twin)
         if not isinstance(real, torch.nn.Parameter) and not real.is_meta:
             source = weakref.ref(real)
             remember(twin, partial(_on_host, source), Certainty.EXACT)

@@ -62,6 +62,9 @@ class Entry:
 Formula = Callable[..., int | Work | None]
 """Takes a call's own arguments. None means that it cannot tell."""
 
+HIDES = -9984.0
+"""An additive mask hides a pair from here down. It is BERT's -10,000 as bf16 rounds it."""
+
 UNKNOWN_MASK = "An attention mask's values could not be known, so the full square is counted."
 UNKNOWN_LENGTHS = "The lengths of packed sequences could not be known, so each is counted as the longest."
 ASSUMED_ROUTING = "A top-k choice could not be known on meta, so tokens were taken to spread evenly over the choices."

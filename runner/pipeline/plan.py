@@ -7,6 +7,7 @@ from runner.errors import require_range
 from runner.masking import Secrets
 from runner.pipeline.settings import Settings
 from runner.pipeline.stage import Stage
+from runner.scripts.settings import Script
 from runner.undo import UndoLog
 
 
@@ -45,6 +46,12 @@ class Plan:
     limits: Limits = field(default_factory=Limits)
     sweep: SweepSettings = field(default_factory=SweepSettings)
     secrets: Secrets = field(default_factory=Secrets)
+
+    @property
+    def script(self) -> Script | None:
+        """The workload, if it is a user's job. That runs in processes of its own, and in no worker."""
+        workload: object = self.stages.get("workload")
+        return workload if isinstance(workload, Script) else None
 
     @property
     def shards(self) -> int:

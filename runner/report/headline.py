@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from runner import units
-from runner.analysis.facts import short_operator, time_shares, why_not_compiled
+from runner.analysis.facts import input_share, short_operator, time_shares, why_not_compiled
 from runner.analysis.measures import BOUND, FLOP_RATE, METRICS, MFU, SPEEDUP, Measure
 from runner.report.blocks import Cell, Figure, Figures, Notes, Table, Tone, grouped_notes, number, table_of, text
 from runner.results.records import Compilation, Timing
@@ -62,6 +62,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
         yield Figure("MFU", sign + units.percent(case.mfu), of_peak)
     elif case.flops:
         yield Figure("MFU", "none", "see the notes" if peak else "no sourced peak for this chip and dtype")
+    yield from _of_a_job(case)
     for label, value, note in (
         ("HFU", case.hfu, "counting recomputation"),
         ("MFU as in papers", case.mfu_full_square, "counting masked attention too"),
@@ -82,6 +83,22 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     yield from _figure("speed-up", case.speedup, units.times, "over the eager reference")
     yield from _figure("peak memory", case.peak_memory, units.size)
     yield from _figure("energy", case.energy, units.joules, "a step")
+
+
+def _of_a_job(case: CaseResult) -> Iterator[Figure]:
+    if not (job := case.job):
+        return
+    whole = f"{units.plural(job.steps, 'step')} in {units.seconds(job.seconds)}"
+    yield from _figure("MFU over the wall time", case.wall_mfu, units.percent, whole, _at_least(case))
+    if job.padding:
+        real = f"; without them the MFU is {units.percent(case.mfu * (1 - job.padding))}" if case.mfu else ""
+        yield Figure("padding", units.percent(job.padding), f"of the tokens{real}")
+    yield from _figure("input wait", input_share(case) or None, units.percent, "of the step")
+    shares = {name.replace("_", "-"): seconds / job.seconds for name, seconds in job.parts.items() if job.seconds}
+    largest = [
+        f"{name} {share:.0%}" for name, share in sorted(shares.items(), key=lambda each: -each[1]) if share >= 0.01
+    ]
+    yield Figure("wall time", units.seconds(job.seconds), ", ".join(largest))
 
 
 def _compile_time(record: Compilation | None) -> Iterator[Figure]:

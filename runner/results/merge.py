@@ -9,6 +9,8 @@ from typing import Any, get_args
 from runner.results.provenance import changed_files
 from runner.results.records import Count, Rank, Repeat, StepRecord, Timing
 from runner.results.result import CaseResult, Error, Result, Status
+from runner.results.steps import shared_steps, timing_of
+from runner.results.sums import summed
 
 
 def merge_shards(shards: list[Result]) -> Result:
@@ -51,7 +53,7 @@ def _merge_cases(records: list[Result], join: Callable[[list[CaseResult]], CaseR
 
 def _across_ranks(cases: list[CaseResult]) -> CaseResult:
     counts = [case.flops for case in cases if case.flops]
-    return replace(
+    merged = replace(
         cases[0],
         seconds=_slowest([case.seconds for case in cases if case.seconds]),
         baseline_seconds=_slowest([case.baseline_seconds for case in cases if case.baseline_seconds]),
@@ -60,6 +62,28 @@ def _across_ranks(cases: list[CaseResult]) -> CaseResult:
         peak_memory=max(case.peak_memory or 0 for case in cases) or None,
         ranks=[rank_of(number, case) for number, case in enumerate(cases)],
     )
+    return _of_one_job(merged, cases) if merged.job else merged
+
+
+def _of_one_job(merged: CaseResult, ranks: list[CaseResult]) -> CaseResult:
+    """Only steps that every rank timed: the others wait for a rank that saves a checkpoint or is being counted."""
+    jobs, steps = [case.job for case in ranks if case.job], shared_steps([case.steps for case in ranks])
+    merged.job = replace(
+        jobs[0],
+        flops=_sum(job.flops for job in jobs),
+        input_wait=fmean(job.input_wait or 0 for job in jobs),
+        padding=fmean(job.padding or 0 for job in jobs),
+        estimate_error=max(job.estimate_error or 0 for job in jobs),
+    )
+    merged.ranks = [replace(rank, rank=job.rank) for rank, job in zip(merged.ranks, jobs, strict=True)]
+    if not (steps and merged.flops and merged.seconds):
+        return replace(merged, steps=[], seconds=None)
+    timing = replace(timing_of(steps), by_rank=merged.seconds.by_rank, warmup=merged.seconds.warmup)
+    count, tokens = merged.flops, _sum(step.tokens for step in steps)
+    if flops := _sum(step.flops for step in steps):
+        count = summed([(count, flops / len(steps) / count.model)])
+        count = replace(count, model=round(flops / len(steps)), unavoidable_bytes=None)
+    return replace(merged, steps=steps, seconds=timing, flops=count, tokens=tokens and round(tokens / len(steps)))
 
 
 def rank_of(number: int, record: StepRecord) -> Rank:

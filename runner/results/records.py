@@ -230,6 +230,31 @@ class Step:
     tokens: Whole | None = None
     estimated: bool = False
     """Whether its FLOPs were inferred from other steps."""
+    number: Whole | None = None
+    """Its place among all the steps of a script, from 1."""
+
+
+@dataclass(slots=True)
+class JobTime:
+    """A script from its start to its end."""
+
+    seconds: Amount = 0
+    parts: dict[str, Amount] = field(default_factory=dict)
+    """They sum to `seconds`: start_up, warmup, steps, measuring, evaluation, checkpoint and other."""
+    steps: Whole = 0
+    """All of them, timed or not."""
+    flops: Whole | None = None
+    """The model FLOPs of all its steps."""
+    ends_at: str | None = None
+    """What ends a step: optimizer, backward, call or function."""
+    input_wait: Amount | None = None
+    """Seconds of the mean timed step in which the device waited for a batch."""
+    padding: Amount | None = None
+    """The share of the timed steps' tokens that a mask marks as padding."""
+    estimate_error: Amount | None = None
+    """The most by which estimates missed counted steps, as a share of a step's FLOPs."""
+    rank: Whole = 0
+    ranks: Whole = 1
 
 
 @dataclass(slots=True)
@@ -397,6 +422,7 @@ class StepRecord:
     seconds: Timing | None = None
     steps: list[Step] = field(default_factory=list)
     """A job's timed steps in order, evenly thinned past 2,000. `flops` and `tokens` are then of the mean step."""
+    job: JobTime | None = None
     baseline_seconds: Timing | None = None
     telemetry: Telemetry | None = None
     cpu_fallbacks: list[str] = field(default_factory=list)

@@ -100,6 +100,8 @@ class CaseResult(StepRecord, CaseIdentity):
     mfu: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Null unless the measured chip has a sourced peak."""
     hfu: Amount | None = None
+    wall_mfu: Amount | None = None
+    """Of a script: the model FLOPs of all its steps over its whole wall time."""
     mfu_full_square: Amount | None = None
     mfu_by_framework: dict[str, FrameworkMfu] = field(default_factory=dict)
     """For each one whose peak for this chip is not ours."""

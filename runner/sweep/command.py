@@ -10,7 +10,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from runner.config.composer import Composer, literal
+from runner.config.composer import Composer
+from runner.config.quoting import literal
 from runner.config.hydra_files import output_folder
 from runner.config.overrides import Axis
 from runner.devices.lock import lock_folder
@@ -46,7 +47,8 @@ def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> in
     cluster, strategy = sweep.sweeper.cluster, sweep.first_plan.settings.distributed.strategy
     if cluster and cluster.scheduler.tasks_per_job > 1 and strategy == "none":
         raise InputError("The tasks of a job are the ranks of one model. Set distributed.strategy, or use one task.")
-    if is_local(sweep.config):
+    needs_server = is_local(sweep.config) and not sweep.first_plan.script
+    if needs_server:
         # The server imports while the values are checked.
         shared_pool().warm_ahead(Job(sweep.first_plan, sweep.folder))
     plain_secrets = check_values(composer, sweep.grid, sweep.config, typed)
@@ -56,7 +58,7 @@ def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> in
             f"{plain_secrets[0]} holds a secret, which this launcher would save in the sweep's folder. "
             f"Export it, and write '{plain_secrets[0]}=${{oc.env:NAME}}'."
         )
-    if is_local(sweep.config) and not any(axis.key == "device" for axis in sweep.grid.swept):
+    if needs_server and not any(axis.key == "device" for axis in sweep.grid.swept):
         # An absent device is one error, not one for each point.
         shared_pool().survey(Job(sweep.first_plan, sweep.folder))
     if sweep.trials:

@@ -13,7 +13,7 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from runner.config.composer import literal
+from runner.config.quoting import literal
 from runner.config.quoting import quote
 from runner.errors import RunError, describe
 from runner.isolation.server_process import STOP

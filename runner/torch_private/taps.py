@@ -29,9 +29,10 @@ EVAL_FRAME, OUTPUT_GRAPH, CONVERT_FRAME = (
 )
 BACKWARD = "torch.autograd:_engine_run_backward"
 NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
-SAVES = ("torch.serialization:_save", "torch.serialization:_legacy_save")
+SAVE = "torch.serialization:_save"
+DYNAMO = "torch._dynamo"
 PROFILER_STARTS = tuple(f"torch.autograd.profiler:{name}" for name in ("_prepare_profiler", "_enable_profiler"))
-NPU_PROFILER_START = "torch_npu.profiler.profiler_interface:_ProfInterface.init_trace"
+PROFILER_STARTS += ("torch_npu.profiler.profiler_interface:_ProfInterface.init_trace",)
 SLOT = "_compiled_call_impl"
 SPARE_KEY = "Fake"
 """It lies between autograd and the kernels, as the key of dispatch modes does, and nothing in torch answers to it."""
@@ -87,8 +88,12 @@ def tap_module_calls(gate: Any, tapped: Callable[..., Any], undo: UndoLog) -> No
         left.gate, left.tapped = gate, tapped
         return
     setattr(owner, SLOT, ModuleCalls(gate, tapped))
-    is_everywhere = owner is torch.nn.Module
-    undo.defer("the tap of modules", lambda: (is_everywhere and _guards_read_the_slot()) or setattr(owner, SLOT, None))
+
+    def take_away() -> None:
+        if owner is not torch.nn.Module or not _guards_read_the_slot():
+            setattr(owner, SLOT, None)
+
+    undo.defer("the tap of modules", take_away)
 
 
 def _guards_read_the_slot() -> bool:
@@ -99,14 +104,17 @@ def _guards_read_the_slot() -> bool:
     return any(SLOT in str(entry.guard_manager) for code in codes if code for entry in entries_of(code))
 
 
-def untap(module: torch.nn.Module) -> None:
-    """Its calls then cost nothing more. Copies and pickles of a module leave this entry out."""
-    vars(module).setdefault(SLOT, None)
+def owner_of(path: str) -> tuple[Any, str]:
+    """What holds the attribute at `module:attr.path`, and its name there."""
+    find(path)
+    module, _, attributes = path.partition(":")
+    inner, _, name = attributes.rpartition(".")
+    return find(f"{module}:{inner}"), name
 
 
-@may_change()
-def is_compiled_wrapper(module: object) -> bool:
-    return EVAL_FRAME in sys.modules and isinstance(module, find(f"{EVAL_FRAME}:OptimizedModule"))
+def inputs_of(graph: Any) -> list[tuple[str, Any]]:
+    """The name of each, and the fake value that Dynamo traced with."""
+    return [(node.name, node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder")]
 
 
 def unwrapped(module: Any) -> Any:
@@ -155,6 +163,7 @@ def kernel_of(op: Any, key: str) -> Callable[..., Any] | None:
 class Region(threading.local):
     is_compiled = False
     """Whether this thread is inside a compiled function, but in none of its graphs."""
+    entries = 0
 
 
 REGION = Region()
@@ -175,6 +184,7 @@ def tap_compiled_regions(wants_key: Callable[[], bool], undo: UndoLog) -> None:
     def arriving(callback: Any) -> Any:
         prior = set_frames_at_last(callback)
         REGION.is_compiled = callback is not None
+        REGION.entries += bool(callback)
         include(key, callback is None and wants_key())
         return prior
 

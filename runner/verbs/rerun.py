@@ -1,6 +1,7 @@
 """Run a stored run again, from its recorded config, into a new folder."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from omegaconf import MISSING, OmegaConf, open_dict
 from runner.config.composer import Composer, as_config, unresolved
 from runner.errors import InputError, unknown
 from runner.launch import launch
-from runner.masking import leaves
+from runner.masking import MASK, leaves
+from runner.report.blocks import printable
 from runner.results.mappings import flattened
 from runner.results.reader import open_stored
 from runner.results.result import Result
@@ -23,6 +25,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change, such as repeats=5")
     parser.add_argument("--point", help="which run of a sweep: the name of its folder")
     parser.add_argument("--config-dir", help="for your own SoC presets")
+    parser.add_argument("--run-command", action="store_true", help="run the script that the stored run names")
     args = parser.parse_intermixed_args(argv)
     result = _stored_result(args.path, args.point)
     composer = Composer(args.config_dir)
@@ -41,6 +44,8 @@ def main(argv: list[str]) -> int:
             if axis.key not in chosen and not axis.key.startswith("hydra"):
                 value = OverridesParser.create().parse_override(axis.override()).value()
                 OmegaConf.update(config, axis.key, value, force_add=True)
+    if "workload" not in chosen and "workload.command" not in {axis.key for axis in axes}:
+        _require_trust_in_command(result.config.get("workload") or {}, args.run_command)
     if missing := [
         key for key, value in leaves(unresolved(config)) if value == MISSING and key in (result.masked or [])
     ]:
@@ -59,6 +64,26 @@ def _stored_result(path: Path, point: str | None) -> Result:
     if point not in results:
         raise unknown("point", point, results)
     return results[point]
+
+
+def _require_trust_in_command(workload: dict[str, Any], is_trusted: bool) -> None:
+    """A stored run may be somebody else's, and its command can do anything."""
+    if "command" not in workload:
+        return
+    if not workload["command"]:
+        raise InputError("This run measured a block of Python code, so it has no command. Run that code again.")
+    words = [
+        *map(str, workload["command"]),
+        *(f"--{key}={value}" for key, value in (workload.get("arguments") or {}).items()),
+    ]
+    lines = [shlex.join(words), *([f"with the callback {workload['callback']}"] if workload.get("callback") else [])]
+    shown = "".join(f"\n  {printable(line)}" for line in lines)
+    if any(MASK in str(word) for word in workload["command"]):
+        raise InputError(
+            f"This run measured a command:{shown}\nSecrets are not stored. Give it as workload.command=[...]."
+        )
+    if not is_trusted:
+        raise InputError(f"This run measured a command:{shown}\nIf you trust it, add --run-command.")
 
 
 def _require_fresh_trust(config: dict[str, Any], typed: set[str]) -> None:

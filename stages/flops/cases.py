@@ -34,7 +34,7 @@ def warm_up() -> None:
 
 def count_cases(stage: FlopsStage, run: Run, folder: Path) -> Facts:
     with run.undo.scope() as undo:
-        _register(stage, run, undo)
+        register_formulas(stage, run, undo)
         hooks = undo.enter(hooks_installed())
         facts = {"hooks": {"installed": list(hooks.installed), "skipped": dict(hooks.skipped)}}
         with counting():
@@ -44,7 +44,7 @@ def count_cases(stage: FlopsStage, run: Run, folder: Path) -> Facts:
     return facts
 
 
-def _register(stage: FlopsStage, run: Run, undo: UndoLog) -> None:
+def register_formulas(stage: FlopsStage, run: Run, undo: UndoLog) -> None:
     for module in stage.modules:
         with run.importing(module):
             load_module(module)

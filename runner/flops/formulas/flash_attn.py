@@ -1,4 +1,4 @@
-"""The functions of the flash-attn package, which are hooked, and the operators under them, which compiled code calls."""
+"""The functions of flash-attn, which are hooked, and the operators under them, which compiled code calls."""
 
 from typing import Any
 

@@ -12,10 +12,8 @@ import torch
 
 from runner.flops.mask_rows import rows_of
 from runner.flops.values import Certainty, asked_once, certainty_of, values_of
-from runner.flops.work import ASSUMED_KEYS, UNKNOWN_BIAS, UNKNOWN_MASK, Work
+from runner.flops.work import ASSUMED_KEYS, HIDES, UNKNOWN_BIAS, UNKNOWN_MASK, Work
 
-HIDES = -9984.0
-"""An additive mask hides a pair from here down. It is BERT's -10,000 as bf16 rounds it."""
 MOST_PAIRS_AT_ONCE = 2**22
 ASSUMPTIONS = {Certainty.BIAS_LEFT_OUT: UNKNOWN_BIAS, Certainty.ASSUMED: ASSUMED_KEYS}
 

@@ -1,0 +1,31 @@
+"""The findings that only a script's own loop can give: its input, its padding, and its time outside steps."""
+
+from collections.abc import Iterator
+
+from runner import units
+from runner.analysis.facts import input_share
+from runner.results.result import CaseResult, Finding
+
+LEAST_OF_THE_WALL_TIME = 0.1
+PAUSES = {
+    "evaluation": ("Evaluation takes", "Evaluate less often, or on fewer batches."),
+    "checkpoint": ("Saving checkpoints takes", "Save less often, or in the background with dcp.async_save."),
+}
+
+
+def job_findings(case: CaseResult, least_share: float) -> Iterator[Finding]:
+    if not (job := case.job) or not (step := case.rated_seconds):
+        return
+    if (share := input_share(case)) >= least_share:
+        advice = "Load batches ahead of their use: more DataLoader workers, pinned memory, or data prepared earlier."
+        yield Finding(
+            "input_wait", f"The step waits for input for {share:.0%} of its time", advice, share, job.input_wait
+        )
+    if job.padding and job.padding >= least_share:
+        share = job.padding * (1 - input_share(case))
+        advice = "Group sequences of like length, pad each batch to its longest, or pack them."
+        yield Finding("padding", f"{job.padding:.0%} of the tokens are padding", advice, share, share * step)
+    for part, (what, advice) in PAUSES.items():
+        if (seconds := job.parts.get(part, 0)) > LEAST_OF_THE_WALL_TIME * job.seconds:
+            message = f"{what} {units.seconds(seconds)}, {seconds / job.seconds:.0%} of the wall time"
+            yield Finding(part, message, advice, seconds / job.seconds)
