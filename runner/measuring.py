@@ -272,9 +272,9 @@ def measure_block(
     from rich.console import Console
 
     from runner.isolation import ranks_store
+    from runner.isolation.launchers import launched_rank
     from runner.isolation.ledger import Ledger, claim
     from runner.isolation.scripts import end_records, enter_records
-    from runner.isolation.launchers import launched_rank
     from runner.report.html import write_report
     from runner.report.terminal import print_run
 

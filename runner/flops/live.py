@@ -66,7 +66,7 @@ class LiveCount:
         self._unhooked: list[str] = []
 
     def open(self) -> None:
-        _libraries()
+        _spare_kernels().cover_new_operators()
         undo, LiveCount.current = self.undo, self
         undo.defer("the live count", self._end)
         undo.set_attribute(ThreadState, "tally", _Asking(lambda: self.tally))
@@ -265,6 +265,6 @@ def _kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @cache
-def _libraries() -> list[torch.library.Library]:
+def _spare_kernels() -> taps.SpareKernels:
     """They stay for good. No thread reaches them but one that is being counted."""
-    return taps.answer_to_spare_key(taps.unseen_by_dynamo(_kernel), lambda name: bool(PASSED_OVER.fullmatch(name)))
+    return taps.SpareKernels(_kernel, lambda name: bool(PASSED_OVER.fullmatch(name)))

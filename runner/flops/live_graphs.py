@@ -63,7 +63,7 @@ class Shadows:
         self.live, self.twins = live, Twins()
         self.has_run = False
         self._waiting: dict[Cast, None] = {}
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, initializer=live.pause)
         live.undo.defer("what was known", KNOWN.clear)
         live.undo.defer("the shadows' thread", self._thread.shutdown)
 

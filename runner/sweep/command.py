@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from runner.config.composer import Composer
-from runner.config.quoting import literal
 from runner.config.hydra_files import output_folder
 from runner.config.overrides import Axis
+from runner.config.quoting import literal
 from runner.devices.lock import lock_folder
 from runner.errors import InputError, InterruptedRunError
 from runner.isolation.launchers import launched_rank

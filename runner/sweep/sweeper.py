@@ -13,8 +13,7 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from runner.config.quoting import literal
-from runner.config.quoting import quote
+from runner.config.quoting import literal, quote
 from runner.errors import RunError, describe
 from runner.isolation.server_process import STOP
 from runner.masking import Secrets

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import filterfalse
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -38,18 +39,26 @@ SPARE_KEY = "Fake"
 """It lies between autograd and the kernels, as the key of dispatch modes does, and nothing in torch answers to it."""
 
 
-@may_change()
+_found = cache(find)
+
+
 def never_compiled(function: Function) -> Function:
     """Dynamo lets its frame run as it is. What it calls is compiled as ever."""
+    _skip(function.__code__)
+    return function
+
+
+@cache
+@may_change()
+def _skip(code: CodeType) -> None:
     frames = find("torch._C._dynamo:eval_frame")
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
+    frames.set_code_exec_strategy(code, strategy)
 
 
 def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Neither it nor anything that it calls is compiled, even when a compiled function calls it."""
-    set_eval_frame = find(PATHS["set_eval_frame"])
+    set_eval_frame = _found(PATHS["set_eval_frame"])
 
     def call(*args: Any, **kwargs: Any) -> Any:
         prior = set_eval_frame(None)
@@ -132,25 +141,38 @@ def spare_key() -> Any:
     return key
 
 
-@may_change()
-def answer_to_spare_key(kernel: Callable[..., Any], passes: Callable[[str], bool]) -> list[torch.library.Library]:
-    """On a thread that includes the key, `kernel` gets each operator but those that `passes`. Keep what is returned.
+class SpareKernels:
+    """On a thread that includes the key, `kernel` gets each operator but those that `passes`. Keep the instance.
 
     A dispatch mode would see the same. But while one is on, torch takes other paths through some operators, such as
     the gradient of `prod`, and they round differently.
     """
-    key = spare_key()
-    libraries = {"_": torch.library.Library("_", "IMPL")}
-    for name in filter(passes, find("torch._C:_dispatch_get_all_op_names")()):
-        namespace, _, op = name.partition("::")
-        if namespace not in libraries:
-            libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        libraries[namespace].m.impl(op, SPARE_KEY, torch.library.fallthrough_kernel)  # type: ignore[union-attr]
-    libraries["_"].fallback(kernel, SPARE_KEY)
-    # Higher-order operators find their kernels in Python, where the key has none.
-    ops, keys_of = find("torch._ops:"), find("torch._ops:_compute_keyset")
-    ops._compute_keyset = lambda *args, **kwargs: keys_of(*args, **kwargs).remove(key)
-    return list(libraries.values())
+
+    @may_change()
+    def __init__(self, kernel: Callable[..., Any], passes: Callable[[str], bool]) -> None:
+        self.kernel, self.passes, self._names = kernel, passes, set[str]()
+        key = spare_key()
+        self._libraries: dict[str, Any] = {"_": torch.library.Library("_", "IMPL")}
+        # Before torch 2.13, a fallback written in Python fails under a dispatch mode and on a subclass.
+        self._libraries["_"].fallback(torch.library.fallthrough_kernel, SPARE_KEY)
+        # Higher-order operators find their kernels in Python, where the key has none.
+        ops, keys_of = find("torch._ops:"), find("torch._ops:_compute_keyset")
+        ops._compute_keyset = lambda *args, **kwargs: keys_of(*args, **kwargs).remove(key)
+
+    @may_change()
+    def cover_new_operators(self) -> None:
+        new = set(find("torch._C:_dispatch_get_all_op_names")()) - self._names
+        self._names |= new
+        for name in filterfalse(self.passes, new):
+            namespace, _, op = name.partition("::")
+            if namespace not in self._libraries:
+                self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+            packet, _, overload = op.partition(".")
+            kernel = unseen_by_dynamo(partial(self._call, namespace, packet, overload or "default"))
+            self._libraries[namespace].m.impl(op, SPARE_KEY, kernel, False)
+
+    def _call(self, namespace: str, packet: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel(getattr(getattr(getattr(torch.ops, namespace), packet), overload), *args, **kwargs)
 
 
 def kernel_of(op: Any, key: str) -> Callable[..., Any] | None:
