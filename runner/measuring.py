@@ -24,10 +24,10 @@ from runner.errors import InputError, describe
 from runner.pipeline import Run, Stage
 from runner.pipeline.order import ORDER, VARIABLE, Order
 from runner.pipeline.plan import Plan
-from runner.pipeline.record import new_record
+from runner.pipeline.record import new_record, record_chip
 from runner.results import provenance
 from runner.results.records import Ceiling, StepRecord
-from runner.results.result import CaseResult, Error, PresetChoice, Presets, Result, device_from_json, result_to_json
+from runner.results.result import CaseResult, Error, Result, device_from_json, result_to_json
 from runner.results.store import as_json
 from runner.scripts.hooks import Hooks
 from runner.scripts.watcher import EnoughSteps, Watcher
@@ -143,19 +143,12 @@ class Session:
             self._show_progress()
 
     def _describe_device(self) -> None:
-        device, asked = self.watcher.device, self.plan.settings.soc
+        device = self.watcher.device
         if self.result.device.kind == device.kind:
             return
-        detected = self._run(device).chip
-        is_present = bool(detected and (asked is None or asked.name == detected.name))
-        asked = detected if is_present else asked
-        self.result.device = device_from_json(
-            as_json({"kind": device.kind, "name": device.name, **device.properties()})
-        )
-        self.result.soc, self.result.presets = (
-            PresetChoice(asked.name if asked else None, is_present),
-            Presets(asked, detected),
-        )
+        facts = {"kind": device.kind, "name": device.name, **device.properties()}
+        self.result.device = device_from_json(as_json(facts))
+        record_chip(self.result, self.plan.settings.soc, self._run(device).chip)
         self.result.environment = {**provenance.environment()}
         self.result.sources = provenance.user_sources()
 

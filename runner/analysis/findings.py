@@ -83,7 +83,7 @@ def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
     if not (timed := [(case, case.seconds) for case in can_run_again if case.seconds and case.seconds.median]):
         return
     spread, name = max((scatter(timing.samples), case.name) for case, timing in timed)
-    if spread > NOISY:
+    if spread > NOISY and not cases[0].job:
         message = f"The samples of {name} scatter by {spread:.0%}"
         yield Finding("noise", message, "Quieten the machine, or raise benchmark.iters.", min(spread, 0.3), where=name)
     case, timing = timed[0]

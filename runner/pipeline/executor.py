@@ -15,12 +15,11 @@ from runner.errors import InputError, InterruptedRunError, RunError, describe
 from runner.garbage import collections_paused
 from runner.pipeline.plan import Plan
 from runner.pipeline.ranks import Rendezvous, gather, join
-from runner.pipeline.record import new_record, record_case
+from runner.pipeline.record import new_record, record_case, record_chip
 from runner.pipeline.run import Part, Run
 from runner.pipeline.watch import Watch
 from runner.results import provenance
-from runner.results.presets import Preset
-from runner.results.result import Error, PresetChoice, Presets, Result, Status, Teardown, device_from_json
+from runner.results.result import Error, Result, Status, Teardown, device_from_json
 from runner.results.store import as_json
 from runner.torch_private import UNAVAILABLE, process
 from runner.undo import UndoLog
@@ -114,7 +113,7 @@ class Executor:
             )
             if job.rendezvous:
                 join(job.rendezvous, job.part, device, undo)
-        self._record_chip(detected)
+        record_chip(self.record, settings.soc, detected)
         self.record.environment = {**provenance.environment()}
         settings.require_dtype_on(detected)
         self.run = Run(
@@ -129,13 +128,6 @@ class Executor:
             importing=watch.importing,
             progress=self._report_progress,
         )
-
-    def _record_chip(self, detected: Preset | None) -> None:
-        soc = self.job.plan.settings.soc
-        is_present = bool(detected and (soc is None or soc.name == detected.name))
-        asked = detected if is_present else soc
-        self.record.soc = PresetChoice(asked.name if asked else None, is_present)
-        self.record.presets = Presets(asked, detected)
 
     def _run_stages(self) -> None:
         assert self.run
@@ -155,7 +147,7 @@ class Executor:
                 self._record_sources()
             if self.run.recorded_on:
                 self.record.device, self.record.dtype = self.run.recorded_on, None
-                self._record_chip(self.run.chip)
+                record_chip(self.record, self.job.plan.settings.soc, self.run.chip)
             entry.status = "ok"
         if self.job.rendezvous and self.job.rendezvous.is_external:
             self._other_ranks = gather(replace(self._update(), status="ok"))[1:]

@@ -7,6 +7,7 @@ import msgspec
 from runner.pipeline.case import Case
 from runner.pipeline.plan import Plan
 from runner.results.migration import with_users_names
+from runner.results.presets import Preset
 from runner.results.result import CaseResult, PresetChoice, Presets, Result, StageResult, case_from_json
 from runner.results.store import as_json
 
@@ -21,6 +22,13 @@ def new_record(plan: Plan) -> Result:
         stages=[StageResult(name, "skipped", folder=f"{number}_{name}") for number, name in enumerate(plan.stages, 1)],
         cases=[],
     )
+
+
+def record_chip(record: Result, soc: Preset | None, detected: Preset | None) -> None:
+    """`soc` is the preset that was asked for."""
+    is_present = bool(detected and (soc is None or soc.name == detected.name))
+    asked = detected if is_present else soc
+    record.soc, record.presets = PresetChoice(asked.name if asked else None, is_present), Presets(asked, detected)
 
 
 def record_case(case: Case) -> CaseResult:
