@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from hydra.core.utils import run_job
@@ -74,13 +74,13 @@ def _run_script(plan: Plan, folder: Path, overrides: Sequence[str]) -> int:
     supervisor = ScriptSupervisor(Job(plan, folder), overrides, is_attached=True)
     try:
         result = supervisor.run()
-        _write_report(folder, RunProgress(1))
-    except UnsavedError as error:
-        result = error.result
-        RunProgress(1).warning(str(error))
-    with suppress(OSError):
         print_run(result, folder, Console(stderr=True))
-    return exit_status(result) if result.status == "timeout" else supervisor.exit_status
+        _write_report(folder, RunProgress(1))
+    except Exception as error:
+        if isinstance(error, UnsavedError):
+            print_run(error.result, folder, Console(stderr=True))
+        RunProgress(1).warning(plan.secrets.mask(describe(error)))
+    return supervisor.exit_status
 
 
 def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> Result:

@@ -66,7 +66,7 @@ class ScriptSupervisor:
         """A script that is attached has our terminal and our signals. Any other writes to runner.log."""
         self.job, self.is_attached = job, is_attached
         self.ledger = Ledger(job.plan, job.folder, overrides)
-        self.exit_status = 0
+        self.exit_status = 1
         self._seen: dict[Path, tuple[int, Result]] = {}
 
     def run(self) -> Result:
@@ -98,11 +98,11 @@ class ScriptSupervisor:
             try:
                 script, signals = self._start(repeat, scratch, stack)
             except OSError as error:
-                self.exit_status = 1
                 return "failed", f"The command cannot be started: {error.strerror}."
             while not _has_ended(script, SECONDS_BETWEEN_LOOKS):
-                if self._look(scratch):
-                    with suppress(OSError):
+                # Nothing that goes wrong here may end the job. What lasts shows when the result is closed.
+                with suppress(Exception):
+                    if self._look(scratch):
                         self._entered(repeat, [record for _, record in self._seen.values()]).write()
                 if STOP.is_set() or (timeout and time.monotonic() - began > timeout):
                     _stop(script)

@@ -62,7 +62,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
         yield Figure("MFU", sign + units.percent(case.mfu), of_peak)
     elif case.flops:
         yield Figure("MFU", "none", "see the notes" if peak else "no sourced peak for this chip and dtype")
-    yield from _of_a_job(case)
+    yield from _of_a_job(case, sign)
     for label, value, note in (
         ("HFU", case.hfu, "counting recomputation"),
         ("MFU as in papers", case.mfu_full_square, "counting masked attention too"),
@@ -85,11 +85,11 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     yield from _figure("energy", case.energy, units.joules, "a step")
 
 
-def _of_a_job(case: CaseResult) -> Iterator[Figure]:
+def _of_a_job(case: CaseResult, sign: str) -> Iterator[Figure]:
     if not (job := case.job):
         return
     whole = f"{units.plural(job.steps, 'step')} in {units.seconds(job.seconds)}"
-    yield from _figure("MFU over the wall time", case.wall_mfu, units.percent, whole, _at_least(case))
+    yield from _figure("MFU over the wall time", case.wall_mfu, units.percent, whole, sign)
     if job.padding:
         real = f"; without them the MFU is {units.percent(case.mfu * (1 - job.padding))}" if case.mfu else ""
         yield Figure("padding", units.percent(job.padding), f"of the tokens{real}")
