@@ -1,4 +1,5 @@
 import time
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -39,7 +40,7 @@ def test_kernel_time_leaves_out_the_host_and_the_flush():
 
 
 def test_no_records_is_an_error_and_not_a_time(monkeypatch):
-    monkeypatch.setattr("runner.profiles.cpu.record", lambda work, trace: [])
+    monkeypatch.setattr("runner.profiles.cpu.record", lambda recorded, trace: nullcontext())
     with pytest.raises(RunError, match="no kernel records"):
         KernelTimers(CpuAsAccelerator())([list])(3)
 
@@ -59,10 +60,11 @@ def test_a_restore_is_no_part_of_a_kernel_time(monkeypatch):
         def synchronize(self):
             launched.append(Kernel("flush", 0, 1))
 
-    def record(work, trace):
+    @contextmanager
+    def record(recorded, trace):
         launched.clear()
-        work()
-        return list(launched)
+        yield
+        recorded.kernels = list(launched)
 
     monkeypatch.setattr("runner.profiles.cpu.record", record)
 
