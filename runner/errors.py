@@ -35,6 +35,10 @@ class InputError(RunError):
     exit_status = 2
 
 
+class NoCompilerError(InputError):
+    """Inductor can compile nothing for this device, whatever the model."""
+
+
 class ImpossibleError(InputError):
     """Settings that are each right but cannot go together, such as fp8 on a 910B. A sweep skips the point."""
 
@@ -68,6 +72,13 @@ def require_range(key: str, value: float | None, least: float, most: float) -> N
 def is_out_of_memory(error: Exception) -> bool:
     """By the message, since a CPU's allocator raises a plain RuntimeError and compilers wrap what they catch."""
     return isinstance(error, MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. torch wraps the error of an extension or a compiler in one that names no cause."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return describe(error).partition("\n")[0]
 
 
 def describe(error: BaseException) -> str:

@@ -17,5 +17,6 @@ custom_ops:
   shrink_without_triton: true
 
 compile:
+  without_compiler: eager
   # Eager's backward pass of a large embedding is faster than Inductor's.
   embeddings: false

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from runner.results.presets import Preset
+from runner.undo import UndoLog
 
 Quantity = Literal["clock_hz", "power_watts", "energy_joules", "throttling", "other_processes"]
 
@@ -47,6 +48,11 @@ class Device(ABC):
         """How many are here. Initialises none. Raises `InputError` where the vendor's package is broken."""
 
     @classmethod
+    def why_unusable(cls) -> str | None:
+        """Asked when `count` gives 0: whether the host has such a chip all the same, and what to mend."""
+        return None
+
+    @classmethod
     def can_fork(cls) -> bool:
         """Whether a worker forked from this process, as it is now, could still use the device."""
         return True
@@ -80,7 +86,13 @@ class Device(ABC):
         """Make this the current device, with the vendor's imports done. What it changes counts as an import."""
 
     def load_compiler(self) -> None:  # noqa: B027
-        """Import the vendor's Inductor back end. Call it under `run.importing`, before setting Inductor's options."""
+        """Import the vendor's Inductor back end. Call it under `run.importing`, before setting Inductor's options.
+
+        Raises `NoCompilerError` where the installation cannot compile for this device.
+        """
+
+    def prepare_tracing(self, undo: UndoLog) -> None:  # noqa: B027
+        """Keep out of Dynamo's graphs what the vendor's package cannot trace."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

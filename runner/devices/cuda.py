@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from runner.devices.accelerator import Accelerator
 from runner.devices.base import Quantity
-from runner.errors import RunError
+from runner.errors import NoCompilerError, RunError
 
 # NVML's nvmlClocksEventReason bits, less those that say the card is idle or set by hand.
 THROTTLE_BITS = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "thermal", 0x40: "overheated", 0x80: "power brake"}
@@ -52,6 +53,10 @@ class Cuda(Accelerator):
             "driver": self._ask(lambda nvml, _: nvml.nvmlSystemGetDriverVersion()),
             "power_limit_watts": self._ask(lambda nvml, card: nvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1e3),
         }
+
+    def load_compiler(self) -> None:
+        if not find_spec("triton"):
+            raise NoCompilerError("Inductor on a GPU needs Triton. Install the version that your torch asks for.")
 
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         # A capture that fails halfway leaves the stream and the random generator unusable, so try the work first.

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from runner.analysis.peaks import at_clock
-from runner.devices import npu_smi
+from runner.devices import npu_smi, npu_stack
 from runner.devices.accelerator import Accelerator
-from runner.errors import InputError, describe
+from runner.errors import InputError, NoCompilerError, first_cause
 from runner.results.presets import Preset
+from runner.torch_private import UNAVAILABLE
+from runner.undo import UndoLog
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
-BACKEND_VARIABLE = "TORCHINDUCTOR_NPU_BACKEND"
-TRITON_BACKENDS = ("default", "triton_experimental")
+UNSEEN = f"torch_npu sees no NPU. Check `npu-smi info`, the driver and {VISIBLE_DEVICES}."
 # msprof-analyze's operator_mfu recipe reads ranges of this form from this domain.
 FLOPS_RANGE, FLOPS_DOMAIN = re.compile(r"\d+-"), "mfu_flops"
 
@@ -42,7 +42,7 @@ class Npu(Accelerator):
             found = int(import_module("torch_npu").npu.device_count())
         except Exception as error:
             raise InputError(
-                f"torch_npu is installed but does not load: {_first_cause(error)}\n"
+                f"torch_npu is installed but does not load: {first_cause(error)}\n"
                 "Source CANN's set_env.sh, and use the CPU build of torch with torch_npu of the same version. "
                 "`python -m runner doctor` checks both; device=cpu measures the CPU."
             ) from error
@@ -50,8 +50,15 @@ class Npu(Accelerator):
             # It would load its back end for a CPU compile too.
             import_module("torch_npu.utils._dynamo").disable_register_inductor_npu()
             if visible != []:
-                log.warning("torch_npu sees no NPU. Check `npu-smi info`, the driver and %s.", VISIBLE_DEVICES)
+                log.warning(UNSEEN)
         return found
+
+    @classmethod
+    def why_unusable(cls) -> str | None:
+        if _visible_devices() == []:
+            return None
+        unseen = f"{UNSEEN} device=cpu measures the CPU." if npu_stack.has_driver() else None
+        return npu_stack.why_no_torch_npu() or unseen
 
     @classmethod
     def stay_out(cls) -> None:
@@ -73,7 +80,7 @@ class Npu(Accelerator):
 
     @property
     def identity(self) -> str:
-        uuid = str(getattr(self.api.get_device_properties(self.index), "uuid", ""))
+        uuid = str(getattr(self.api.get_device_properties(self.index), "uuid", None) or "")
         return f"npu-{uuid if uuid.strip('0-') else self.logical_id}"
 
     @cached_property
@@ -107,12 +114,30 @@ class Npu(Accelerator):
         return at_clock(chip, self.rated_clock, "npu-smi")
 
     def load_compiler(self) -> None:
-        if os.environ.get(BACKEND_VARIABLE, "default") in TRITON_BACKENDS and not has_triton_ascend():
-            raise InputError(
-                "Inductor on an NPU needs triton-ascend: pip install triton-ascend. "
-                "To measure eager code, use pipeline=[workload,flops,benchmark]."
-            )
-        import_module("torch_npu._inductor.config")
+        if self._why_no_compiler:
+            raise NoCompilerError(self._why_no_compiler)
+
+    @cached_property
+    def _why_no_compiler(self) -> str | None:
+        """Kept, since an import that failed has already patched part of torch."""
+        if reason := npu_stack.why_no_inductor():
+            return reason
+        try:
+            import_module("torch_npu._inductor.config")
+        except ImportError as error:
+            return f"torch_npu's Inductor back end does not load: {first_cause(error)}. See docs/install.md."
+        return None
+
+    def prepare_tracing(self, undo: UndoLog) -> None:
+        import torch
+
+        from runner.torch_private.compiler import traces_causal_attention
+
+        if not traces_causal_attention(self.torch_device):
+            UNAVAILABLE["compiling attention"] = "this torch_npu cannot trace it, as its later .post releases can"
+            functional = torch.nn.functional
+            eager = torch.compiler.disable(functional.scaled_dot_product_attention)
+            undo.set_attribute(functional, "scaled_dot_product_attention", eager)
 
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
@@ -144,12 +169,6 @@ class Npu(Accelerator):
         operators.extend(sorted({caller.name for caller in callers if caller}))
 
 
-def has_triton_ascend() -> bool:
-    """It installs as `triton`, over the package of that name."""
-    triton = find_spec("triton")
-    return bool(triton and triton.origin and Path(triton.origin).with_name("backends").joinpath("ascend").is_dir())
-
-
 def _visible_devices() -> list[int] | None:
     text = os.environ.get(VISIBLE_DEVICES)
     if text is None:
@@ -161,10 +180,3 @@ def _visible_devices() -> list[int] | None:
         ascending = ",".join(map(str, sorted(set(numbers))))
         raise InputError(f"{VISIBLE_DEVICES}={text} hides every NPU, since it must ascend. Export {ascending}.")
     return numbers
-
-
-def _first_cause(error: BaseException) -> str:
-    """torch wraps the error of an extension in one that names no cause."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return describe(error).partition("\n")[0]

@@ -22,6 +22,7 @@ SWITCHES = (
 BACKENDS = {"cpu": "mkldnn", "cuda": "cuda", "meta": "cuda", "npu": "npu"}
 OLD_NAMES = {"tf32": "high", "bf16": "medium"}
 NEW_SWITCHES = "the fp32_precision switches"
+HAS_NEW_SWITCHES = hasattr(torch.backends, "fp32_precision")
 USE_HF32 = 3
 """As `torch.npu.matmul.cube_math_type`, which overrules both switches once it is set."""
 
@@ -41,7 +42,7 @@ def set_matmul_precision(precision: str) -> None:
     """For every device, and for convolutions too, which on a GPU or an NPU would take TF32 and so have another peak."""
     torch.set_float32_matmul_precision(precision)
     with optional(NEW_SWITCHES):
-        for switch in SWITCHES:
+        for switch in SWITCHES if HAS_NEW_SWITCHES else ():
             # `highest` writes `ieee`, which would shut out an outer switch that the workload sets later.
             if switch[1] != "matmul" or precision == "highest":
                 process.set_fp32_precision(*switch, "none")
@@ -65,7 +66,8 @@ def _npu_switches() -> dict[str, Any]:
 
 def _torch_switches() -> dict[tuple[str, str], str]:
     with optional(NEW_SWITCHES):
-        return {switch: process.fp32_precision(*switch).replace("ieee", "none") for switch in SWITCHES}
+        if HAS_NEW_SWITCHES:
+            return {switch: process.fp32_precision(*switch).replace("ieee", "none") for switch in SWITCHES}
     host = {old: new for new, old in OLD_NAMES.items()}.get(torch.get_float32_matmul_precision(), "none")
     conv = "tf32" if torch.backends.cudnn.allow_tf32 else "none"
     return {("mkldnn", "matmul"): host, ("cuda", "matmul"): host.replace("bf16", "tf32"), ("cuda", "conv"): conv}
@@ -83,6 +85,6 @@ def precision_restored() -> Iterator[None]:
         for switch, is_allowed in allowed_hf32:
             switch.allow_hf32 = is_allowed
         with optional(NEW_SWITCHES):
-            for switch, value in before.items():
+            for switch, value in before.items() if HAS_NEW_SWITCHES else ():
                 if _torch_switches()[switch] != value:
                     process.set_fp32_precision(*switch, value.replace("none", "ieee"))

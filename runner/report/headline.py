@@ -12,6 +12,7 @@ from runner.results.result import Bound, CaseResult, Error, Result
 from runner.units import some
 
 STOPPED = {"precision": ", converged", "budget": ", time budget spent"}
+MOST_CAUSES_SHOWN = 3
 
 
 def headline(result: Result) -> list[Figures | Table]:
@@ -59,7 +60,8 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     yield from _figure("achieved", case.flops_per_second, units.flop_rate, "model FLOPs", sign)
     if case.mfu is not None:
         of_peak = f"of the {peak.soc} peak, {units.flop_rate(peak.flops)}" if peak else ""
-        yield Figure("MFU", sign + units.percent(case.mfu), of_peak)
+        eager = "of EAGER code" if case.compile and why_not_compiled(case) and not case.compile.graphs else ""
+        yield Figure("MFU", sign + units.percent(case.mfu), ", ".join(filter(None, (eager, of_peak))))
     elif case.flops:
         yield Figure("MFU", "none", "see the notes" if peak else "no sourced peak for this chip and dtype")
     yield from _of_a_job(case, sign)
@@ -166,15 +168,20 @@ def warnings(result: Result) -> Notes:
         where = f" in stage {error.stage}" if error.stage else ""
         lines.append(text(f"Status: {result.status}{where}" + (f": {error.message}" if error.message else ""), "bad"))
     lines += [text(f"Teardown left a leak: {leak}", "bad") for leak in result.teardown.leaks]
-    lines += [
-        text(f"Left out: {feature}, because {cause}.", "warning") for feature, cause in result.unavailable.items()
-    ]
+    lines += [text(line, "warning") for line in _left_out(result.unavailable)]
     of_cases = grouped_notes(
         (case.name if len(result.cases) > 1 else "", text(*warning))
         for case in result.cases
         for warning in _case_warnings(case, error.message)
     )
     return Notes(lines + of_cases.lines)
+
+
+def _left_out(unavailable: Mapping[str, str]) -> list[str]:
+    """An older torch lacks the same few things in every run."""
+    if len(unavailable) > MOST_CAUSES_SHOWN:
+        return [f"Left out with these versions: {'; '.join(unavailable)}. `unavailable` in result.json says why."]
+    return [f"Left out: {feature}, because {cause}." for feature, cause in unavailable.items()]
 
 
 def _case_warnings(case: CaseResult, run_error: str) -> Iterator[tuple[str, Tone]]:

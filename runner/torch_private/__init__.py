@@ -1,7 +1,7 @@
 """Every private name of torch that we use. Where one is missing, only the feature that needs it goes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pkgutil import resolve_name
 from typing import Any, ParamSpec, TypeVar
@@ -27,6 +27,15 @@ def find(path: str) -> Any:
         return resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise MissingNameError(f"this torch has no {path.replace(':', '.').rstrip('.')}") from error
+
+
+def find_either(path: str, earlier_path: str) -> Any:
+    """For a name that torch has moved."""
+    with suppress(MissingNameError):
+        return find(path)
+    with suppress(MissingNameError):
+        return find(earlier_path)
+    return find(path)
 
 
 def on_first_use(namespace: dict[str, Any], paths: Mapping[str, str]) -> Callable[[str], Any]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from runner.errors import RunError
-from runner.torch_private import find, may_change, on_first_use, options, process, serves
+from runner.errors import NoCompilerError
+from runner.torch_private import find, find_either, may_change, on_first_use, options, process, serves
 from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
@@ -60,7 +60,7 @@ def warm_up(backend: str, is_for_cpu: bool) -> None:
             find("torch._inductor.cpu_vec_isa:pick_vec_isa")()
     find("torch._inductor.runtime.compile_tasks:_set_triton_ptxas_path")()
     if find("torch.utils._triton:has_triton_package")():
-        find("torch._inductor.runtime.triton_compat:triton_key")()
+        find_either("torch._inductor.runtime.triton_compat:triton_key", "triton.compiler.compiler:triton_key")()
 
 
 @serves("looking for a C++ compiler before compiling")
@@ -69,9 +69,8 @@ def require_cpp_compiler() -> None:
     try:
         find("torch._inductor.cpp_builder:get_cpp_compiler")()
     except none_works:
-        raise RunError(
-            "Inductor needs a C++ compiler for the CPU, and found none that works. Install g++ or set CXX; "
-            "or use compile.backend=aot_eager; or leave compile out of the pipeline."
+        raise NoCompilerError(
+            "Inductor needs a C++ compiler for the CPU, and found none that works. Install g++ or set CXX."
         ) from None
 
 
@@ -118,12 +117,17 @@ def named_backend(name: str, mode: str, dynamic: bool | None) -> Backend:
 
 @serves("dropping the kernels that the process holds")
 def clear_caches() -> None:
-    find("torch._inductor.utils:clear_caches")()
+    find_either("torch._inductor.utils:clear_caches", "torch._inductor.utils:clear_inductor_caches")()
 
 
 @serves("telling whether the process has compiled before")
 def is_fresh() -> bool | None:
     return not process.dynamo_counters["inductor"]
+
+
+@may_change()
+def stack_being_traced() -> list[Any]:
+    return list(find("torch._guards:TracingContext.extract_stack")())
 
 
 def is_inside_checkpoint(graph_break: Exception) -> bool:
@@ -164,6 +168,18 @@ def tracing_with(fakes: list[Any]) -> AbstractContextManager[object]:
 def static_fakes(values: tuple[Any, ...]) -> list[Any]:
     mode = _new_fake_mode()
     return [mode.from_tensor(item, static_shapes=True) if isinstance(item, torch.Tensor) else item for item in values]
+
+
+@serves("asking whether attention can be traced", otherwise=True)
+def traces_causal_attention(device: str) -> bool:
+    """Some releases of torch_npu make its mask a real tensor, even among fake ones."""
+    with _new_fake_mode():
+        heads = torch.empty(1, 1, 16, 64, dtype=torch.float16, device=device, requires_grad=True)
+        try:
+            torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        except AssertionError:
+            return False
+    return True
 
 
 def _new_fake_mode() -> Any:

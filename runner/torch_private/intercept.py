@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -17,6 +18,14 @@ CALLS: dict[str, tuple[str, ...]] = {
     "frame": ("torch._dynamo.convert_frame:_compile", "code", "locals"),
     "recompile": ("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons", "frame"),
     "graph_break": ("torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break", "exc"),
+    # An older torch tells of a break in words, by one of the first two. The third is a break that it may not log.
+    "break_in_words": ("torch._dynamo.symbolic_convert:log_graph_break", "reason", "user_stack"),
+    "break_by_method": (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break",
+        "reason",
+        "user_stack",
+    ),
+    "step_break": ("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step_graph_break",),
     "autograd_load": ("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.try_load",),
     "autograd_store": ("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save", "key"),
     "inductor_load": ("torch._inductor.codecache:FxGraphCache.load_with_key", "key"),
@@ -38,6 +47,12 @@ def intercept(feature: str, arounds: Mapping[str, Around], undo: UndoLog) -> boo
         for owner, attribute, wrapper in [_wrapped(feature, *pair) for pair in arounds.items()]:
             undo.set_attribute(owner, attribute, wrapper)
         return True
+    return False
+
+
+def can_intercept(name: str) -> bool:
+    with suppress(MissingNameError):
+        return bool(_wrapped("", name, lambda _, proceed: proceed()))
     return False
 
 

@@ -37,6 +37,7 @@ def patch_modules_as_compiling_would() -> None:
         find("torch._dynamo.mutation_guard:install_generation_tagging_init")()
 
 
+@may_change()
 def config_of(module: str) -> dict[str, Any] | None:
     """None while its package is not imported."""
     return find(f"{module}:get_config_copy")() if module.rpartition(".")[0] in sys.modules else None

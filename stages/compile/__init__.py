@@ -1,11 +1,12 @@
 """The compile stage: compiles each case, runs its first step, checks the result and keeps a timeline."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from runner.accuracy.tolerances import CHECK_FACTOR
-from runner.errors import InputError, require_choice, require_range
+from runner.errors import InputError, NoCompilerError, require_choice, require_range
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.resolvers import EVENTS, Call
 from runner.pipeline import Facts, Run, Stage
@@ -18,6 +19,8 @@ class CompileStage(CompileOptions, Stage):
     needs: ClassVar[tuple[str, ...]] = ("workload",)
     after: ClassVar[tuple[str, ...]] = ("inductor", "custom_ops")
 
+    without_compiler: str = "fail"
+    """What follows when Inductor can compile nothing on this machine: `fail`, or measure `eager` code and say so."""
     cache: str = "shared"
     cache_dir: str | None = None
     """Where the shared cache lives, if not under the user's cache folder."""
@@ -36,6 +39,7 @@ class CompileStage(CompileOptions, Stage):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_choice("compile.without_compiler", self.without_compiler, ("fail", "eager"))
         require_choice("compile.cache", self.cache, ("shared", "cold"))
         require_range("compile.check_factor", self.check_factor, 1, 100)
         require_range("compile.cache_gib", self.cache_gib, 0, 2**20)
@@ -54,10 +58,16 @@ class CompileStage(CompileOptions, Stage):
         set_up.warm_up(self)
 
     def run(self, run: Run, folder: Path) -> Facts | None:
-        from runner.stages.compile.cases import compile_case
+        from runner.stages.compile.cases import compile_case, leave_eager
         from runner.stages.compile.set_up import compiling
 
-        with compiling(self, run, folder) as (compiler, is_fresh):
-            run.for_each_case(lambda case: compile_case(case, self, run, compiler))
+        try:
+            with compiling(self, run, folder) as (compiler, is_fresh):
+                run.for_each_case(lambda case: compile_case(case, self, run, compiler))
+        except NoCompilerError as error:
+            if self.without_compiler == "fail":
+                raise InputError(f"{error}\ncompile.without_compiler=eager measures eager code instead.") from error
+            run.for_each_case(partial(leave_eager, reason=str(error)))
+            return {"cache": None, "cache_folder": None, "fresh_process": None}
         shared = str(compiler.cache.folder) if compiler.cache.is_shared else None
         return {"cache": "shared" if shared else "cold", "cache_folder": shared, "fresh_process": is_fresh}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from runner.errors import RunError, describe, is_out_of_memory
-from runner.optimize.compile.graphs import Compiler
+from runner.optimize.compile.graphs import Compiler, require_working_inductor
 from runner.optimize.compile.model import CompiledModel
 from runner.pipeline import Case, Run, UndoLog
 from runner.results.records import Check, Compilation
@@ -28,8 +28,18 @@ def compile_case(case: Case, settings: CompileStage, run: Run, compiler: Compile
         if settings.check and not case.checks_itself:
             compiled.check = check_case(case, settings, run, compiler, compiled.model.record())
             require_passed(compiled.check, case, run)
+    except Exception as error:
+        is_explained = isinstance(error, RunError) or is_out_of_memory(error)
+        if settings.without_compiler == "eager" and settings.backend == "inductor" and not is_explained:
+            require_working_inductor(run.device)
+        raise
     finally:
         compiled.publish()
+
+
+def leave_eager(case: Case, reason: str) -> None:
+    case.transforms = [(phase, transform) for phase, transform in case.transforms if phase != "compile"]
+    case.record.compile = Compilation(compiled=False, reason=f"no compiler works, so eager code is measured. {reason}")
 
 
 @dataclass

@@ -40,6 +40,7 @@ def compiling(settings: CompileStage, run: Run, folder: Path) -> Iterator[tuple[
     with run.importing("the compiler"):
         backend = load_backend(settings, run.device, cache)
         resolvers = {event: list(map(load_target, names)) for event, names in settings.resolver_targets().items()}
+    run.device.prepare_tracing(undo)
     if settings.cache == "shared":
         models = sorted({str(case.recipe.describe().get("model")) for case in run.cases})
         cache.use_shared_folder(settings.cache_dir, models, settings.cache_gib * 2**30)

@@ -9,6 +9,7 @@ from runner.pipeline import Case, Run, UndoLog
 from runner.pipeline.case import Role
 from runner.results.records import StepRecord
 from runner.stages.workload.base import Workload, build_options
+from runner.versions import require_supported
 from runner.workloads.hf.settings import HfModel, refuse_dtype
 
 
@@ -31,6 +32,7 @@ class HfWorkload(HfModel, Workload):
         refuse_dtype(self.stand_in.config if self.stand_in else {})
 
     def warm_up(self) -> None:
+        require_supported("transformers", "Upgrade it, or use workload=callable or workload=operators.")
         super().warm_up()
         with UndoLog() as undo:
             # transformers imports torchao for quantised checkpoints, which we never load. That takes seconds, and

@@ -1,9 +1,11 @@
 """The main job on the real npu device code and the real NPU Inductor. Values and times mean nothing there."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from runner.optimize.compile.watch import SPANS
 from tests.ascend.stand_in import environment, logged
 
 STAGES = ["inductor", "workload", "custom_ops", "flops", "compile", "benchmark"]
@@ -27,7 +29,8 @@ def test_mfu_910b_goes_through_every_stage_on_a_910b3(run_command, tmp_path):
         "measured",
         "910B2",
     )
-    assert (result["peak"]["soc"], result["peak"]["flops"]) == ("910B3", 20 * 1800e6 * 8192)
+    # Some releases of transformers make the rotary table with a small fp32 matmul, which has a lower peak.
+    assert (result["peak"]["soc"], result["peak"]["flops"]) == ("910B3", pytest.approx(20 * 1800e6 * 8192, rel=1e-4))
     assert case["mfu"] == pytest.approx(case["flops"]["model"] / case["seconds"]["median"] / result["peak"]["flops"])
     assert (case["flops"]["uncounted"], case["cpu_fallbacks"]) == ([], [])
     ranges = [message for domain, message in logged(log, "range_start") if domain == "mfu_flops"]
@@ -35,12 +38,12 @@ def test_mfu_910b_goes_through_every_stage_on_a_910b3(run_command, tmp_path):
 
     assert case["swaps"]
     assert all(swap["ran"] for swap in case["swaps"])
-    assert (case["compile"]["compiled"], case["compile"]["backend"], case["compile"]["breaks"]) == (
-        True,
-        "inductor",
-        [],
-    )
-    assert any(
+    # Only a torch_npu that cannot trace attention breaks the graph, and only there.
+    breaks = [Path(entry["where"]).name.partition(":")[0] for entry in case["compile"]["breaks"]]
+    expected = (False, ["sdpa_attention.py"]) if "compiling attention" in result["unavailable"] else (True, [])
+    assert (case["compile"]["backend"], case["compile"]["compiled"], breaks) == ("inductor", *expected)
+    assert not result["unavailable"] or "STAND_IN_TORCH_NPU" in env
+    assert SPANS in result["unavailable"] or any(
         "torch_npu" in path.read_text() for path in outcome.stage_folder("compile").glob("**/inductor_output*.py")
     )
     launched = {name for name, _ in logged(log, "kernel")}

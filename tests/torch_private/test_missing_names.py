@@ -109,7 +109,8 @@ def compile_anew(run_here, tmp_path, monkeypatch):
 def test_plain_compiling_survives_and_serves_no_stale_code(compile_anew):
     for fault, outcome in each_fault(compile_anew):
         require_right_and_honest(fault, outcome)
-        assert UNAVAILABLE or fault.endswith("changed"), fault
+        is_found_by_its_earlier_name = "clear_caches" in fault
+        assert UNAVAILABLE or fault.endswith("changed") or is_found_by_its_earlier_name, fault
 
 
 @pytest.mark.parametrize("strategy", ["aot", "piecewise"])

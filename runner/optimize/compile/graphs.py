@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from runner.accuracy.calls import check_piece
 from runner.accuracy.samples import Sample
 from runner.devices.base import Device
-from runner.errors import RunError, unknown
+from runner.errors import NoCompilerError, RunError, first_cause, unknown
 from runner.optimize.compile import keys
 from runner.optimize.compile.cache import KEYING, Cache
 from runner.optimize.compile.options import CompileOptions
@@ -29,7 +29,11 @@ Runnable = Callable[..., Any]
 
 def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> internals.Backend:
     """This changes the process as an import does: Dynamo's first use patches nn.Module and the optimizers for good."""
-    device.load_compiler()
+    try:
+        device.load_compiler()
+    except NoCompilerError:
+        if settings.backend == "inductor":
+            raise
     torch.compile(_nothing, backend="eager")()
     if ":" in settings.backend:
         backend: internals.Backend = load_target(settings.backend)
@@ -47,6 +51,17 @@ def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> inte
         return torch.compile(graph.forward, backend=settings.backend, mode=settings.mode, dynamic=settings.dynamic)
 
     return traced_again
+
+
+def require_working_inductor(device: Device) -> None:
+    """After a compile has failed, this tells a fault of the installation from one of the model."""
+    try:
+        compiled = torch.compile(lambda x: x.relu() + 1, fullgraph=True, options={"fx_graph_cache": False})
+        compiled(torch.ones(64, device=device.torch_device))
+    except Exception as error:
+        raise NoCompilerError(
+            f"Inductor cannot compile even one line here ({first_cause(error)}). `python -m runner doctor` tells more."
+        ) from error
 
 
 def _nothing() -> None:

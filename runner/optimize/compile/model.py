@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ def compile_model(model: nn.Module, undo: UndoLog, settings: CompileOptions | No
     device = device_class(where.type)(where.index or 0)
     cache = Cache(undo, lambda: device.name)
     compiler = Compiler(settings, load_backend(settings, device, cache), Watcher(Timeline(), undo), cache)
+    device.prepare_tracing(undo)
     compiled, forward = CompiledModel(compiler), model.forward
     if (call := compiled.apply(model, forward, undo)) is not forward:
         undo.set_attribute(model, "forward", call)
@@ -171,7 +173,11 @@ class CompiledModel:
     def _compiled(self, region: str, function: Runnable, detaching: str | None = None) -> Runnable:
         if region not in self._entries:
             self._entries[region] = self._new_entry(region, detaching)
-        return update_wrapper(partial(call_through, self._entries[region], function), function, updated=())
+        called: tuple[Any, ...] = (function,)
+        if self._regions and isinstance(function, MethodType):
+            # An older Dynamo guards on a bound method's identity, and would compile each copy of a block anew.
+            called = (function.__func__, function.__self__)
+        return update_wrapper(partial(call_through, self._entries[region], *called), function, updated=())
 
     def _new_entry(self, region: str, detaching: str | None) -> Runnable:
         settings, backend = self._settings, self._compiler.whole_graph

@@ -35,10 +35,11 @@ def summarise(choice: Compilation, lines: Sequence[Line], watcher: Watcher, is_s
     if problems := record.fallbacks or ([] if record.graphs else ["Dynamo captured no graph"]):
         more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
         record.compiled, record.reason = False, problems[0] + more
-    elif watcher.sees(PROOF):
+    elif watcher.sees(PROOF) and (watcher.follows_breaks or not breaks):
         record.compiled = True
     else:
-        record.reason = f"it is not known whether any code was left eager: {UNAVAILABLE.get(PROOF)}"
+        cause = UNAVAILABLE.get(PROOF, "this torch does not tell what its graph breaks leave eager")
+        record.reason = f"it is not known whether any code was left eager: {cause}"
     if watcher.sees(SPANS):
         record.kernels = sum(line.get("kernels", 0) for line in lines) if choice.backend == "inductor" else None
         record.cache_hits, record.cache_misses = len(hits), len(loads) - len(hits)

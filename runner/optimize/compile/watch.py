@@ -19,7 +19,7 @@ from runner.optimize.compile.resolvers import Call
 from runner.optimize.compile.timeline import Line, Timeline
 from runner.torch_private import UNAVAILABLE, caches, optional, options
 from runner.torch_private import compiler as internals
-from runner.torch_private.intercept import Arguments, Around, Proceed, intercept
+from runner.torch_private.intercept import Arguments, Around, Proceed, can_intercept, intercept
 from runner.undo import UndoLog
 
 PLUMBING = (TORCH_FOLDER, inspect.getfile(code_behind))
@@ -47,6 +47,10 @@ class Watcher:
             RECOMPILES: {"frame": self.count_trace, "recompile": self.recompile},
             "finding damage in the compile cache": {"find_entry": self.find_entry, "kernel_load": self.kernel_load},
         }
+        self.follows_breaks = can_intercept("graph_break")
+        """Whether torch tells what a graph break leaves eager. If not, only code with no break is proved compiled."""
+        for name in () if self.follows_breaks else filter(can_intercept, ("break_in_words", "break_by_method")):
+            watches[PROOF] = {"frame": self.frame, name: self.break_in_words, "step_break": self.break_in_words}
         if spans:
             watches[SPANS] = {
                 "autograd_load": partial(self._load, "autograd"),
@@ -102,10 +106,18 @@ class Watcher:
     def graph_break(self, arguments: Arguments, proceed: Proceed) -> Any:
         error = arguments["exc"]
         if not error.logged and BOUNDARY_NAME not in str(error):
-            self._note_break(error, list(error.real_stack or [FrameSummary("unknown", 0, "")]))
+            self._note_break(error, list(error.real_stack or ()))
+        return proceed()
+
+    def break_in_words(self, arguments: Arguments, proceed: Proceed) -> Any:
+        reason = arguments.get("reason", "Dynamo cannot trace this instruction")
+        if BOUNDARY_NAME not in reason:
+            stack = list(arguments.get("user_stack") or internals.stack_being_traced())
+            self._note_break(Exception(reason.rpartition(":\n\n")[2]), stack)
         return proceed()
 
     def _note_break(self, error: Exception, stack: list[FrameSummary]) -> None:
+        stack = stack or [FrameSummary("unknown", 0, "")]
         last = next((frame for frame in reversed(stack) if not frame.filename.startswith(PLUMBING)), stack[-1])
         where, reason = f"{last.filename}:{last.lineno}", _headline(error)
         # Dynamo meets a break once from each function on the way down to it.

@@ -1,12 +1,13 @@
 """Variables first, then the device's back end, whose import overwrites options, then the options, then read back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from runner.devices.base import Device
 from runner.devices.compiler_sections import is_read_on
+from runner.errors import NoCompilerError
 from runner.optimize.inductor import torch_options
 from runner.optimize.inductor.ascend import AscendBackEnd
 from runner.optimize.inductor.changes import DEFAULT, ENVIRONMENT, PRESET, USER, Change, strongest
@@ -35,7 +36,8 @@ def apply_settings(
     before = torch_options.inductor_values()
     back_end.set_variables()
     if back_end.is_needed or has_options or exported:
-        with importing(f"the {device.kind} compiler"):
+        # Eager code needs none. Whoever compiles is told.
+        with importing(f"the {device.kind} compiler"), suppress(NoCompilerError):
             device.load_compiler()
     overwritten = [
         Change(key, new, DEFAULT, "set by importing the back end", before[key], took_effect=True)

@@ -105,7 +105,7 @@ class AscendBackEnd:
             if PLACES[name].option:
                 continue
             if config is None:
-                change.pass_over(f"torch_npu's compiler does not run on {self._kind}")
+                change.pass_over(f"torch_npu's compiler does not run {'here' if self._npu else f'on {self._kind}'}")
             else:
                 self._put(config, name, change)
         if config is None:

@@ -103,7 +103,8 @@ def _infer_schema(name: str, functions: list[Function]) -> str:
 
 def _device_type(arguments: Sequence[Any]) -> str:
     for argument in arguments:
-        first = argument[0] if isinstance(argument, list | tuple) and argument else argument
+        # Dynamo traces this, and an older one cannot trace a union of types.
+        first = argument[0] if isinstance(argument, (list, tuple)) and argument else argument
         if isinstance(first, Tensor):
             return first.device.type
     return "cpu"

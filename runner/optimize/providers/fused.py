@@ -8,12 +8,14 @@ from torch import nn
 from runner.accuracy.samples import device_of
 from runner.devices.detect import device_class
 from runner.dtypes import DType
+from runner.errors import first_cause
 from runner.optimize.fused import FUSE_FROM, NAME
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.swaps import ModuleSwap
 from runner.optimize.ops.witness import Witness
 from runner.optimize.providers import Workload, runs_triton
 from runner.undo import UndoLog
+from runner.versions import why_unsupported
 from runner.workloads.instance import Instance
 
 
@@ -57,4 +59,13 @@ def provide(registry: Registry, workload: Workload) -> None:
 def why_no_kernels(registry: Registry) -> str | None:
     if not runs_triton(registry.device):
         return "on a CPU the model's own code runs"
-    return None if find_spec("triton") else "Triton is not installed"
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    with registry.importing("Triton"):
+        try:
+            from runner.optimize.kernels.trial import launch_trial
+
+            launch_trial(registry.device.torch_device)
+        except Exception as error:
+            return f"Triton cannot run a kernel here ({first_cause(error)})"
+    return why_unsupported("transformers")

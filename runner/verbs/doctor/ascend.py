@@ -9,14 +9,17 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from runner.devices.npu import has_triton_ascend
+from runner.devices import npu_stack
 from runner.results import provenance
 from runner.verbs.doctor.diagnosis import Diagnosis
 
 # From COMPATIBILITY.en.md in Ascend/pytorch, August 2026.
-CANN_FOR_TORCH_NPU = {"2.11.0": "9.1.0", "2.12.0": "9.1.0"}
+CANN_FOR_TORCH_NPU = {
+    **dict.fromkeys(("2.7.1", "2.8.0"), "8.3.RC1"),
+    "2.9.0": "8.5.0",
+    **dict.fromkeys(("2.7.1.post8", "2.9.0.post6", "2.10.0.post4", "2.11.0", "2.12.0"), "9.1.0"),
+}
 PROGRAMS = {"bisheng": "Triton kernels cannot be built", "msprof": "the profiler gives no kernel times"}
-DRIVER_FILES = (Path("/dev/davinci_manager"), Path("/usr/local/Ascend/driver"))
 # Inductor would otherwise build over a hundred tilings of the self-test's kernel.
 QUICK_COMPILE = {"FAST_RUN_WITH_MAX_TILING_NUM": "2"}
 
@@ -26,13 +29,11 @@ def installation(device: str) -> Iterator[Diagnosis]:
         return
     versions = provenance.versions()
     if "torch-npu" not in versions:
-        if any(path.exists() for path in DRIVER_FILES):
-            yield Diagnosis(
-                "torch-npu", "There is an Ascend driver and no torch_npu. Install mfu-runner[ascend].", "FAIL"
-            )
+        if reason := npu_stack.why_no_torch_npu():
+            yield Diagnosis("torch-npu", reason, "FAIL")
         return
-    if not has_triton_ascend():
-        yield Diagnosis("triton-ascend", "It is not installed, so Inductor cannot compile for the NPU.", "FAIL")
+    if reason := npu_stack.why_no_inductor():
+        yield Diagnosis("Inductor", reason, "FAIL")
     if (Version(versions.get("torch", "0")).local or "").startswith(("cu", "rocm", "xpu")):
         yield Diagnosis("torch", "torch_npu loads only beside the CPU build of torch. Install that one.", "FAIL")
     yield _cann(versions["torch-npu"])

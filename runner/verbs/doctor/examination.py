@@ -48,7 +48,7 @@ def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: floa
                 child.join(5)
                 cause = f"The process died with status {child.exitcode}."
             finally:
-                _stop(child.pid)
+                kill_tree(child.pid)
                 child.join()
             done.add(subject)
             yield Diagnosis(subject, "\n".join([cause, *_last_lines(Path(scratch, "output"))]), "FAIL")
@@ -56,7 +56,7 @@ def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: floa
                 return
 
 
-def _stop(pid: int | None) -> None:
+def kill_tree(pid: int | None) -> None:
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(pid)
         for process in (*child.children(recursive=True), child):

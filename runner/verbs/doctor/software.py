@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from runner.results import provenance
 from runner.verbs.doctor.diagnosis import Diagnosis
+from runner.versions import why_unsupported
 
 
 def packages() -> Iterator[Diagnosis]:
@@ -19,6 +20,10 @@ def packages() -> Iterator[Diagnosis]:
     for name, version in provenance.versions().items():
         unmet = list(_unmet_requirements(name))
         yield Diagnosis(name, "; ".join([version, *unmet]), "FAIL" if unmet else "ok")
+    if reason := why_unsupported("torch"):
+        yield Diagnosis("torch", f"{reason}.", "FAIL")
+    if reason := why_unsupported("transformers"):
+        yield Diagnosis("transformers", f"{reason}, so transformers' models cannot be built.", "note")
 
 
 def _unmet_requirements(package: str) -> Iterator[str]:
@@ -33,7 +38,9 @@ def _unmet_requirements(package: str) -> Iterator[str]:
                 if package == provenance.OURS:
                     yield f"needs {requirement.name}, which is not installed"
             else:
-                if not requirement.specifier.contains(found, prereleases=True):
+                # torch_npu asks for torch's `+cpu`, which not every CPU build has in its version.
+                builds = (found,) if "+" in found else (found, f"{found}+cpu")
+                if not any(requirement.specifier.contains(build, prereleases=True) for build in builds):
                     yield f"needs {requirement.name}{requirement.specifier}, not {found}"
 
 

@@ -128,6 +128,9 @@ def _make_steps_alike(config: Any) -> Any:
             setattr(config, name, 0.0)
         elif name == "use_cache":
             config.use_cache = False
+        elif name == "dtype":
+            # Some releases of transformers would build a part of the model in its saved dtype.
+            config.dtype = None
         elif hasattr(value, "model_type"):
             _make_steps_alike(value)
     return config

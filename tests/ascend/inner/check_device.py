@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -77,7 +78,9 @@ def test_a_graph_is_captured_once_and_replayed(npu, matrix, calls, monkeypatch):
     replay = npu.capture_graph(lambda: matrix + matrix)
     replay()
     replay()
-    assert (calls("kernel"), len(calls("replay"))) == ([("aclnnAdd", "")], 2)
+    # Some releases fill in the random generator's state at each capture and replay.
+    kernels = [name for name, _ in calls("kernel") if name != "aclnnInplaceFillScalar"]
+    assert (kernels, len(calls("replay"))) == (["aclnnAdd"], 2)
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(InputError, match="TASK_QUEUE_ENABLE=1"):
         npu.capture_graph(lambda: None)
@@ -145,13 +148,13 @@ def test_flops_ranges_reach_mstx(npu, calls, tmp_path):
     assert len(ranges) == calls("range_end").count(("mfu_flops", ""))
 
 
-def test_we_open_no_range_where_torch_npu_opens_its_own(npu, matrix, calls, tmp_path):
-    profiler = torch_npu.profiler
+def test_we_open_a_range_only_where_torch_npu_opens_none(npu, matrix, calls, tmp_path):
+    profiler, has_hooks = torch_npu.profiler, find_spec("torch_npu.profiler._flops_hook")
     keep = profiler.tensorboard_trace_handler(str(tmp_path), analyse_flag=False)
     settings = {"with_flops": True, "experimental_config": profiler._ExperimentalConfig(mstx=True)}
     with profiler.profile(on_trace_ready=keep, **settings), npu.profiler_range("1-ours"):
         torch.mm(matrix, matrix)
-    assert [message for _, message in calls("range_start")] == [f"{2 * 64**3}-mm"]
+    assert [message for _, message in calls("range_start")] == [f"{2 * 64**3}-mm" if has_hooks else "1-ours"]
 
 
 def test_the_fused_attention_op_is_counted_forward_and_backward(npu):
