@@ -36,6 +36,10 @@ class Outcome:
         return self.stage(name)["facts"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-chip", action="store_true", help="a test that finds no chip fails, and is not skipped")
+
+
 def pytest_configure(config):
     # One compile cache for the session and all its workers, apart from the user's own.
     if not hasattr(config, "workerinput"):
@@ -53,7 +57,7 @@ def has_chip(kind):
 def pytest_runtest_setup(item):
     for kind in ("cuda", "npu"):
         if item.get_closest_marker(kind) and not has_chip(kind):
-            pytest.skip(f"needs a {kind} device")
+            (pytest.fail if item.config.getoption("--require-chip") else pytest.skip)(f"needs a {kind} device")
 
 
 @pytest.fixture(autouse=True)
