@@ -96,7 +96,9 @@ class Events(Generic[Event]):
     def _last_events(self, head: bytes | None, rest: bytes) -> list[Event]:
         try:
             if head is None:
-                return self._decode(b"[" + rest, self._type)  # type: ignore[no-any-return]
+                # torch_npu ends its list with a comma where the device recorded nothing.
+                whole_list = b"[" + (rest[:-2] + b"]" if rest.endswith(b",]") else rest)
+                return self._decode(whole_list, self._type)  # type: ignore[no-any-return]
             whole = self._decode(head + b"[" + rest, dict[str, msgspec.Raw])
             events: list[Event] = self._decode(bytes(whole.pop("traceEvents", b"null")), self._type)
             self.header = {key: self._decode(bytes(value), Any) for key, value in whole.items()}

@@ -10,7 +10,7 @@ from runner.profiles.events import HostEvent, Kernel, Label, Phase
 from runner.profiles.kinds import FLOPS_RANGE, kind_of
 from runner.profiles.timeline import Facts
 from runner.traces.ascend import KernelShapes, format_in
-from runner.traces.operators import ATTENTION, counted_name, has_formula, may_hold_matrix_work, work_of
+from runner.traces.operators import ATTENTION, MATMUL_BACKWARD, counted_name, has_formula, may_hold_matrix_work, work_of
 from runner.traces.passes import HIDDEN_RECOMPUTATION, OPERANDS, Passes, remember
 from runner.traces.plain_attention import PLAIN_ATTENTION, PlainAttention
 from runner.traces.templates import TEMPLATE, template_work
@@ -32,6 +32,8 @@ class Call:
     dtype: str | None = None
     launched: bool = False
     """Whether a kernel is known to have come from it."""
+    of_each_kernel: Work | None = None
+    """Where only its kernels tell how many gradients it works out."""
     backward: list["Call"] | None = None
     """Its backward pass, till a node of that takes it."""
 
@@ -96,6 +98,8 @@ class Calls:
         own = self._kernel_shapes.work_of(label) if label and label.task else None
         if call:
             call.launched |= self.facts.kind != "cpu"
+            if call.of_each_kernel and is_matrix:
+                call.work += call.of_each_kernel
             if label and is_matrix:
                 is_tf32 = call.dtype == "fp32" and self.facts.kind == "cuda" and TF32_KERNEL.search(kernel.name)
                 call.dtype = "tf32" if is_tf32 else format_in(label) or call.dtype
@@ -156,6 +160,8 @@ class Calls:
         # Checkpointing breaks a recomputation off as its last operator begins, and the profiler records that one.
         may_not_run = call.phase == "recompute" and label.name in OPERANDS and not event.is_compiled
         call.launched = self.facts.kind == "cpu" and not may_not_run
+        if name == MATMUL_BACKWARD and not label.values:
+            call.work, call.of_each_kernel = Work(0), work
         if work.backward and "attention" in name:
             after = replace(work.backward, note=work.note)
             call.backward = [Call(f"{name}_backward", after, "backward", 0, 0, work.dtype)]

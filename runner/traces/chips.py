@@ -7,7 +7,7 @@ from runner.results.presets import Preset
 from runner.results.result import DeviceInfo
 from runner.units import some
 
-UNNAMED = {"cpu": "a CPU", "cuda": "a GPU", "npu": "an Ascend NPU"}
+UNNAMED = {"cpu": "CPU", "cuda": "unnamed GPU", "npu": "Ascend NPU"}
 
 
 @dataclass
@@ -25,7 +25,7 @@ def chip_of(device: DeviceInfo, clock: float | None, asked: Preset | None, prese
     if preset := next((soc for soc in candidates if named in soc.device_names), None):
         return Chip(device, preset)
     if asked and asked.kind == device.kind:
-        device.name = named or f"{unnamed}, taken as {asked.name}"
+        device.name = named or f"{unnamed} taken as {asked.name}"
         if cores and _cores(asked) not in (None, cores):
             return Chip(device, asked, f"The profile's chip has {cores} cube cores, and a {asked.name} has not.")
         return Chip(device, asked, f"The trace's {named} is taken as {asked.name}." if named else None)

@@ -16,10 +16,10 @@ from runner.profiles.walk import Progress
 from runner.results.records import Count, Profile, Rank, Step, StepRecord
 from runner.results.result import DeviceInfo
 from runner.results.steps import thinned, timing_of
-from runner.traces.process import Process, read_process
+from runner.traces.process import NoStepError, Process, read_process
 from runner.traces.steps import ONE_STEP
 from runner.traces.sums import Sums
-from runner.units import plural
+from runner.units import plural, some
 
 RANK_IN_A_NAME = re.compile(r"rank[-_]?(\d+)", re.IGNORECASE)
 WORKER_IN_A_NAME = re.compile(r".*(?=\.\d{10,}\.pt\.trace|_\d{14,}_ascend_pt)")
@@ -47,17 +47,29 @@ class Traced:
 
 def read_traces(sources: Sequence[Source], marker: str | None = None, progress: Progress = lambda _: None) -> Traced:
     """Of what `find_sources` found. `marker` begins the names of the ranges that are the steps."""
-    sizes = [sum(file.stat().st_size for file in source.files) for source in sources]
-    total, processes = max(1, sum(sizes)), list[Process]()
-    for source, before, size in zip(sources, accumulate(sizes, initial=0), sizes, strict=False):
-        processes.append(read_process(source, marker, lambda share: progress((before + share * size) / total)))  # noqa: B023
-        _require_one_job(processes[0], processes[-1])
+    processes = _read_all(sources, marker, progress)
     ranks = {rank: _joined(cycles) for rank, cycles in sorted(_by_rank(processes).items())}
     first = processes[0].facts
     extra = {"cube_cores": first.cube_cores, "world_size": first.world_size}
     chips = sum(max(1, len(rank.devices)) for rank in ranks.values())
     device = DeviceInfo(first.kind, _device_name(processes[0]), chips, extra={k: v for k, v in extra.items() if v})
     return Traced(_record(ranks), device)
+
+
+def _read_all(sources: Sequence[Source], marker: str | None, progress: Progress) -> list[Process]:
+    sizes = [sum(file.stat().st_size for file in source.files) for source in sources]
+    total, processes, empty = max(1, sum(sizes)), list[Process](), dict[str, NoStepError]()
+    for source, before, size in zip(sources, accumulate(sizes, initial=0), sizes, strict=False):
+        try:
+            processes.append(read_process(source, marker, lambda share: progress((before + share * size) / total)))  # noqa: B023
+            _require_one_job(processes[0], processes[-1])
+        except NoStepError as error:
+            empty[str(source.path)] = error
+    if not processes:
+        raise next(iter(empty.values()))
+    if empty:
+        processes[0].notes[f"Left out, since no step there ran a kernel: {some(list(empty))}."] = None
+    return processes
 
 
 def _device_name(process: Process) -> str | None:

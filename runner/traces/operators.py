@@ -21,6 +21,7 @@ from runner.torch_private import operators
 from runner.traces.arguments import UNKNOWN, arguments_of
 
 ATTENTION = "aten::scaled_dot_product_attention"
+MATMUL_BACKWARD = "aten::matmul_backward"
 HIDDEN_MASK = "A trace does not show which pairs an attention mask hides, so all of them are counted."
 HIDDEN_LENGTHS = "A trace does not show the lengths of packed sequences, so each is counted as the longest."
 HIDDEN_GROUPS = "A trace does not show the group sizes of a grouped matmul, so every row is counted."
@@ -72,6 +73,8 @@ def work_of(label: Label) -> Work | None:
         arguments, note = arguments_of(label), None
         if counted_name(label.name).startswith(ATTENTION) and not label.values:
             arguments, note = [None if each is UNKNOWN else each for each in arguments], HIDDEN_MASK
+        elif label.name == MATMUL_BACKWARD and not label.values:
+            arguments[-1] = [True]  # the work of one gradient
         work = _evaluated(label.name, arguments)
         if "grouped_mm" in label.name:
             note = HIDDEN_GROUPS

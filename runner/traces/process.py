@@ -24,6 +24,10 @@ LONGEST_NAME = 80
 UNTOLD_FORMAT = "The profile names no dtype for some work, so it is taken to be bf16."
 
 
+class NoStepError(InputError):
+    """A profiler that stops as a cycle of its schedule begins writes such a recording."""
+
+
 @dataclass
 class Process:
     source: Source
@@ -45,7 +49,7 @@ def read_process(source: Source, marker: str | None, progress: Progress) -> Proc
         closing(Spill(3)) as spill,
     ):
         if not timeline.has_kernels and (timeline.facts.kind != "cpu" or not timeline.hosts.rows):
-            raise InputError(f"{source.path} holds no operator and no kernel. Record again, around at least one step.")
+            raise NoStepError(f"{source.path} holds no operator and no kernel. Record again, around at least one step.")
         reader = Reader(timeline, Steps(timeline, marker), DeviceTime(spill))
         reader.read(lambda share: progress(SHARE_OF_PARSING + share * (1 - SHARE_OF_PARSING)))
         return reader.process(source)
@@ -99,7 +103,7 @@ class Reader:
     def process(self, source: Source) -> Process:
         spans, facts = [span for span in self.steps.on_device() if span.end > span.start], self.timeline.facts
         if not spans:
-            raise InputError(f"No step of {source.path} ran a kernel. Record again, around at least one whole step.")
+            raise NoStepError(f"No step of {source.path} ran a kernel. Record again, around at least one whole step.")
         self.breakdown.parts = self.time.parts_within(spans)
         # A call with no kernel ran on the host or was only captured, unless the profiler lost the launch.
         all_ran = self.calls.lost_launches and bool(self.unlaunched.amounts) and not facts.has_kernel_shapes

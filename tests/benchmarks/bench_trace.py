@@ -1,4 +1,4 @@
-"""Reading large traces. The peer needs a Python with traceinsight, the package of HolisticTraceAnalysis.
+"""Reading large traces. The peer needs a Python with ijson and traceinsight, which is HolisticTraceAnalysis.
 
 Name that Python in HTA_PYTHON. The traces repeat one real step on an H100, and need 10 GB of temporary space.
 """
@@ -19,9 +19,13 @@ from tests.conftest import ROOT
 REAL = ROOT.parent / "shared/data/traces/h100_qwen1.5-0.5b_forward.json.gz"
 MOVES_WITH_THE_STEP = ("id", "correlation", "External id")
 MICROSECONDS_A_STEP, IDS_A_STEP = 50_000, 1_000_000
+# With its fastest parser. Its rounding of nanoseconds would fail an assertion of its own.
 PEER = """
-import sys
+import os, sys
+os.environ["HTA_DISABLE_NS_ROUNDING"] = "1"
+from hta.common import trace_parser
 from hta.trace_analysis import TraceAnalysis
+trace_parser.set_default_trace_parsing_backend(trace_parser.ParserBackend.IJSON_BATCH_AND_COMPRESS)
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_gpu_kernel_breakdown(visualize=False)
@@ -60,13 +64,14 @@ def write_trace(path, size):
 
 
 def cost_of(command):
-    """CPU seconds of the command and its children, and the most memory that they held together."""
+    """CPU seconds of the command and its children, and the most memory that they held together (PSS)."""
     before, most = os.times(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while True:
         try:
-            most = max(most, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            assert process.wait(0.1) == 0
+            family = process, *process.children(recursive=True)
+            most = max(most, sum(each.memory_full_info().pss for each in family))
+            assert process.wait(0.2) == 0
             return sum(os.times()[2:4]) - sum(before[2:4]), most
         except (psutil.TimeoutExpired, psutil.NoSuchProcess):
             pass

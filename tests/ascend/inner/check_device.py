@@ -15,6 +15,7 @@ from runner.devices.npu import Npu
 from runner.devices.precision import precision_restored, set_matmul_precision, uses_tf32
 from runner.errors import InputError
 from runner.profiles.recording import record_kernels
+from tests.traces.recorded import read
 from runner.results.presets import Preset
 from runner.stages.flops import count
 
@@ -138,6 +139,20 @@ def test_a_llama_step_counts_the_same_as_on_the_cpu(npu):
     with FlopCounterMode(display=False) as stock:
         step()
     assert stock.get_total_flops() == pytest.approx(linear / 3, abs=2 * 16 * 32)
+
+
+def test_a_profile_of_level0_counts_as_the_step_does(npu, tmp_path):
+    step, profiler = llama_step(npu.torch_device), torch_npu.profiler
+    keep = profiler.tensorboard_trace_handler(str(tmp_path))
+    with profiler.profile(record_shapes=True, schedule=profiler.schedule(0, 2), on_trace_ready=keep) as recording:
+        for _ in range(2):
+            step()
+            recording.step()
+    traced = read(tmp_path)
+    # It does not show that the attention is causal.
+    assert [each.flops for each in traced.steps] == [count(step).full_square] * 2
+    assert (traced.flops.is_upper_bound, traced.flops.uncounted) == (True, [])
+    assert "Left out" in traced.notes[0]  # the cycle that began as the profiler stopped
 
 
 def test_flops_ranges_reach_mstx(npu, calls, tmp_path):
