@@ -1,6 +1,7 @@
 """The traces that torch.profiler exports, of a CPU or a GPU."""
 
 from contextlib import suppress
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ HOST: dict[str, Category] = {"cpu_op": "operator", "Operator": "operator", "user
 RUNTIME = {"cuda_runtime", "cuda_driver", "Runtime", "xpu_runtime"}
 KERNELS = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"}
 IN_DETAIL: dict[str, Category] = {"python_function": "python", **dict.fromkeys(RUNTIME, "runtime")}
+SAMPLE, MOST_GAPS = 1000, 0.25
+"""A trace that was only cut to a window of time has a few gaps too."""
 NULL = Raw(b"null")
 
 
@@ -36,6 +39,7 @@ class Arguments(Struct, gc=False):
     values: Raw = field(default=NULL, name="Concrete Inputs")
     sequence: int = field(default=-1, name="Sequence number")
     forward_thread: int = field(default=0, name="Fwd thread id")
+    number: int = field(default=0, name="Ev Idx")
     correlation: int = -1
     device: int | str = 0
     collective: str = field(default="", name="Collective name")
@@ -75,9 +79,15 @@ class Header(Struct, rename="camel"):
 def read(path: Path, timeline: Timeline, progress: Progress, in_detail: bool = False) -> None:
     """`in_detail` keeps Python's frames and the calls of the GPU's runtime among the host's events."""
     events, reader = Events(path, Event, progress), Reader(timeline, HOST | IN_DETAIL if in_detail else HOST)
+    operators = gaps = 0
     for batch in events:
         reader.add(batch)
+        # The profiler numbers the operators one after another. A few of them tell whether some were taken out.
+        numbers = [event.args.number for event in batch[:SAMPLE] if event.args and event.cat in HOST]
+        operators += len(numbers)
+        gaps += sum(later > number + 1 for number, later in pairwise(sorted(numbers)))
     facts = timeline.facts
+    facts.lacks_events = gaps > MOST_GAPS * max(operators, 100)
     facts.kind = "cuda" if timeline.has_kernels else "cpu"
     with suppress(ValidationError):  # A user's own metadata may have taken these names.
         header = convert(events.header, Header)

@@ -44,6 +44,7 @@ class Facts:
     """How often the chip reported each clock, in hertz."""
     has_flop_ranges: bool = False
     has_kernel_shapes: bool = False
+    lacks_events: bool = False
 
 
 class Timeline:

@@ -13,6 +13,14 @@ from runner.units import some
 
 STOPPED = {"precision": ", converged", "budget": ", time budget spent"}
 MOST_CAUSES_SHOWN = 3
+SPENT_ON = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "other": "other kernels",
+    "format_conversion": "format conversions",
+    "idle": "idle",
+}
+"""Shown for a trace, which may have no other figure."""
 
 
 def headline(result: Result) -> list[Figures | Table]:
@@ -80,6 +88,8 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     if case.work.get("step") == "decode":
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent)
     yield from _figure("communication", time_shares(case).get("communication") or None, units.percent, "of the step")
+    for kind, title in SPENT_ON.items() if case.work.get("kind") == "trace" else ():
+        yield from _figure(title, time_shares(case).get(kind) or None, units.percent, "of the step")
     if slow := case.straggler:
         yield Figure("straggler", f"rank {slow.rank}", f"the others wait {units.seconds(slow.seconds)} a step")
     yield from _figure("speed-up", case.speedup, units.times, "over the eager reference")

@@ -24,6 +24,10 @@ from runner.units import plural, some
 RANK_IN_A_NAME = re.compile(r"rank[-_]?(\d+)", re.IGNORECASE)
 WORKER_IN_A_NAME = re.compile(r".*(?=\.\d{10,}\.pt\.trace|_\d{14,}_ascend_pt)")
 ONE_JOB = "Give one of them, or a folder that holds the ranks of one job."
+NO_KERNELS = (
+    "The host had a GPU, but the trace has no kernel. If the job ran on the GPU, these are only the times of "
+    "launching: record again with ProfilerActivity.CUDA."
+)
 TORCH_SETTINGS = (
     "Record with torch.profiler.profile(activities=[ProfilerActivity.CPU{}], record_shapes=True, "
     "schedule=torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1), "
@@ -170,6 +174,8 @@ def _notes(process: Process, count: Count | None) -> list[str]:
     notes = list(process.notes)
     if process.marked_by is None:
         notes.append(ONE_STEP)
+    if process.facts.kind == "cpu" and process.facts.device_names:
+        notes.append(NO_KERNELS)
     if len(process.devices) > 1:
         notes.append(f"One process ran on {len(process.devices)} devices. Idle time is when all of them were idle.")
     if count is None:

@@ -21,6 +21,7 @@ from runner.traces.sums import Sums
 SHARE_OF_PARSING = 0.6
 MATRIX_PARTS = {PART_NUMBERS[kind] for kind in MATRIX_KINDS}
 LONGEST_NAME = 80
+THINNED = "Events were removed from the trace, so its work is too little and its idle time too long."
 UNTOLD_FORMAT = "The profile names no dtype for some work, so it is taken to be bf16."
 
 
@@ -49,7 +50,7 @@ def read_process(source: Source, marker: str | None, progress: Progress) -> Proc
         closing(Spill(3)) as spill,
     ):
         if not timeline.has_kernels and (timeline.facts.kind != "cpu" or not timeline.hosts.rows):
-            raise NoStepError(f"{source.path} holds no operator and no kernel. Record again, around at least one step.")
+            raise NoStepError(f"{source.path} holds no kernel. Record again, with the device among the activities.")
         reader = Reader(timeline, Steps(timeline, marker), DeviceTime(spill))
         reader.read(lambda share: progress(SHARE_OF_PARSING + share * (1 - SHARE_OF_PARSING)))
         return reader.process(source)
@@ -108,6 +109,9 @@ class Reader:
         # A call with no kernel ran on the host or was only captured, unless the profiler lost the launch.
         all_ran = self.calls.lost_launches and bool(self.unlaunched.amounts) and not facts.has_kernel_shapes
         self.sums.update(self.unlaunched if all_ran else self.unlinked)
+        if facts.lacks_events:
+            self.notes[THINNED] = None
+            self.sums.uncounted["(missing events)"] = len(spans)
         self.sums.assumptions |= dict.fromkeys(self.calls.assumptions)
         steps = [Step(span.end - span.start, span.flops + span.unlaunched_flops * all_ran) for span in spans]
         names, devices = [span.name or "" for span in spans], self.timeline.devices

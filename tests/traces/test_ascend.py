@@ -67,23 +67,46 @@ def test_ranges_count_with_the_backward_pass_of_attention(tmp_path):
     assert (count.model, count.uncounted) == (3 * 1000 + 30, [{"op": "MatMulV3", "calls": 1}])
 
 
+def write_database(path, strings, more=""):
+    """One kernel of 10 µs. The first seven strings describe it."""
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(f"""
+            CREATE TABLE STRING_IDS (id, value);
+            CREATE TABLE TASK (globalTaskId, connectionId, startNs, endNs, deviceId);
+            CREATE TABLE COMPUTE_TASK_INFO (globalTaskId, name, opType, taskType, inputShapes, inputDataTypes,
+                inputFormats, outputShapes, outputFormats);
+            INSERT INTO TASK VALUES (1, 1, 50000, 60000, 0);
+            INSERT INTO COMPUTE_TASK_INFO VALUES (1, 0, 0, 1, 2, 3, 4, 5, 6);
+            {more}
+        """)
+        database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", enumerate(strings))
+        database.commit()
+    return path
+
+
+def test_a_range_in_a_database_counts_what_shapes_cannot(tmp_path):
+    kernel = ["FusedInferAttentionScore", "MIX_AIC", '"1,8"', "FLOAT16", "ND", '"1,8"', "ND"]
+    name = "npu_fused_infer_attention_score"
+    tables = """
+        CREATE TABLE PYTORCH_API (startNs, endNs, globalTid, connectionId, name, sequenceNumber, fwdThreadId,
+            inputDtypes, inputShapes, type);
+        INSERT INTO PYTORCH_API VALUES ('2000', '3000', 4294967303, 0, 7, -1, 0, NULL, NULL, 50001);
+        CREATE TABLE CONNECTION_IDS (id, connectionId);
+        INSERT INTO CONNECTION_IDS VALUES (0, 1);
+        CREATE TABLE MSTX_EVENTS (startNs, endNs, message, globalTid, domainId);
+        INSERT INTO MSTX_EVENTS VALUES (1000, 4000, 8, 4294967303, 9);
+    """
+    count = read(write_database(tmp_path / "a.db", [*kernel, f"npu::{name}", f"640-{name}", "mfu_flops"], tables)).flops
+    assert (count.by_dtype, count.uncounted) == ({"fp16": 640}, [])
+
+
 def test_a_database_with_the_chips_cores_and_clock(run_here, tmp_path):
     top = tmp_path / "host_1_20260101000000000_ascend_pt"
     for folder in ("ASCEND_PROFILER_OUTPUT", "PROF_1/device_0"):
         (top / folder).mkdir(parents=True)
     (top / "PROF_1/device_0/info.json.0").write_text('{"DeviceInfo": [{"ai_core_num": 20, "aic_frequency": "1800"}]}')
     strings = ["MatMulV2", "AI_CORE", '"1000,1000;1000,1000"', "DT_BF16;DT_BF16", "ND;ND", '"1000,1000"', "ND"]
-    with closing(sqlite3.connect(top / "ASCEND_PROFILER_OUTPUT/ascend_pytorch_profiler_0.db")) as database:
-        database.executescript("""
-            CREATE TABLE STRING_IDS (id, value);
-            CREATE TABLE TASK (globalTaskId, connectionId, startNs, endNs, deviceId);
-            CREATE TABLE COMPUTE_TASK_INFO (globalTaskId, name, opType, taskType, inputShapes, inputDataTypes,
-                inputFormats, outputShapes, outputFormats);
-            INSERT INTO TASK VALUES (1, 1, 1736408883000000000, 1736408883000010000, 0);
-            INSERT INTO COMPUTE_TASK_INFO VALUES (1, 0, 0, 1, 2, 3, 4, 5, 6);
-        """)
-        database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", enumerate(strings))
-        database.commit()
+    write_database(top / "ASCEND_PROFILER_OUTPUT/ascend_pytorch_profiler_0.db", strings)
     case = run_here("workload=trace", f"workload.path={top}").case
     assert case["mfu"] == pytest.approx(2 * 1000**3 / 10e-6 / (20 * 1800e6 * 8192), rel=1e-3)
 

@@ -6,12 +6,17 @@ import re
 import zipfile
 
 import pytest
+import torch
 
 from runner.__main__ import main
 from runner.errors import InputError
 from runner.profiles import json_events
+from runner.profiles.sources import find_sources
+from runner.stages.workload.trace import progress_bar
+from runner.traces.job import read_traces
 from tests.conftest import Outcome
 from tests.profiles.outside import outside
+from tests.sample_code import QUICK
 from tests.traces.recorded import blocks, read, record
 from tests.traces.written import Trace
 
@@ -37,6 +42,7 @@ def test_the_verb_writes_a_run_that_compare_takes(run_command, measure, tmp_path
     done = run_command("trace", path.name, "hydra.run.dir=out")
     assert done.exit_status == 0, done.output
     assert "MEASURED on NVIDIA H100 80GB HBM3" in done.output
+    assert re.search(r"matmuls\W+40.0%.*idle\W+10.0%", done.output, re.DOTALL)
     case = Outcome(tmp_path / "out", 0).case
     assert case["mfu"] == pytest.approx(MATMUL / 100e-6 / H100_PEAK)
     assert sum(case["losses"].values()) == pytest.approx(100e-6 - MATMUL / H100_PEAK)
@@ -92,6 +98,38 @@ def test_with_no_shapes_it_gives_times_and_the_settings(measure, tmp_path):
     assert "record_shapes=True" in " ".join(case["notes"])
 
 
+def test_a_trace_that_may_lack_its_kernels_says_so(tmp_path):
+    for device, is_said in (("a GPU", True), (None, False)):
+        found = read(Trace(device).operator("aten::mm", 0, [[8, 8]] * 2).write(tmp_path / "t.json"))
+        assert ("ProfilerActivity.CUDA" in " ".join(found.notes)) == is_said
+
+
+def build(device, dtype):
+    return torch.nn.Linear(64, 64, device=device, dtype=dtype), (torch.ones(8, 64, device=device, dtype=dtype),)
+
+
+def test_the_trace_of_a_run_compares_with_the_run(measure, run_here, tmp_path, capsys):
+    run = run_here(
+        "pipeline=[workload,flops,benchmark]", "workload=callable", f"workload.target={__name__}:build", *QUICK
+    )
+    model, inputs = build("cpu", torch.bfloat16)
+    traced = measure(record(lambda: model(*inputs), tmp_path / "t.json"))
+    assert traced.case["flops"]["model"] == run.case["flops"]["model"]
+    assert main(["compare", str(run.folder), str(traced.folder)]) == 0
+    assert re.search("Verdicts.*aten::addmm", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_bar_fills_as_the_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_events, "BLOCK", 500)
+    monkeypatch.setattr("runner.stages.workload.trace.SECONDS_BETWEEN_BARS", 0)
+    bars = []
+    read_traces(find_sources(steady(Trace()).write(tmp_path / "t.json")), None, progress_bar(bars.append))
+    filled = [bar.count("#") for bar in bars]
+    assert filled == sorted(filled)
+    assert len(set(filled)) > 3
+    assert bars[-1].endswith("#] 100%")
+
+
 def test_an_upper_bound_is_marked_and_may_not_pass_the_peak(measure, tmp_path, capsys):
     dims = [[1, 1, 4096, 128]] * 3 + [[4096, 4096]]
     for end, name in ((100, "slow"), (6, "fast")):
@@ -118,7 +156,7 @@ BAD = {
     r"is cut short\.": gzip.compress(WHOLE)[:-30],
     "not valid JSON": WHOLE.replace(b'"dur"', b"dur", 1),
     "no trace of torch's profiler": b'{"traceEvents": [{"ts": [1]}]}',
-    "holds no operator and no kernel": b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "GC", "ts": 1, "dur": 1}]}',
+    "holds no kernel": b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "GC", "ts": 1, "dur": 1}]}',
     "cannot be": WHOLE.replace(b'"ts": 110', b'"ts": 1e300'),
     "cut short or damaged": b"SQLite format 3\0" + bytes(100),
 }
@@ -150,3 +188,14 @@ def test_a_real_forward_pass_on_an_h100(measure):
     layer = 2 * 16 * 559 * 1024 * (4 * 1024 + 3 * 2816) + 16 * (559 * 560 // 2) * 4 * 1024
     assert case["flops"]["by_dtype"]["bf16"] == 24 * layer
     assert not case["mfu_is_lower_bound"]
+
+
+def test_two_real_ranks_whose_events_were_sampled(measure, tmp_path):
+    for rank in (0, 1):
+        (tmp_path / f"{rank}.json.gz").symlink_to(outside(f"traces/train_rank{rank}_of128.json.gz"))
+    case = measure(tmp_path, "soc=a100").case
+    # The longer of each pair of ProfilerStep ranges in the files.
+    assert [step["seconds"] for step in case["steps"]] == pytest.approx([0.607904, 0.630639])
+    assert {each["name"] for each in case["profile"]["collectives"]} == {"all_to_all", "all_gather", "all_reduce"}
+    assert case["mfu_is_lower_bound"]
+    assert all(words in " ".join(case["notes"]) for words in ("Events were removed", "of the job's 128"))

@@ -15,9 +15,9 @@ from runner.devices.npu import Npu
 from runner.devices.precision import precision_restored, set_matmul_precision, uses_tf32
 from runner.errors import InputError
 from runner.profiles.recording import record_kernels
-from tests.traces.recorded import read
 from runner.results.presets import Preset
 from runner.stages.flops import count
+from tests.traces.recorded import read
 
 
 @pytest.fixture
