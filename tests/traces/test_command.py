@@ -110,7 +110,11 @@ def build(device, dtype):
 
 def test_the_trace_of_a_run_compares_with_the_run(measure, run_here, tmp_path, capsys):
     run = run_here(
-        "pipeline=[workload,flops,benchmark]", "workload=callable", f"workload.target={__name__}:build", *QUICK
+        "pipeline=[workload,flops,benchmark]",
+        "workload=callable",
+        f"workload.target={__name__}:build",
+        *QUICK,
+        "benchmark.profile=true",
     )
     model, inputs = build("cpu", torch.bfloat16)
     traced = measure(record(lambda: model(*inputs), tmp_path / "t.json"))
