@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 from statistics import median
@@ -11,11 +11,10 @@ from statistics import median
 from runner.errors import InputError
 from runner.profiles.breakdown import Breakdown
 from runner.profiles.sources import Source
-from runner.profiles.timeline import PROFILER_STEP
 from runner.profiles.walk import Progress
 from runner.results.records import Count, Profile, Rank, Step, StepRecord
 from runner.results.result import DeviceInfo
-from runner.results.steps import thinned, timing_of
+from runner.results.steps import shared_steps, thinned, timing_of
 from runner.traces.process import NoStepError, Process, read_process
 from runner.traces.steps import ONE_STEP
 from runner.traces.sums import Sums
@@ -111,10 +110,9 @@ def _joined(cycles: list[Process]) -> Process:
     """A profiler's schedule may repeat, and write a file each time."""
     first, *later = cycles
     for process in later:
-        if process.marked_by != PROFILER_STEP or not set(first.step_names).isdisjoint(process.step_names):
+        if {step.number for step in first.steps} & {step.number for step in process.steps}:
             raise InputError(f"{first.source.path} and {process.source.path} are two recordings of one rank. {ONE_JOB}")
-        first.steps += process.steps
-        first.step_names += process.step_names
+        first.steps = sorted([*first.steps, *process.steps], key=lambda step: step.number or 0)
         first.breakdown.update(process.breakdown)
         first.sums.update(process.sums)
         first.notes |= process.notes
@@ -135,7 +133,9 @@ def _record(ranks: dict[int, Process]) -> StepRecord:
     notes = [note for process in processes for note in _notes(process, count)]
     if (world := processes[0].facts.world_size or 0) > len(ranks):
         notes.append(f"The figures are of the {plural(len(ranks), 'rank')} given, of the job's {world:,}.")
-    steps = _slowest(processes, has_flops=count is not None)
+    if not (steps := shared_steps([process.steps for process in processes])):
+        raise InputError(f"The ranks' traces have no step in common. {ONE_JOB}")
+    steps = steps if count else [replace(step, flops=None) for step in steps]
     profile = _profile(breakdown, [step for process in processes for step in process.steps], count)
     profile.clock_hz = max((clock for process in processes for clock in process.facts.clocks), default=None)
     record = StepRecord(flops=count, seconds=timing_of(steps), steps=thinned(steps), profile=profile)
@@ -154,20 +154,6 @@ def _rank(number: int, process: Process, count: Count | None) -> Rank:
     steps = process.steps
     flops = sum(step.flops or 0 for step in steps) // len(steps) if count else None
     return Rank(number, median(step.seconds for step in steps), flops, _profile(process.breakdown, steps, None).split)
-
-
-def _slowest(processes: list[Process], has_flops: bool) -> list[Step]:
-    """The steps that all ranks recorded, each with the longest time and the sum of the work."""
-    by_rank = [process.steps for process in processes]
-    if len(processes) > 1 and all(process.marked_by == PROFILER_STEP for process in processes):
-        named = [dict(zip(process.step_names, process.steps, strict=True)) for process in processes]
-        if not (shared := [name for name in named[0] if all(name in steps for steps in named)]):
-            raise InputError(f"The ranks' traces have no step in common. {ONE_JOB}")
-        by_rank = [[steps[name] for name in shared] for steps in named]
-    return [
-        Step(max(each.seconds for each in step), sum(each.flops or 0 for each in step) if has_flops else None)
-        for step in zip(*by_rank, strict=False)
-    ]
 
 
 def _notes(process: Process, count: Count | None) -> list[str]:

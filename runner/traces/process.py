@@ -15,7 +15,7 @@ from runner.profiles.timeline import Facts, Timeline
 from runner.profiles.walk import Progress, walk
 from runner.results.records import Step
 from runner.traces.calls import MATRIX_KINDS, Call, Calls
-from runner.traces.steps import ROWS_AT_ONCE, DeviceTime, Steps
+from runner.traces.steps import ROWS_AT_ONCE, DeviceTime, Steps, numbers_of
 from runner.traces.sums import Sums
 
 SHARE_OF_PARSING = 0.6
@@ -37,7 +37,6 @@ class Process:
     marked_by: str | None
     """What the names of the ranges that mark its steps begin with."""
     steps: list[Step]
-    step_names: list[str]
     breakdown: Breakdown
     sums: Sums
     notes: dict[str, None]
@@ -113,17 +112,11 @@ class Reader:
             self.notes[THINNED] = None
             self.sums.uncounted["(missing events)"] = len(spans)
         self.sums.assumptions |= dict.fromkeys(self.calls.assumptions)
-        steps = [Step(span.end - span.start, span.flops + span.unlaunched_flops * all_ran) for span in spans]
-        names, devices = [span.name or "" for span in spans], self.timeline.devices
+        steps = [
+            Step(span.end - span.start, span.flops + span.unlaunched_flops * all_ran, number=number)
+            for span, number in zip(spans, numbers_of(spans), strict=True)
+        ]
+        devices, has_operators = self.timeline.devices, self.timeline.hosts.rows > 0
         return Process(
-            source,
-            facts,
-            devices,
-            self.steps.marked_by,
-            steps,
-            names,
-            self.breakdown,
-            self.sums,
-            self.notes,
-            self.timeline.hosts.rows > 0,
+            source, facts, devices, self.steps.marked_by, steps, self.breakdown, self.sums, self.notes, has_operators
         )

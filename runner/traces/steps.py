@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -68,6 +68,13 @@ class Steps:
                     held = span
             reached = max(reached, span.last_kernel)
         yield from filter(None, [held])
+
+
+def numbers_of(steps: list[Span]) -> Sequence[int]:
+    """The profiler's own, which ranks share, or else their places."""
+    told = [(step.name or "").removeprefix(PROFILER_STEP) for step in steps]
+    is_numbered = all(map(str.isdecimal, told)) and len(set(told)) == len(told)
+    return list(map(int, told)) if is_numbered else range(len(steps))
 
 
 def _marks(timeline: Timeline, marker: str | None) -> tuple[str | None, list[Mark]]:
