@@ -20,6 +20,7 @@ MOST_BYTES = 64 << 30
 MOST_PACKING = 200
 """Real traces pack 10 to 40 times."""
 MOST_BYTES_OF_AN_EVENT = 16 << 20
+GZIP = b"\x1f\x8b"
 BLOCK = 4 << 20
 EVENTS_BEGIN = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*(?:\[(?=\s*\{)|(\{.*?"traceEvents"\s*:\s*)\[)', re.DOTALL)
 BETWEEN_EVENTS = re.compile(rb".*(\}\s*,)\s*\{", re.DOTALL)
@@ -35,12 +36,25 @@ def cut_short(path: Path) -> InputError:
     return InputError(f"{path} is cut short. Copy it again, or let the profiler finish writing it.")
 
 
+def last_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 256))
+        return file.read()
+
+
+def require_an_end(path: Path) -> None:
+    """Most cuts show in the last byte, so that a large file need not be read to find them."""
+    with path.open("rb") as file:
+        if file.read(2) != GZIP and last_bytes(path).rstrip()[-1:] not in (b"", b"}", b"]"):
+            raise cut_short(path)
+
+
 @contextmanager
 def blocks_of(path: Path) -> Iterator[Iterator[tuple[bytes, float]]]:
     """Unpacked, each with the share of the file that has been read."""
     require_readable_size(path, size := path.stat().st_size)
     with path.open("rb") as packed:
-        file = gzip.GzipFile(fileobj=packed) if packed.peek(2).startswith(b"\x1f\x8b") else packed
+        file = gzip.GzipFile(fileobj=packed) if packed.peek(2).startswith(GZIP) else packed
 
         def blocks() -> Iterator[tuple[bytes, float]]:
             while block := file.read(BLOCK):

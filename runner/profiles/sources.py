@@ -18,7 +18,7 @@ from runner.profiles.ascend.database import read_database
 from runner.profiles.ascend.folder import KERNELS, OUTPUT, TRACE, read_beside, read_text
 from runner.profiles.ascend.table import HEADER
 from runner.profiles.events import Kernel
-from runner.profiles.json_events import EVENTS_BEGIN, blocks_of, require_readable_size
+from runner.profiles.json_events import EVENTS_BEGIN, blocks_of, require_an_end, require_readable_size
 from runner.profiles.timeline import Timeline
 from runner.profiles.walk import Progress, kernels_of
 
@@ -90,7 +90,7 @@ class Recorded:
 
 
 def find_sources(path: Path) -> list[Source]:
-    """It reads only the top of each file."""
+    """It reads only the top and the end of each file."""
     if not path.exists():
         raise InputError(f"{path} does not exist. {WHAT_IS_READ}")
     sources = list(_in_folder(path, MOST_LEVELS)) if path.is_dir() else [source_in(path) or _refuse(path)]
@@ -98,6 +98,8 @@ def find_sources(path: Path) -> list[Source]:
         raise InputError(f"{path} holds no trace. {WHAT_IS_READ}")
     for file in (file for source in sources for file in source.files):
         require_readable_size(file, file.stat().st_size)
+    for file in filter(None, (source.path if source.form == "torch" else source.view for source in sources)):
+        require_an_end(file)
     return sources
 
 

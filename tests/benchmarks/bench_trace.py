@@ -64,13 +64,14 @@ def write_trace(path, size):
 
 
 def cost_of(command):
-    """CPU seconds of the command and its children, and the most memory that they held together (PSS)."""
+    """CPU seconds of the command and its children, and the most memory that they held together."""
     before, most = os.times(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while True:
         try:
-            family = process, *process.children(recursive=True)
-            most = max(most, sum(each.memory_full_info().pss for each in family))
+            family = [each.memory_full_info() for each in (process, *process.children(recursive=True))]
+            # Strangers that share torch's libraries lower the PSS.
+            most = max(most, sum(each.pss for each in family), *(each.rss for each in family))
             assert process.wait(0.2) == 0
             return sum(os.times()[2:4]) - sum(before[2:4]), most
         except (psutil.TimeoutExpired, psutil.NoSuchProcess):

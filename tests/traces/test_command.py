@@ -158,6 +158,8 @@ BAD = {
     "is not a trace": b'{"loss": [1, 2]}',
     "is cut short": WHOLE[:-200],
     r"is cut short\.": gzip.compress(WHOLE)[:-30],
+    "is cut short. Copy": WHOLE[:-2],
+    "is cut short. Copy it": b"Name,Start Time(us),Duration(us),Wait Time(us)\na,1.0,2.5,0\nb,4.0,1",
     "not valid JSON": WHOLE.replace(b'"dur"', b"dur", 1),
     "no trace of torch's profiler": b'{"traceEvents": [{"ts": [1]}]}',
     "holds no kernel": b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "GC", "ts": 1, "dur": 1}]}',
@@ -173,14 +175,16 @@ def test_a_bad_file_is_named(message, tmp_path):
         read(tmp_path / "t.json")
 
 
-def test_what_the_top_of_a_file_tells_is_refused_before_a_folder_is_made(tmp_path, monkeypatch, capsys):
+def test_what_the_ends_of_a_file_tell_is_refused_before_a_folder_is_made(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with (tmp_path / "huge.json").open("wb") as sparse:
         sparse.write(WHOLE)
         sparse.truncate(json_events.MOST_BYTES + 1)
     with zipfile.ZipFile("job.zip", "w") as archive:
         archive.writestr("t.json", WHOLE)
-    for name, message in {"huge.json": "which is the limit", "job.zip": "Unpack it", "lost": "does not exist"}.items():
+    (tmp_path / "cut.json").write_bytes(WHOLE[:-5])
+    faults = {"huge.json": "the limit", "job.zip": "Unpack it", "lost": "does not exist", "cut.json": "is cut short"}
+    for name, message in faults.items():
         assert main(["trace", name]) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "outputs").exists()

@@ -12,7 +12,7 @@ from pathlib import Path
 from runner.errors import InputError
 from runner.profiles.ascend.labels import NOTHING, kernel_label, kernel_name
 from runner.profiles.events import Transfer
-from runner.profiles.json_events import cut_short, require_readable_size
+from runner.profiles.json_events import cut_short, last_bytes, require_readable_size
 from runner.profiles.spill import ROWS_A_WINDOW
 from runner.profiles.timeline import PROFILER_STEP, KernelRow, Mark, Timeline
 from runner.profiles.walk import Progress
@@ -85,8 +85,9 @@ def _rows(path: Path, progress: Progress) -> Iterator[tuple[int, list[str]]]:
             places = [
                 names.index(name) if name in names else -1 for name in (*NEEDED, "step id", "device_id", *OF_A_LABEL)
             ]
+            ends_whole = last_bytes(path).endswith((b"\n", b"\r"))
             for row in filter(any, rows):
-                if len(row) <= max(places):
+                if len(row) <= max(places) or (len(row) < len(names) and not ends_whole):
                     raise cut_short(path)
                 row.append("")
                 yield skipped + rows.line_num, [row[place].strip() for place in places]
