@@ -71,3 +71,18 @@ def test_a_trace_of_this_torch_is_read(run_command, tmp_path):
     case = json.loads((tmp_path / "traced/result.json").read_text())["cases"][0]
     # The forward product and the weight's gradient.
     assert case["flops"]["model"] == 2 * (2 * 8 * 16 * 32)
+
+
+def test_a_script_is_measured(run_command, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "layer = torch.nn.Linear(16, 32, bias=False)\n"
+        "optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)\n"
+        "for _ in range(20):\n"
+        "    layer(torch.ones(8, 16)).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    outcome = run_command("measure", "hydra.run.dir=measured", "--", "train.py")
+    assert outcome.exit_status == 0, outcome.output
+    case = json.loads((tmp_path / "measured/result.json").read_text())["cases"][0]
+    assert (case["flops"]["model"], case["seconds"]["median"] > 0) == (2 * (2 * 8 * 16 * 32), True)
