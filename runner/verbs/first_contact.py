@@ -1,6 +1,7 @@
 """Run the doctor, the on-chip tests and the main job on an Ascend chip, and pack all that they wrote into one file."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from runner.verbs.doctor.examination import kill_tree
 
 MARK = b"pytest.mark.npu"
 PASSED = "passed"
+SECONDS_TO_END = 30
 
 
 def main(argv: list[str]) -> int:
@@ -82,8 +84,12 @@ def _run(arguments: list[str], log: Path, patience: float) -> str:
         try:
             status = process.wait(patience)
         except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
             return f"stopped after {patience:g} s"
         finally:
+            # Once interrupted, pytest still prints its failures, and a run still writes its result.
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(SECONDS_TO_END)
             if process.poll() is None:
                 kill_tree(process.pid)
                 process.wait()

@@ -20,6 +20,8 @@ from runner.verbs.doctor.diagnosis import Diagnosis
 
 DETECTION = "device"
 LINES_OF_OUTPUT = 15
+# Only some releases of torch_npu can be kept from building every tiling of a kernel.
+TIMES_AS_LONG = {"compiling": 5}
 
 
 def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: float) -> Iterator[Diagnosis]:
@@ -34,7 +36,7 @@ def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: floa
             sender.close()
             subject = DETECTION
             try:
-                while receiver.poll(patience):
+                while receiver.poll(limit := patience * TIMES_AS_LONG.get(subject, 1)):
                     message = receiver.recv()
                     if message is None:
                         return
@@ -43,7 +45,7 @@ def examine(kind: str, presets: list[Preset], *, self_test: bool, patience: floa
                     elif message.subject not in done:
                         done.add(message.subject)
                         yield message
-                cause = f"No answer in {patience:g} s."
+                cause = f"No answer in {limit:g} s."
             except EOFError:
                 child.join(5)
                 cause = f"The process died with status {child.exitcode}."
