@@ -1,5 +1,6 @@
 """Which calls of a backward pass are recomputation. Only a call that the forward pass made can be."""
 
+from contextlib import suppress
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -22,6 +23,8 @@ def remember(known: dict[Any, Any], key: Any, value: Any) -> None:
 class Passes:
     def __init__(self) -> None:
         self._forward: dict[str, None] = {}
+        self._gradients: dict[str, None] = {}
+        """Of the inputs of compiled matmuls. A model that uses weights both ways round makes such calls forward too."""
         self._recomputes = self._has_doubts = False
 
     @property
@@ -31,10 +34,13 @@ class Passes:
     def phase_of(self, event: HostEvent) -> Phase:
         """In eager code a recomputation has gradients on, as a second derivative has too. Compiled code marks none."""
         phase = event.phase
-        if (signature := _signature(event.label, event.is_compiled)) is None:
-            self._has_doubts |= phase == "backward"
+        signature = _signature(event.label, event.is_compiled)
+        if signature is None or (phase == "backward" and signature in self._gradients):
+            self._has_doubts |= phase == "backward" and (signature is None or signature in self._forward)
         elif phase == "forward":
             remember(self._forward, signature, None)
+            if event.is_compiled and (gradient := _of_the_gradient(event.label)):
+                remember(self._gradients, gradient, None)
         elif phase == "recompute" or (phase == "backward" and event.is_compiled):
             is_repeated = signature in self._forward
             self._recomputes |= is_repeated and phase == "backward"
@@ -53,3 +59,15 @@ def _signature(label: Label, is_compiled: bool) -> str | None:
         left, right, result = buffers
         return repr((prod(left), right, prod(result))) if prod(left) != prod(result) and len(right) == 2 else None
     return None if is_compiled and label.name == "aten::bmm" else repr((label.name, label.dims))
+
+
+@lru_cache(maxsize=4096)
+def _of_the_gradient(label: Label) -> str | None:
+    """The signature of the matmul that gives the gradient of this one's left operand."""
+    if label.name not in OPERANDS or not (label.dims and label.strides):
+        return None
+    with suppress(TypeError, ValueError):
+        (rows, _), (inner, columns) = label.dims[OPERANDS[label.name]]
+        _, strides = label.strides[OPERANDS[label.name]]
+        return repr(([[rows, columns], [columns, inner]], [[columns, 1], strides[::-1]]))
+    return None

@@ -67,6 +67,12 @@ def test_compiled_code_that_recomputes(device, tmp_path):
     assert traced.by_phase["recompute"] > traced.by_phase["forward"] / 2
 
 
+def test_a_compiled_gradient_that_looks_like_a_forward_matmul(tmp_path):
+    layer = torch.nn.Linear(32, 32, bias=False)
+    both_ways = torch.compile(lambda x: (layer(x).relu() @ layer.weight).square().sum(), backend="aot_eager")
+    require_equal(*both(training(layer, both_ways, torch.ones(8, 32, requires_grad=True)), "cpu", tmp_path))
+
+
 @pytest.mark.cuda
 def test_compiled_code(tmp_path):
     require_equal(*both(in_bf16("cuda", compiled=True), "cuda", tmp_path))
