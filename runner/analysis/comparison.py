@@ -19,7 +19,7 @@ from runner.analysis.significance import (
     time_change,
 )
 from runner.analysis.sweeps import changed_sources
-from runner.analysis.throughput import amount_of, fair_measure
+from runner.analysis.throughput import amount_of, fair_measure, in_words
 from runner.results.mappings import differences
 from runner.results.provenance import OURS
 from runner.results.reader import StoredRun
@@ -72,9 +72,7 @@ class Pair:
 
     @property
     def in_words(self) -> str:
-        if self.rate:
-            return f"{units.times(1 / self.change.ratio)} the {self.rate.title}"
-        return f"{units.times(self.change.ratio)} the time"
+        return in_words(self.change.ratio, self.measure or STEP_TIME)
 
     @property
     def takes_more_memory(self) -> bool:
@@ -83,7 +81,7 @@ class Pair:
     @cached_property
     def caveats(self) -> list[str]:
         caveats = []
-        changed = differences(self.a.case.work, self.b.case.work)
+        changed = list(differences(self.a.case.work, self.b.case.work))
         work = [f"{key} {old} -> {new}" for key, old, new in changed]
         old, new = self.a.case.model_flops, self.b.case.model_flops
         if None not in (old, new) and old != new:

@@ -1,5 +1,6 @@
 """The figure by which two cases can be judged. A step that does less is quicker, however slow its code has become."""
 
+from runner import units
 from runner.analysis.measures import FLOP_RATE, STEP_TIME, TOKEN_RATE, Measure
 from runner.results.records import Size, is_operator
 from runner.results.result import CaseResult
@@ -28,6 +29,11 @@ def amount_of(case: CaseResult, measure: Measure | None) -> float:
     """The tokens or FLOPs done in the time of the median step; 1 where the measure is no rate."""
     rate = measure.of(case) if measure and measure is not STEP_TIME else None
     return rate * case.step_seconds if rate and case.step_seconds else 1.0
+
+
+def in_words(ratio: float, measure: Measure) -> str:
+    """`ratio` is of the times for equal work."""
+    return f"{units.times(ratio)} the time" if measure is STEP_TIME else f"{units.times(1 / ratio)} the {measure.title}"
 
 
 def _changes(a: CaseResult, b: CaseResult) -> set[str]:

@@ -59,6 +59,7 @@ class Ledger:
         self._overrides = plan.secrets.masked_arguments(overrides)
         self._config, self._masked = plan.secrets.masked(plan.config), plan.secrets.keys_masked(plan.config)
         self._git = provenance.git_state(Path.cwd())
+        self._committed = provenance.commit_date(Path.cwd(), self._git.commit) if self._git else None
         self._started, self._clock_at_start = datetime.now().astimezone(), time.monotonic()
 
     def record_of(self, part: Part) -> Result:
@@ -125,4 +126,5 @@ class Ledger:
             masked=self._masked,
             versions={**provenance.versions()},
             git=self._git,
+            committed=self._committed,
         )

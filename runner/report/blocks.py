@@ -12,6 +12,7 @@ from runner.units import UNKNOWN, Unit, some
 
 Tone = Literal["plain", "bound", "stand_in", "good", "bad", "warning", "muted"]
 DIFF_TONES: dict[str, Tone] = {"+": "good", "-": "bad"}
+TONE_OF_VERDICT: dict[str, Tone] = {"faster": "good", "slower": "bad", "same": "plain", "inconclusive": "muted"}
 # Control characters would drive a terminal, and a lone surrogate cannot be encoded.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -13,6 +13,8 @@ ROW_HEIGHT, PLOT_HEIGHT, SERIES_HEIGHT, LINE_HEIGHT = 28, 280, 210, 12
 # In percent: room for a dot at either end, and the width of a letter on a phone.
 MARGIN, LETTER = 3, 2.8
 MOST_TICKS, LONGEST_LABEL = 6, 26
+# Zoomed in any further, noise would look like change.
+LEAST_SHARE_IN_VIEW = 0.2
 
 
 @dataclass
@@ -31,9 +33,11 @@ class Mark:
 
     @property
     def label_side(self) -> str:
-        """Of a placed mark: right where there is room, else left, else inside."""
-        room = LETTER * len(self.label)
-        return "right" if (self.end or self.x) + room < 100 else "left" if self.x > room or not self.end else "inside"
+        """Of a placed mark: right where there is room, else left, else inside; failing all, the roomiest."""
+        end = self.end or self.x
+        # A dot's label may reach into the names of the axis.
+        room = {"right": 100 - end, "left": self.x if self.end else 100, "inside": end - self.x}
+        return max(room, key=lambda side: min(room[side], LETTER * len(self.label)))
 
 
 @dataclass
@@ -79,25 +83,29 @@ def rows(
     return Plot([name for name, _ in lanes], height, ticks, placed, names_above=names_above)
 
 
-def series(marks: Sequence[Mark], lines: Sequence[Roof], x_name: str, x_unit: Unit, y_unit: Unit) -> Plot:
-    """Dots and lines over whole numbers, such as steps. The height starts at zero."""
+def series(
+    marks: Sequence[Mark], lines: Sequence[Roof], x_name: str, x_unit: Unit, y_unit: Unit, *, zoom: bool = False
+) -> Plot:
+    """Dots and lines over whole numbers, such as steps. Without `zoom`, the height starts at zero."""
     points = [*(corner for line in lines for corner in line.corners), *((mark.x, mark.y) for mark in marks)]
     first, last, highest = min(x for x, _ in points), max(x for x, _ in points), max(y for _, y in points) or 1
-    step = _round_step(highest)
-    levels = math.ceil(highest / step - 1e-9)
-    across, lane_height = _across(first, max(last, first + 1)), SERIES_HEIGHT / (levels + 1)
+    lowest = min(*(y for _, y in points), (1 - LEAST_SHARE_IN_VIEW) * highest) if zoom else 0
+    step = _round_step(highest - lowest)
+    bottom, top = math.floor(lowest / step + 1e-9), math.ceil(highest / step - 1e-9)
+    across, lane_height = _across(first, max(last, first + 1)), SERIES_HEIGHT / (top - bottom + 1)
 
     def place(x: float, y: float) -> tuple[float, float]:
-        return across(x), (levels - y / step + 0.5) * lane_height
+        return across(x), (top - y / step + 0.5) * lane_height
 
     placed = []
     for mark in marks:
         x, y = place(mark.x, mark.y)
         placed.append(replace(mark, x=x, y=y, label_y=y - LINE_HEIGHT))
     every = max(1, round(_round_step(max(last - first, 1))))
-    ticks = [(across(x), x_unit(x)) for x in range(math.ceil(first / every) * every, math.floor(last) + 1, every)]
+    least, most = min(mark.x for mark in marks), max(mark.x for mark in marks)
+    ticks = [(across(x), x_unit(x)) for x in range(math.ceil(least / every) * every, math.floor(most) + 1, every)]
     drawn = [replace(line, corners=[place(*corner) for corner in line.corners]) for line in lines]
-    names = [y_unit(level * step) if level else "0" for level in range(levels, -1, -1)]
+    names = [y_unit(level * step) if level else "0" for level in range(top, bottom - 1, -1)]
     return Plot(names, lane_height, ticks, placed, drawn, x_name)
 
 

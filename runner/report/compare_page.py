@@ -10,8 +10,9 @@ from runner.analysis.code_diff import code_difference
 from runner.analysis.comparison import Comparison, Pair
 from runner.analysis.gate import Failure
 from runner.analysis.measures import STEP_TIME
-from runner.analysis.significance import CPU_MEMORY_NOISE, Verdict
+from runner.analysis.significance import CPU_MEMORY_NOISE
 from runner.report.blocks import (
+    TONE_OF_VERDICT,
     Block,
     Cell,
     Chart,
@@ -31,7 +32,6 @@ from runner.report.compare_sides import sides_table
 from runner.report.distributions import distributions
 from runner.report.links import Links
 
-TONES: dict[Verdict, Tone] = {"faster": "good", "slower": "bad", "same": "plain", "inconclusive": "muted"}
 TONES_OF_MEMORY: dict[str, Tone] = {"less": "good", "more": "bad", "same": "plain"}
 MOST_ROWS_IN_BRIEF = 60
 MOST_CHANGES_IN_BRIEF = 6
@@ -44,7 +44,7 @@ def compare_page(
 ) -> Page:
     """`failures` are the gate's, if it was asked for. `in_full` is for a browser, with room for every row and chart."""
     first, *later = (side.name for side in comparison.sides)
-    tally = [f"{comparison.tally[verdict]:,} {verdict}" for verdict in TONES if comparison.tally[verdict]]
+    tally = [f"{comparison.tally[verdict]:,} {verdict}" for verdict in TONE_OF_VERDICT if comparison.tally[verdict]]
     if hungry := sum(pair.takes_more_memory for pair in comparison.pairs):
         tally.append(f"{hungry:,} with more peak memory")
     summary = ", ".join(tally) or "Nothing was timed on both sides"
@@ -82,19 +82,20 @@ def _place(comparison: Comparison, side: str, point: str = "", case: str | None 
 
 
 def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
+    tones = [TONE_OF_VERDICT[pair.change.verdict] for pair in pairs]
     table = [
         {
             **_place(comparison, pair.b.side.name, pair.point, pair.b.case.name),
             "A": number(pair.a.estimate.seconds, units.seconds),
             "B": number(pair.b.estimate.seconds, units.seconds),
-            "ratio": number(pair.time.ratio, units.ratio, "muted" if pair.rate else TONES[pair.change.verdict]),
+            "ratio": number(pair.time.ratio, units.ratio, "muted" if pair.rate else tone),
             "judged by": text(pair.rate and pair.rate.title),
-            "for equal work": number(pair.change.ratio if pair.rate else None, units.ratio, TONES[pair.change.verdict]),
+            "for equal work": number(pair.change.ratio if pair.rate else None, units.ratio, tone),
             "interval": Cell(pair.interval, pair.change.low),
             "processes": text(f"{pair.a.estimate.processes} + {pair.b.estimate.processes}"),
-            "verdict": text(pair.change.verdict, TONES[pair.change.verdict]),
+            "verdict": text(pair.change.verdict, tone),
         }
-        for pair in pairs
+        for pair, tone in zip(pairs, tones, strict=True)
     ]
     note = f"The intervals hold together with {comparison.rule.confidence * 100:g}% confidence."
     note += f" A change under {comparison.rule.least_effect * 100:g}% does not count."

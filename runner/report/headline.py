@@ -162,9 +162,10 @@ def _suite_table(result: Result) -> Table:
     return table_of(title, rows, ", ".join(tally))
 
 
-def measure_cell(case: CaseResult, measure: Measure) -> Cell:
+def measure_cell(case: CaseResult, measure: Measure, pooled: float | None = None) -> Cell:
+    """`pooled` is the figure over several runs of the case."""
     # An operator with no matrix work has no rate of it to speak of.
-    value = measure.of(case) or None
+    value = pooled or measure.of(case) or None
     if measure is BOUND:
         return number(value, measure.unit, "bound", "≥ ")
     tone: Tone = "stand_in" if case.role == "stand_in" else "plain"

@@ -1,6 +1,7 @@
 """A page as one HTML file that needs nothing else: its charts are SVG, and its one script sorts tables."""
 
 import hashlib
+import shlex
 from base64 import b64encode
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from runner.report.run_page import run_page
 from runner.report.sweep_page import sweep_page
 from runner.results.reader import Stored, open_stored
 from runner.results.store import write_text
-from runner.units import UNKNOWN
+from runner.units import UNKNOWN, seconds
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -39,6 +40,13 @@ def _template() -> Template:
     style, script = ((TEMPLATES / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     # The page's security policy lets this script run, and no other.
     script_hash = b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    known = {"style": style, "script": script, "script_hash": script_hash, "diff_tones": DIFF_TONES, "unknown": UNKNOWN}
+    known: dict[str, object] = {
+        "style": style,
+        "script": script,
+        "script_hash": script_hash,
+        "diff_tones": DIFF_TONES,
+        "unknown": UNKNOWN,
+    }
+    known |= {"seconds": seconds, "command_line": shlex.join}
     environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, trim_blocks=True, auto_reload=False)
     return environment.get_template("page.html", globals=known)

@@ -1,17 +1,45 @@
 """What each module of a model takes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from runner import units
 from runner.analysis.facts import flops_by_module
 from runner.report.blocks import Block, Chart, number, table_of, text
 from runner.report.charts import Mark, rows
+from runner.results.records import Profile
 from runner.results.result import CaseResult
 
 MOST_BARS = 10
 LETTERS_ON_A_PHONE = 44
+ROOM_FOR_A_LABEL = 1.4
+STYLE_OF_PHASE = {"forward": "measured", "backward": "attention", "recompute": "loss", "optimizer": "communication"}
 REPEATED = "A * stands for every copy of a repeated block."
+
+
+def time_blocks(profile: Profile) -> Iterator[Block]:
+    modules = sorted(profile.modules.items(), key=lambda entry: -entry[1].seconds)
+    if not (step := sum(profile.split.values()) or sum(module.seconds for _, module in modules)) or not modules:
+        return
+    note = f"Shares of one profiled step. A module's time is without its children's. {REPEATED}"
+    parts = [(name, module.seconds) for name, module in modules]
+    phases = {name: module.by_phase for name, module in modules}
+    style = "muted" if any(phases.values()) else "measured"
+    yield shares_chart("Time by module", parts, step, units.seconds, style, note, phases)
+    table = [
+        {
+            "module": text(name),
+            "time": number(module.seconds, units.seconds),
+            "of the step": number(module.seconds / step, units.percent),
+            **{phase: number(module.by_phase.get(phase) or None, units.seconds) for phase in STYLE_OF_PHASE},
+            "achieved": number(
+                module.flops / module.seconds if module.flops and module.seconds else None, units.flop_rate
+            ),
+            "source": text(module.source),
+        }
+        for name, module in modules
+    ]
+    yield table_of("Time by module", table, folded=True)
 
 
 def flops_blocks(case: CaseResult) -> Iterator[Block]:
@@ -24,17 +52,31 @@ def flops_blocks(case: CaseResult) -> Iterator[Block]:
 
 
 def shares_chart(
-    title: str, parts: Sequence[tuple[str, float]], whole: float, unit: units.Unit, style: str, note: str
+    title: str,
+    parts: Sequence[tuple[str, float]],
+    whole: float,
+    unit: units.Unit,
+    style: str,
+    note: str,
+    phases: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Chart:
-    """`parts` are by module, the largest first."""
+    """`parts` are named amounts, the largest first. `phases` divide a module's bar."""
     shown, rest = list(parts[:MOST_BARS]), parts[MOST_BARS:]
     if rest:
         shown.append((units.plural(len(rest), "other"), sum(amount for _, amount in rest)))
-    lanes = [
-        (label, [Mark(0, f"{name}: {unit(amount)}", style, amount / whole, label=unit(amount))])
-        for label, (name, amount) in zip(short_names([name for name, _ in shown]), shown, strict=True)
-    ]
-    return Chart(title, rows(lanes, units.exact_percent, names_above=True), note)
+    lanes, legend = [], {}
+    for label, (name, amount) in zip(short_names([name for name, _ in shown]), shown, strict=True):
+        bars, start = [Mark(0, f"{name}: {unit(amount)}", style, amount / whole, label=unit(amount))], 0.0
+        for phase, of_phase in STYLE_OF_PHASE.items():
+            if part := (phases or {}).get(name, {}).get(phase):
+                bars.append(Mark(start / whole, f"{name}, {phase}: {unit(part)}", of_phase, (start + part) / whole))
+                legend[of_phase], start = phase, start + part
+        lanes.append((label, bars))
+    plot = rows(
+        lanes, units.exact_percent, names_above=True, reach=ROOM_FOR_A_LABEL * max(each for _, each in shown) / whole
+    )
+    plot.legend = legend
+    return Chart(title, plot, note)
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -6,20 +6,25 @@ from runner import units
 from runner.analysis.facts import applied_settings
 from runner.analysis.findings import top_findings
 from runner.analysis.significance import scatter
-from runner.report.blocks import Block, Findings, Page, Table, Tone, number, table_of, text
+from runner.report.blocks import Block, Chart, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.compile_section import compile_blocks
 from runner.report.distributions import MOST_LANES, distributions
 from runner.report.headline import headline, warnings
 from runner.report.links import Links
-from runner.report.module_charts import flops_blocks
+from runner.report.memory_charts import memory_blocks
+from runner.report.module_charts import flops_blocks, shares_chart, time_blocks
+from runner.report.rank_charts import rank_charts
 from runner.report.rank_tables import collectives_table, ranks_table
 from runner.report.roofline import bandwidth_roofline, bound_roofline, measured_roofline
+from runner.report.step_charts import steps_chart, wall_time_chart
 from runner.report.waterfall import waterfall
 from runner.results.mappings import flattened, lookup
 from runner.results.reader import StoredRun
-from runner.results.records import Count, KernelTime, OperatorTime, Profile
+from runner.results.records import Count, KernelTime, MemoryPicture, OperatorTime, Profile
 from runner.results.result import CaseResult, Result
 from runner.results.store import as_json
+
+LEAST_IDLE_DRAWN = 0.02
 
 
 def run_page(run: StoredRun, links: Links) -> Page:
@@ -62,20 +67,35 @@ def _suite(result: Result) -> Iterator[Block | None]:
 
 
 def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
+    profile = case.profile or Profile()
+    yield steps_chart(case)
     yield waterfall(case)
+    yield from time_blocks(profile)
+    yield from rank_charts(case)
+    yield wall_time_chart(case)
+    yield _idle_chart(profile)
     yield measured_roofline(result, [case])
-    if (timing := case.seconds) and timing.median:
+    if (timing := case.seconds) and timing.median and not case.steps:
         baseline = case.baseline_seconds
         yield distributions("Samples", [("candidate", timing), ("baseline", baseline)] if baseline else [("", timing)])
-    profile = case.profile or Profile()
+    yield from memory_blocks(case.memory or MemoryPicture())
     yield from flops_blocks(case)
     if case.bound and not (case.seconds and result.soc.present):
         yield bound_roofline(result, case)
     yield ranks_table(case)
     yield collectives_table(case)
+    yield _shapes_table(profile)
     yield _timed_table("operator", profile.operators, profile)
     yield _timed_table("kernel", profile.kernels, profile)
     yield _counted_table(case.flops or Count())
+
+
+def _idle_chart(profile: Profile) -> Chart | None:
+    step, parts = sum(profile.split.values()), sorted(profile.idle.items(), key=lambda part: -part[1])
+    if not step or sum(profile.idle.values()) < LEAST_IDLE_DRAWN * step:
+        return None
+    note = "What the host did meanwhile, as shares of one profiled step."
+    return shares_chart("Idle time of the device", parts, step, units.seconds, "loss", note)
 
 
 def _timed_table(what: str, entries: list[OperatorTime] | list[KernelTime], profile: Profile) -> Table:
@@ -91,7 +111,26 @@ def _timed_table(what: str, entries: list[OperatorTime] | list[KernelTime], prof
             "achieved": number(flops / entry.seconds if flops and entry.seconds else None, units.flop_rate),
         }
         table.append(row)
-    return table_of(f"Time by {what}", table, "One profiled step.", folded=what == "kernel")
+    return table_of(f"Time by {what}", table, "One profiled step.", folded=what == "kernel" or bool(profile.shapes))
+
+
+def _shapes_table(profile: Profile) -> Table:
+    table = [
+        {
+            "operator": text(units.clipped(each.operator, 160)),
+            "shapes": text(each.shapes or None),
+            "module": text(each.where),
+            "calls": number(each.calls, units.count),
+            "time": number(each.seconds, units.seconds),
+            "bound by": text(each.limit),
+            "lost": number(each.lost_seconds, units.seconds),
+        }
+        for each in sorted(profile.shapes, key=lambda each: -(each.lost_seconds or 0))
+    ]
+    note = "Lost is the time beyond what the operator's own roofline needs." * any(
+        each.limit for each in profile.shapes
+    )
+    return table_of("Time by operator and shape", table, note)
 
 
 def _counted_table(count: Count) -> Table:

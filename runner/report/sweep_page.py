@@ -1,15 +1,19 @@
-"""The report of a sweep: what mattered, a heat map over its axes, and every point."""
+"""The report of a sweep: what mattered, a heat map over its axes, and every point. Loose runs get their history."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import combinations
+from dataclasses import replace
+from itertools import combinations, islice
 
 from runner import units
 from runner.analysis import sweeps
+from runner.analysis.findings import SHOWN
+from runner.analysis.history import SHORT_HASH, histories, history_findings
 from runner.analysis.measures import BOUND, METRICS, MFU, Measure
 from runner.analysis.sweeps import Point, are_comparable
 from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.headline import headline, measure_cell
+from runner.report.history_charts import history_blocks
 from runner.report.links import Links
 from runner.results.manifests import PointSummary
 from runner.results.mappings import label_of
@@ -29,12 +33,18 @@ def sweep_page(stored: Stored, links: Links) -> Page:
     devices = sorted({run.record.device.label for run in stored.runs if run.record.device.name})
     title = f"{units.plural(statuses.total(), 'point')} over {', '.join(stored.axes) or 'no swept key'}"
     page = Page(title, " · ".join([*(f"{count:,} {status}" for status, count in statuses.items()), *devices]))
-    page.add("", Findings(sweeps.sweep_findings(stored)))
-    if best := sweeps.best_point(stored):
-        page.add("The best point", *headline(best[0].record))
+    if over_commits := histories(stored):
+        page.title = f"{units.plural(statuses.total(), 'run')} of {len(stored.commits):,} commits"
+        page.add("", Findings(list(islice(history_findings(over_commits), SHOWN))))
+        page.add("History", *history_blocks(over_commits, links))
+    else:
+        page.add("", Findings(sweeps.sweep_findings(stored)))
+        if best := sweeps.best_point(stored):
+            page.add("The best point", *headline(best[0].record))
     measures = (sweeps.ranking_measure(stored), MFU, BOUND)
     page.add("Heat maps", *(table for measure in measures for table in _heat_maps(stored, measure, links)))
-    page.add("Points", *_points_tables(stored, links), _without_figures(stored))
+    tables = [replace(table, folded=bool(over_commits)) for table in _points_tables(stored, links)]
+    page.add("Points", *tables, _without_figures(stored))
     return page
 
 
@@ -93,10 +103,14 @@ def _points_tables(stored: Stored, links: Links) -> list[Table]:
     axes, bounds, measured = stored.axes, [], []
     devices = {run.record.device.label for run in stored.runs if any(case.step_seconds for case in run.record.cases)}
     marked = {run: f"by {run.record.versions.get(OURS)}" for run in sweeps.of_earlier_versions(stored)}
-    marked |= dict.fromkeys(sweeps.changed_sources(stored.runs), "changed")
+    several_commits = len(stored.commits) > 1
+    if stored.sweep or not several_commits:
+        marked |= dict.fromkeys(sweeps.changed_sources(stored.runs), "changed")
     for run in stored.runs:
         link = links.to_run(run)
         values = {axis: text(run.swept.get(axis)) for axis in axes}
+        if several_commits:
+            values["commit"] = text(run.record.git and run.record.git.commit[:SHORT_HASH])
         for case in run.record.cases:
             tone = TONE_OF_ROLE[case.role]
             status = marked.get(run) or (case.status if run.record.status == "ok" else run.record.status)

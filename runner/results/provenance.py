@@ -54,13 +54,24 @@ def environment() -> dict[str, str]:
 
 
 def git_state(folder: Path) -> GitState | None:
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-    try:
-        lines = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=10).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
+    if not (lines := _git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no")):
         return None
     commit = lines[0].split()[-1].decode()
     return None if commit == "(initial)" else GitState(commit, dirty=any(line[:1] != b"#" for line in lines))
+
+
+def commit_date(folder: Path, commit: str) -> str | None:
+    lines = _git(folder, "rev-list", "--max-count=1", "--format=%cI", commit, "--")
+    return lines[-1].decode() if lines else None
+
+
+def _git(folder: Path, *arguments: str) -> list[bytes]:
+    """Nothing where there is no git, or no repository."""
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=10).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def is_installed(file: str) -> bool:

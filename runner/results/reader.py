@@ -1,6 +1,6 @@
 """Opens a run or a sweep, from a folder or an archive alike."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -71,6 +71,20 @@ class Stored:
     @property
     def axes(self) -> list[str]:
         return list(dict.fromkeys(key for run in self.runs for key in run.swept))
+
+    @property
+    def commits(self) -> set[str]:
+        return {run.record.git.commit for run in self.runs if run.record.git}
+
+
+def joined(parts: Sequence[Stored]) -> Stored:
+    """Runs from several places, as if they lay loose in one folder."""
+    if len(parts) == 1:
+        return parts[0]
+    runs = [run for part in parts for run in part.runs]
+    axes = _keys_that_differ(runs)
+    runs = [replace(run, swept={key: as_label(text) for key, text in _typed_values(run, axes).items()}) for run in runs]
+    return Stored(parts[0].files, None, runs, [point for part in parts for point in part.points_without_result])
 
 
 @contextmanager

@@ -239,6 +239,8 @@ class Result:
     versions: dict[str, str | None] = field(default_factory=dict)
     git: GitState | None = None
     """Of the user's code."""
+    committed: str | None = None
+    """The date of that commit, in ISO 8601."""
     device: DeviceInfo = field(default_factory=DeviceInfo)
     dtype: DType | None = None
     soc: PresetChoice = field(default_factory=PresetChoice)

@@ -3,6 +3,7 @@ import os
 import subprocess
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import datetime
 from unittest import mock
 
 import pytest
@@ -166,6 +167,7 @@ def test_provenance_has_no_secret(run_here, monkeypatch, tmp_path):
     assert "s3cret" not in (outcome.folder / "result.json").read_text()
     assert outcome.result["environment"]["NCCL_DEBUG"] == "WARN"
     assert outcome.result["git"] == {"commit": commit, "dirty": False}
+    assert datetime.fromisoformat(outcome.result["committed"]) <= datetime.fromisoformat(outcome.result["started"])
     assert outcome.result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert outcome.result["config"]["seed"] == 7
 

@@ -23,4 +23,5 @@ def drawn(page):
 
 def linked(links):
     """The files that the browser would open."""
-    return [Path(unquote(urlparse(url).path)) for url in links.evaluate_all("links => links.map(link => link.href)")]
+    urls = links.evaluate_all("links => links.map(link => new URL(link.getAttribute('href'), location).href)")
+    return [Path(unquote(urlparse(url).path)) for url in urls]

@@ -34,10 +34,13 @@ def full_result(suite):
         "baseline_seconds": samples.timing(0.2),
         "seconds": samples.timing(0.25, 0.26),
         "flops": samples.count(uncounted=[{"op": "mine::op"}], hardware=12 * 10**13, by_phase={"recompute": 1}),
+        "ranks": samples.ranks(2, slow=1),
+        "steps": [{"seconds": 0.25, "flops": 10**14, "number": number} for number in (4, 5)],
+        "job": {"seconds": 9, "parts": {"steps": 9}},
         "size": {"state_bytes": 10**12},
     }
     work = {"kind": "operator"} if suite else {}
-    result = samples.result(samples.profiled_case(work=work, **facts), overrides=["n=1"])
+    result = samples.result(samples.attributed_case(work=work, **facts), overrides=["n=1"], git={"commit": "a"})
     result["soc"]["present"] = False
     result["stages"][0]["facts"] = {"settings": [{"key": "k", "old": 1, "new": 2, "why": "user", "took_effect": False}]}
     return result
@@ -46,6 +49,7 @@ def full_result(suite):
 @pytest.mark.parametrize("suite", [False, True])
 def test_a_result_with_facts_missing_or_odd(tmp_path, capsys, suite):
     sweep = samples.write_sweep(tmp_path / "sweep", {"n": [0, 1]}, lambda _: [samples.profiled_case()], code="x")
+    later = samples.write_run(tmp_path / "later", samples.profiled_case(), overrides=["n=1"], git={"commit": "b"})
     chance, whole, shown = random.Random(suite), json.dumps(full_result(suite)), 0
     for _ in range(TRIALS):
         result = json.loads(whole)
@@ -61,6 +65,7 @@ def test_a_result_with_facts_missing_or_odd(tmp_path, capsys, suite):
             with open_stored(sweep / "1") as stored:
                 print_run(stored.runs[0].record, sweep, Console(file=io.StringIO()))
             assert main(["report", str(sweep)]) == 0
+            assert main(["report", str(sweep / "1"), str(later), "-o", str(tmp_path / "history.html")]) == 0
             assert main(["compare", str(sweep), "--axis", "n", chance.choice(["--html", "--json"])]) == 0
         assert status in (0, 2)
         capsys.readouterr()

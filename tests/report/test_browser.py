@@ -4,6 +4,7 @@ import pytest
 
 from runner.__main__ import main
 from tests.report.pages import drawn, linked
+from tests.results import samples
 from tests.results.samples import case, compiled, count, five, operator, profiled_case, write_run, write_sweep
 
 MARKUP = "<img src=x onerror=document.title=1></script>\"'&amp;"
@@ -139,3 +140,73 @@ def test_no_two_modules_share_a_label(visit, tmp_path):
     page = visit("report", write_run(tmp_path / "run", profiled_case(flops=flops)))
     labels = page.locator("figure", has_text="FLOPs by module").locator(".lanes span").all_text_contents()
     assert labels == [path.replace("0", "*") for path in paths]
+
+
+def tooltips(page, title, marks="circle"):
+    return page.locator("figure", has_text=title).locator(f"{marks} title").all_text_contents()
+
+
+def widths(page, title):
+    bars = page.locator("figure", has_text=title).locator("rect")
+    return bars.evaluate_all("bars => bars.map(bar => bar.getBoundingClientRect().width)")
+
+
+def test_each_step_of_a_script_has_its_own_mfu(visit, tmp_path):
+    script = samples.job([0.25, 0.5, 0.25], [10**14, 10**14, 5 * 10**13])
+    script["steps"][2] |= {"estimated": True, "number": 9}
+    page = visit("report", write_run(tmp_path / "run", script))
+    chart = page.locator("figure", has_text="MFU over the steps")
+    assert tooltips(page, "MFU over the steps") == ["step 1: 40.0%", "step 2: 20.0%", "step 9: 20.0%"]
+    assert tooltips(page, "MFU over the steps", "circle.hollow") == ["step 9: 20.0%"]
+    assert "all steps: 25.0%" in chart.text_content()
+    for dot, label in zip(chart.locator("circle").all(), ("40%", "20%", "20%"), strict=True):
+        ours, axis = dot.bounding_box(), chart.locator(".lanes").get_by_text(label, exact=True).bounding_box()
+        assert ours["y"] + ours["height"] / 2 == pytest.approx(axis["y"] + axis["height"] / 2, abs=1.5)
+
+
+def test_one_stall_among_many_steps_shows(visit, tmp_path):
+    seconds = [2.5 if step == 1234 else 0.25 for step in range(2000)]
+    page = visit("report", write_run(tmp_path / "run", samples.job(seconds)))
+    assert tooltips(page, "MFU over the steps", "circle.loss") == ["the slowest of steps 1,231 to 1,240: 4.0%"]
+    assert drawn(page)["MFU over the steps"] == 201
+
+
+def test_steps_with_no_peak_or_no_count_show_what_is_known(visit, tmp_path):
+    page = visit("report", write_run(tmp_path / "cpu", samples.job([1, 2]), kind="cpu"))
+    assert tooltips(page, "FLOP/s over the steps") == ["step 1: 100 TFLOP/s", "step 2: 50.0 TFLOP/s"]
+    page = visit("report", write_run(tmp_path / "uncounted", samples.job([1, 2]) | {"flops": None}))
+    assert tooltips(page, "Step time over the steps") == ["step 1: 1.00 s", "step 2: 2.00 s"]
+
+
+@pytest.mark.parametrize(("number", "rows"), [(4, 4), (13, 12), (512, 12)])
+def test_the_ranks_show_the_straggler(visit, tmp_path, number, rows):
+    page = visit("report", write_run(tmp_path / "run", profiled_case(ranks=samples.ranks(number, slow=2))))
+    names = page.locator("figure", has_text="Time by rank").locator(".lanes span").all_text_contents()
+    assert len(set(names)) == rows
+    slow, bars = names.index("rank 2, straggler"), widths(page, "Time by rank")
+    assert [bar / bars[-3] for bar in bars[3 * slow : 3 * slow + 3]] == pytest.approx([2, 0.1, 0.4], abs=0.01)
+    if number > rows:
+        assert drawn(page)["Own time of every rank"] == number
+        assert tooltips(page, "Own time of every rank", "circle.bad") == ["rank 2: 210 ms"]
+
+
+def test_time_and_memory_by_module(visit, tmp_path):
+    page = visit("report", write_run(tmp_path / "run", samples.attributed_case()))
+    mlp, *others = widths(page, "Time by module")
+    assert [bar / mlp for bar in others] == pytest.approx([1 / 3, 2 / 3, 0.5, 0.5], abs=0.01)
+    row = page.locator("details", has_text="Time by module").locator("tbody tr").first.locator("td")
+    assert row.all_text_contents() == ["layers.*.mlp", "150 ms", "60.0%", "50.0 ms", "100 ms", "-", "400 TFLOP/s"]
+    assert tooltips(page, "Memory at the peak", "rect") == ["weights: 25.0%", "optimizer: 50.0%", "activations: 25.0%"]
+    assert tooltips(page, "Activations by module", "rect") == ["layers.*.mlp: 3.00 GiB", "lm_head: 1.00 GiB"]
+
+
+def test_a_history_marks_the_commit_and_leads_to_its_run(visit, tmp_path):
+    runs = samples.write_history(tmp_path / "runs", *(case(seconds=five(time)) for time in (1, 1, 1.25, 1.25, 1)))
+    for arguments in ([runs], sorted(runs.iterdir())):
+        page = visit("report", *arguments)
+        assert page.locator(".findings b").all_text_contents() == [
+            "model got slower at 0303030: 1.25x the time",
+            "model got faster at 0505050: 0.80x the time",
+        ]
+        assert drawn(page) == {"model: step time": 5}
+        assert linked(page.locator("a:has(circle.bad)")) == [runs / "run96/result.json"]

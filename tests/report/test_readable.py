@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.results.samples import case, compiled, count, five, operator, profiled_case, write_run, write_sweep
+from tests.results import samples
+from tests.results.samples import case, compiled, count, five, operator, write_run, write_sweep
 
 KERNEL = "void at::native::vectorized_elementwise_kernel<8,at::native::CUDAFunctor_add<c10::BFloat16>>"
 
@@ -33,8 +34,15 @@ TEXTS = """() => {
 }"""
 
 
+COVERED_NAMES = """() => [...document.querySelectorAll(".lanes span")].filter(name => {
+    const ours = name.getBoundingClientRect();
+    return [...name.closest(".chart").querySelectorAll(".marks > *")].map(mark => mark.getBoundingClientRect())
+        .some(box => box.left < ours.right && ours.left < box.right && box.top < ours.bottom && ours.top < box.bottom);
+}).map(name => name.textContent)"""
+
+
 def model(**facts):
-    built = profiled_case(compile=compiled(), **facts)
+    built = samples.attributed_case(compile=compiled(), **facts)
     built["profile"]["kernels"][0]["name"] = built["profile"]["operators"][0]["name"] = KERNEL
     return built
 
@@ -59,11 +67,22 @@ def sweep(folder):
     return "report", write_sweep(folder / "sweep", axes, lambda batch, *_: [model(other=batch / 10, **facts)])
 
 
+def script(folder):
+    wall = {"seconds": 900, "steps": 1000, "parts": {"start_up": 100, "steps": 500, "checkpoint": 300}}
+    seconds = [5 if step == 700 else 0.5 for step in range(1000)]
+    return "report", write_run(folder / "run", samples.job(seconds, job=wall, ranks=samples.ranks(128, slow=127)))
+
+
+def history(folder):
+    cases = (model(other=0.05 if day < 11 else 0.1) for day in range(12))
+    return "report", samples.write_history(folder / "runs", *cases)
+
+
 def comparison(folder):
     return "compare", write_run(folder / "a", model()), write_run(folder / "b", model(tokens=500, other=0.01))
 
 
-@pytest.mark.parametrize("command", [run, stand_in, suite, sweep, comparison])
+@pytest.mark.parametrize("command", [run, stand_in, suite, sweep, script, history, comparison])
 def test_all_text_is_large_enough_in_sight_and_clear_of_its_ground(visit, tmp_path, command):
     page = visit(*command(tmp_path))
     page.eval_on_selector_all("details", "all => all.forEach(details => details.open = true)")
@@ -73,6 +92,7 @@ def test_all_text_is_large_enough_in_sight_and_clear_of_its_ground(visit, tmp_pa
         texts = page.evaluate(TEXTS)
         assert len(texts) > 50
         assert [text for text in texts if text["height"] < 11 or text["contrast"] < 4.5 or not text["inside"]] == []
+        assert page.evaluate(COVERED_NAMES) == []
         assert (texts[0]["ground"] < 0.1) == (scheme == "dark")
         assert page.evaluate("document.documentElement.scrollWidth") == width
 

@@ -2,6 +2,7 @@
 
 import json
 from itertools import product
+from statistics import fmean, median
 
 from runner.analysis.answers import derive
 from runner.results.result import result_from_json, result_to_json
@@ -76,6 +77,43 @@ def profiled_case(name="model", matmul=0.110, attention=0.080, other=0.050, idle
     defaults = {"seconds": five(sum(split.values())), "flops": count(), "tokens": 1000, "peak_memory": 2**34}
     profile = {"split": split, "operators": operators, "kernels": kernels}
     return case(name, **{**defaults, "ceiling": {"flops": CEILING}, "profile": profile, **facts})
+
+
+def job(seconds, flops=None, **facts):
+    """A script's case, from each step's seconds and FLOPs."""
+    flops = flops or [10**14] * len(seconds)
+    steps = [{"seconds": time, "flops": work} for time, work in zip(seconds, flops, strict=True)]
+    timed = {**timing(median(seconds)), "mean": fmean(seconds), "count": len(seconds)}
+    mean = {"bf16": sum(flops) // len(flops)}
+    counted = count(model=mean["bf16"], hardware=mean["bf16"], by_dtype=mean, hardware_by_dtype=mean)
+    return case("train.py", timed, **{"steps": steps, "flops": counted, **facts})
+
+
+def ranks(number, slow):
+    """Steps of 250 ms. The slow rank's matmuls take 200 ms, and the others' 100 ms."""
+    matmuls = [0.2 if rank == slow else 0.1 for rank in range(number)]
+    splits = ({"matmul": matmul, "idle": 0.01, "communication": 0.24 - matmul} for matmul in matmuls)
+    return [{"rank": rank, "seconds": 0.25, "split": split} for rank, split in enumerate(splits)]
+
+
+def attributed_case(**facts):
+    """With its time by module and its memory at the peak."""
+    memory = {"weights": 2**32, "optimizer": 2**33, "activations": 2**32}
+    picture = {"parts": memory, "activations": {"layers.*.mlp": 3 * 2**30, "lm_head": 2**30}, "phase": "backward"}
+    built = profiled_case(**{"memory": picture, **facts})
+    built["profile"]["modules"] = {
+        "layers.*.mlp": {"seconds": 0.15, "flops": 6 * 10**13, "by_phase": {"forward": 0.05, "backward": 0.1}},
+        "(optimizer)": {"seconds": 0.075, "by_phase": {"optimizer": 0.075}},
+    }
+    return built
+
+
+def write_history(folder, *cases, **fields):
+    """One commit a day for each case. They were measured in the reverse order."""
+    for day, each in enumerate(cases, 1):
+        dates = {"committed": f"2026-03-{day:02}T10:00:00+08:00", "started": f"2026-04-{31 - day:02}T10:00:00+00:00"}
+        write_run(folder / f"run{99 - day}", each, git={"commit": f"{day:02}" * 20, "dirty": False}, **dates, **fields)
+    return folder
 
 
 def compiled(**changes):

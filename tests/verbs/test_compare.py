@@ -292,6 +292,7 @@ def test_work_that_differs_is_judged_by_throughput(stored, as_json, a, b, judged
     (pair,) = as_json(stored(a), stored(b))["pairs"]
     assert (pair["judged_by"], pair["throughput_ratio"], pair["verdict"]) == pytest.approx(judged)
     assert pair["ratio"] == pytest.approx(b["seconds"]["median"])
+    assert judged[0] == "time" or pair["notes"][0].startswith("different work")
     if judged[1]:
         assert pair["throughput_low"] < judged[1] < pair["throughput_high"]
 
