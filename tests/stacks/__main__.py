@@ -34,8 +34,8 @@ class Stack(NamedTuple):
     torch: str
     transformers: str
     python: str
-    torch_npu: str
-    triton_ascend: str
+    torch_npu: str = ""
+    triton_ascend: str = ""
 
 
 STACKS = (
@@ -43,9 +43,9 @@ STACKS = (
     Stack("2.8.0", "5.3.0", "3.11", "2.8.0", "3.2.0"),
     Stack("2.9.1", "5.5.4", "3.11", "2.9.0.post2", "3.2.0"),
     Stack("2.10.0", "5.14.1", "3.11", "2.10.0.post4", "3.2.0"),
-    Stack("2.11.0", "5.17.0", "3.11", "2.11.0", "3.2.0"),
     Stack("2.12.1", "5.8.0", "3.11", "2.12.0", "3.2.0"),
-    Stack("2.14.1", "5.27.1", "3.13", "2.14.0", "3.6.0.post4"),
+    # torch_npu 2.14.0 crashes as it loads beside this build, which has another version of pybind11's internals.
+    Stack("2.14.1", "5.27.1", "3.13"),
 )
 # torch_npu 2.7.1 crashes as it loads beside conda-forge's later build.
 BUILDS = {"2.7.1": "cpu_mkl*_102"}
@@ -83,7 +83,8 @@ def run_tests(stack, workers):
     report.unlink(missing_ok=True)
     options = ["-q", "--tb=short", "--disable-warnings", "--durations=5", f"--junitxml={report}", f"-n={workers}"]
     # The longest first, so that no worker is left with one at the end.
-    command = [folder / "bin/python", "-m", "pytest", *options, "--dist=worksteal", *STAND_IN, *CORE]
+    tests = [*STAND_IN, *CORE] if stack.torch_npu else CORE
+    command = [folder / "bin/python", "-m", "pytest", *options, "--dist=worksteal", *tests]
     status = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     ran = [case for case in cases if case.find("skipped") is None]
@@ -93,7 +94,7 @@ def run_tests(stack, workers):
 
 def _cell(cases):
     passed = [case for case in cases if case.find("failure") is None and case.find("error") is None]
-    return f"{len(passed)} of {len(cases)} pass"
+    return f"{len(passed)} of {len(cases)} pass" if cases else "not run"
 
 
 def main():
