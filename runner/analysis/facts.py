@@ -76,7 +76,11 @@ def short_operator(name: str) -> str:
 def flops_by_module(case: CaseResult) -> list[tuple[str, int]]:
     """The largest first, with the copies of a repeated block summed under one name."""
     summed: dict[str, int] = defaultdict(int)
-    for path, flops in case.flops.by_module.items() if case.flops else ():
+    by_module = case.flops.by_module if case.flops else {}
+    has_one_root = len({path.partition(".")[0] for path in by_module if path}) == 1
+    for path, flops in by_module.items():
         names = ["*" if name.isdigit() else name for name in path.split(".")]
-        summed[".".join(names[1:] or names) or "(outside any module)"] += flops
+        # The root's name is left out, unless it tells models apart or nothing but a * would open the path.
+        names = names[1:] if has_one_root and names[1:2] not in ([], ["*"]) else names
+        summed[".".join(names) or "(outside any module)"] += flops
     return sorted(((name, flops) for name, flops in summed.items() if flops), key=lambda entry: -entry[1])

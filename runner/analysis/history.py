@@ -97,6 +97,8 @@ def history_findings(found: Sequence[History]) -> Iterator[Finding]:
     for history, old, new, change in sorted(changes, key=lambda each: (each[3].ratio < 1, -_size(each[3]))):
         message = f"{history.name} got {change.verdict} at {new.name}: {history.in_words(change)}"
         advice = f"The last run before it is at {old.name}. Give both runs to compare to see why."
+        if fair_measure(old.case, new.case, counted_alike=True) is not STEP_TIME:
+            advice = f"The work of a step changed too. {advice}"
         yield Finding(change.verdict, message, advice, where=new.git.commit)
     if not changes:
         advice = "A small change can hide in the noise. More commits, or repeats=5, show smaller ones."
@@ -113,7 +115,8 @@ def _benchmarks(runs: Sequence[StoredRun]) -> list[list[Version]]:
         record, device = run.record, run.record.device
         if not (git := record.git):
             continue
-        settings = frozenset(item for item in record.overridden.items() if item[0] not in NO_OTHER_BENCHMARK)
+        typed = frozenset(item for item in record.overridden.items() if item[0] not in NO_OTHER_BENCHMARK)
+        settings = typed, record.command
         # Uncommitted edits may differ from run to run, in files that no run records.
         state = git.commit, run if git.dirty else None
         for case in record.cases:
@@ -142,7 +145,9 @@ def _timestamp(date: str | None) -> float:
 
 def _name(version: Version) -> str:
     swept = {key: value for key, value in version.run.swept.items() if key not in NO_OTHER_BENCHMARK}
-    return f"{version.case.name} {label_of(swept)}".strip() + " (stand-in)" * (version.case.role == "stand_in")
+    return f"{version.run.record.command or version.case.name} {label_of(swept)}".strip() + " (stand-in)" * (
+        version.case.role == "stand_in"
+    )
 
 
 def _measure(versions: Sequence[Version]) -> Measure:

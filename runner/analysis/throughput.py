@@ -19,8 +19,8 @@ def fair_measure(a: CaseResult, b: CaseResult, *, counted_alike: bool) -> Measur
         return STEP_TIME
     if TOKEN_RATE.of(a) and TOKEN_RATE.of(b) and _is_one_model(a, b, changed):
         return STEP_TIME if a.tokens == b.tokens else TOKEN_RATE
-    is_counted_whole = counted_alike and not (a.uncounted or b.uncounted)
-    if FLOP_RATE.of(a) and FLOP_RATE.of(b) and (changed or is_counted_whole):
+    counts_agree = counted_alike and set(a.uncounted) == set(b.uncounted)
+    if FLOP_RATE.of(a) and FLOP_RATE.of(b) and (changed or counts_agree):
         return STEP_TIME if a.model_flops == b.model_flops else FLOP_RATE
     return None if changed & {"step", "batch", "seq", "tokens", "parameters", "input_bytes"} else STEP_TIME
 

@@ -44,8 +44,8 @@ def _splits(slowest_first: list[Rank], slow: int | None) -> Chart:
     lanes = [(f"rank {rank.rank}" + ", straggler" * (rank.rank == slow), _bars(rank)) for rank in shown]
     plot = rows(lanes, units.exact_seconds)
     plot.legend = dict(KINDS[kind] for kind in KINDS if any(rank.split.get(kind) for rank in shown))
-    if "communication" in plot.legend:
-        note += " The rank with the least exposed communication is the one that the others wait for."
+    if slow is not None:
+        note += " The others wait for the straggler in their collectives, which shows as communication."
     return Chart("Time by rank", plot, note)
 
 

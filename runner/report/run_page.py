@@ -32,7 +32,7 @@ def run_page(run: StoredRun, links: Links) -> Page:
     names = list(dict.fromkeys(case.name for case in result.cases))
     subject = units.plural(len(result.cases), "case") if result.is_suite else " and ".join(names) or "A run"
     overrides = (override for override in result.overrides if not override.startswith("hydra."))
-    about = [result.started, " ".join(overrides), f"status {result.status}"]
+    about = [result.started, " ".join(overrides), result.command, f"status {result.status}"]
     page = Page(f"{subject}, run on {result.device.label}", " · ".join(filter(None, about)))
     page.add("", Findings(top_findings(result)), *headline(result), warnings(result))
     if result.is_suite:

@@ -1,11 +1,13 @@
 """result.json as types: a run, its stages and its cases, with the answers that analysis adds."""
 
+import shlex
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from runner.dtypes import DType
+from runner.results.mappings import lookup
 from runner.results.presets import Preset
 from runner.results.provenance import GitState
 from runner.results.records import Amount, StepRecord, Whole, is_operator
@@ -272,6 +274,12 @@ class Result:
         """What was typed, by key, without Hydra's own settings."""
         overrides = (override.partition("=") for override in self.overrides)
         return {key.lstrip("+"): value for key, _, value in overrides if not key.startswith("hydra.")}
+
+    @property
+    def command(self) -> str:
+        """A script with its arguments, which are not among the overrides. Empty for any other workload."""
+        command = lookup(self.config, "workload.command")
+        return shlex.join(map(str, command)) if isinstance(command, list) else ""
 
 
 CASE_FIELDS = frozenset(each.name for each in fields(CaseResult)) - {"extra"}

@@ -65,6 +65,13 @@ def test_other_settings_and_devices_are_other_benchmarks(tmp_path):
     assert changes(tmp_path) == {"model dtype=fp32": [("02", "2.00x the time")], "model dtype=bf16": []}
 
 
+def test_a_script_with_other_arguments_is_another_benchmark(tmp_path):
+    for flag, time in (("--eager", 2), ("--compile", 1)):
+        config = {"workload": {"command": ["train.py", flag]}}
+        write_history(tmp_path / flag, case(seconds=five(2)), case(seconds=five(time)), config=config)
+    assert changes(tmp_path) == {"train.py --compile": [("02", "0.50x the time")], "train.py --eager": []}
+
+
 def test_runs_of_one_commit_count_together_and_edits_apart(tmp_path):
     """One process a side could not show a tenth. These results have no commit dates, as those of version 0.1.0."""
     runs = [("bb", False, 1), ("bb", False, 1.002), ("aa", False, 1.1), ("aa", False, 1.102), ("aa", True, 3)]

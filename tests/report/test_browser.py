@@ -142,6 +142,19 @@ def test_no_two_modules_share_a_label(visit, tmp_path):
     assert labels == [path.replace("0", "*") for path in paths]
 
 
+@pytest.mark.parametrize(
+    ("paths", "labels"),
+    [
+        (["Sequential.0", "Sequential.2"], ["Sequential.*"]),
+        (["Actor.head", "Critic.head"], ["Actor.head", "Critic.head"]),
+    ],
+)
+def test_a_label_keeps_the_models_name_where_it_is_needed(visit, tmp_path, paths, labels):
+    flops = count(by_module=dict.fromkeys(paths, 10**13))
+    page = visit("report", write_run(tmp_path / "run", profiled_case(flops=flops)))
+    assert page.locator("figure", has_text="FLOPs by module").locator(".lanes span").all_text_contents() == labels
+
+
 def tooltips(page, title, marks="circle"):
     return page.locator("figure", has_text=title).locator(f"{marks} title").all_text_contents()
 

@@ -302,6 +302,13 @@ def test_another_versions_count_is_not_other_work(stored, as_json):
     assert outcomes(as_json(old, stored(sized(1, None, T)))) == {"model": (1, "same")}
 
 
+@pytest.mark.parametrize(("ours", "verdict"), [([{"op": "mine::op"}], "slower"), ([], "faster")])
+def test_partial_counts_compare_where_they_lack_the_same(stored, as_json, ours, verdict):
+    a, b = sized(1, None, 2 * T), sized(0.6, None, T)
+    a["flops"]["uncounted"], b["flops"]["uncounted"] = ours, [{"op": "mine::op"}]
+    assert outcomes(as_json(stored(a), stored(b))) == {"model": (0.6, verdict)}
+
+
 def test_the_gate_goes_by_the_step_whatever_the_throughput(stored, compare):
     a = stored(sized(1, 1000))
     assert "new baseline" in compare(a, stored(sized(1.6, 2000, batch=8)), "--fail-on-regression", status=1)
