@@ -21,6 +21,12 @@ timeout: null
 distributed:
   strategy: none
   ranks: 1
+  replicas: 1
+  context: 1
+  tensor: 1
+  expert: 1
+  pipeline: 1
+  one_rank: false
 
 sweep:
   paired: []

@@ -21,7 +21,7 @@ def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | N
     config = composer.compose([axis.override() for axis in axes])
     plan = composer.plan(config, axes)
     plan.settings.require_dtype_on(plan.settings.soc)
-    needs_workers = plan.limits.repeats > 1 or plan.shards > 1 or plan.settings.distributed.strategy != "none"
+    needs_workers = plan.limits.repeats > 1 or plan.shards > 1 or plan.settings.distributed.needs_peers
     if needs_workers or plan.limits.timeout or any(len(axis.values) > 1 for axis in axes):
         raise InputError("Sweeps, repeats, timeouts and several devices need worker processes: use `python -m runner`.")
     lock_folder()

@@ -14,6 +14,7 @@ SHORT_NAMES = {
     "tensorfloat32": "tf32",
     "hf32": "tf32",
     "amp_bfloat16": "amp_bf16",
+    "mixed_bfloat16": "mixed_bf16",
 }
 
 
@@ -34,6 +35,8 @@ class DType:
     """The format of the matmuls, as a preset names it."""
     autocast: str | None = None
     """The torch dtype that the forward pass is autocast to."""
+    master_weights: bool = False
+    """Whether a train step keeps the weights and the optimizer's state in fp32 besides. fp16 always does."""
     matmul_precision: str = "highest"
     """For `torch.set_float32_matmul_precision`; `high` allows TF32."""
     explicit: bool = True

@@ -36,8 +36,8 @@ def launch(composer: Composer, config: DictConfig, plan: Plan, overrides: Sequen
     launched = launched_rank(plan.settings)
     if plan.script:
         plan.script.argv()
-    elif launched and plan.settings.distributed.strategy == "none":
-        raise InputError("Under torchrun, set distributed.strategy=ddp or distributed.strategy=fsdp2.")
+    elif launched and not plan.settings.distributed.needs_peers:
+        raise InputError("Under torchrun, set distributed.strategy=ddp or distributed.strategy=fsdp2, and no one_rank.")
     if launched and launched.rank:
         return assist_script(plan) if plan.script else assist(plan, overrides)
     with composer.clear_errors():

@@ -30,6 +30,16 @@ def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard on this rank, which shares its memory. Any other tensor is its own."""
+    sharded: Any = tensor
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    with torch.no_grad():
+        local: torch.Tensor = sharded.to_local()
+    return local
+
+
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
     return {part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)}
 

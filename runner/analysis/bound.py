@@ -10,7 +10,7 @@ MOST_OPERATORS_NAMED = 5
 CACHE_PASSES = 2
 
 
-def roofline(count: Count, preset: Preset, chips: int) -> Bound | None:
+def roofline(count: Count, preset: Preset, chips: int, is_sharded: bool = False) -> Bound | None:
     """None where a figure that it needs is not known. FLOPs are summed over the chips; bytes are each chip's."""
     ideal = at_peak(count.by_dtype, preset)
     if count.model and not ideal:
@@ -18,7 +18,7 @@ def roofline(count: Count, preset: Preset, chips: int) -> Bound | None:
     compute = ideal.seconds / chips if ideal else 0.0
     memory = None
     # With several chips the bytes of each depend on the sharding, which the count does not see.
-    if preset.bandwidth and count.unavoidable_bytes is not None and chips == 1:
+    if preset.bandwidth and count.unavoidable_bytes is not None and chips == 1 and not is_sharded:
         cached = CACHE_PASSES * preset.l2_cache.value if preset.l2_cache else 0
         memory = max(count.unavoidable_bytes - cached, 0) / preset.bandwidth.value
     least = max(compute, memory or 0.0)

@@ -20,8 +20,9 @@ def _needed(case: CaseResult, result: Result, batches: int = 1) -> tuple[float, 
     if size.state_bytes is None:
         return None, None
     shards = 1 if lookup(result.config, "distributed.strategy") == "ddp" else result.device.count
+    shards, parts = (case.layout.state_shards, case.layout.sequence_parts) if case.layout else (shards, 1)
     state, weights = size.state_bytes / shards, (size.parameter_bytes or size.state_bytes) / shards
-    outputs = 0 if _may_fuse_loss(case, result) else batches * (size.output_bytes or 0)
+    outputs = 0 if _may_fuse_loss(case, result) else batches * (size.output_bytes or 0) / parts
     # Gradients are dropped before each step, so the outputs can take their place.
     gradients = min(weights, state - weights)
     return state, state + max(outputs - gradients, 0) + batches * ((size.cache_bytes or 0) + (size.input_bytes or 0))

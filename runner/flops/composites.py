@@ -14,7 +14,7 @@ import torch.nn.attention.flex_attention as flex
 from runner.flops.calls import STATE, call_as_whole
 from runner.flops.catalog import POSITIONAL, formula_of
 from runner.tensors import tensors_in
-from runner.torch_private import dispatch
+from runner.torch_private import autograd, dispatch
 from runner.torch_private.operators import open_library
 from runner.undo import UndoLog
 
@@ -69,6 +69,8 @@ def _counted(op: Any, original: Callable[..., Any], keys: Any, *args: Any, **kwa
     if op is ATTENTION and STATE.is_observed and _has_quick_meta_form(*args, **kwargs):
         run = _attention_on_meta
     formula = STATE.tally and formula_of(op)
+    if op is ATTENTION and autograd.replays_attention(dispatch.modes()):
+        formula = None
     return call_as_whole(dispatch.name_of(op), formula, run, args, kwargs) if formula else run(*args, **kwargs)
 
 

@@ -39,7 +39,7 @@ def launched_rank(settings: Settings) -> Launched | None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return Launched("torchrun", *_numbers("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     # A batch script has SLURM_NTASKS too, though it is one process.
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and settings.distributed.strategy != "none":
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and settings.distributed.needs_peers:
         return Launched("srun", *_numbers("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
     return None
 

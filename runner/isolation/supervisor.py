@@ -65,11 +65,11 @@ class Supervisor:
         plan = self.job.plan
         survey = shared_pool().survey(self.job)
         distributed, launched = plan.settings.distributed, launched_rank(plan.settings)
-        if launched and distributed.strategy != "none":
+        if launched and distributed.needs_peers:
             part = Part(repeat, rank=launched.rank, ranks=launched.ranks)
             index = _device_index(launched.device_index(survey.devices), survey, launched.by)
             return [replace(self._job(part, index, is_first=repeat == 0), rendezvous=launched.rendezvous(repeat))]
-        if distributed.strategy != "none":
+        if distributed.needs_peers:
             rendezvous = Rendezvous(f"file://{scratch}/{repeat}")
             parts = [Part(repeat, rank=rank, ranks=distributed.ranks) for rank in range(distributed.ranks)]
             jobs = [self._job(part, _device_index(part.rank, survey, "distributed.ranks")) for part in parts]

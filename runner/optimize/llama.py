@@ -92,6 +92,8 @@ def why_logits_stay(instance: Instance) -> str | None:
 
 def loss_without_logits(model: Any, labels: Tensor, inputs: dict[str, Any], loss_of: Any) -> Any:
     """The model's forward, where `loss_of(head, hidden, targets)` gives the mean loss of a matrix of hidden states."""
+    # A rank that has only a part of the sequence is given its own targets.
+    if (targets := inputs.pop("shift_labels", None)) is None:
+        targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
     hidden = model.model(**inputs).last_hidden_state
-    targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
     return CausalLMOutputWithPast(loss=loss_of(model.lm_head, hidden.flatten(0, -2), targets.flatten()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from runner.pipeline.stage import Facts
@@ -79,22 +79,28 @@ class Case:
     def fail(self, reason: str) -> None:
         self.status, self.reason = "failed", reason
 
+    def for_one_device(self) -> Case:
+        """The case as a check opens it: unsharded, and only an excerpt of a model that no rank may hold whole."""
+        unsharded = [each for each in self.transforms if each[0] != "shard"]
+        return replace(self, recipe=self.recipe.for_one_device(), transforms=unsharded)
+
     @contextmanager
     def open(self, device: str, form: Form) -> Iterator[Instance]:
         """Build the case afresh on a torch device. Its tensors are let go on the way out."""
         with self.undo.scope() as undo:
-            reference = self.recipe.build(device, undo)
+            is_unfilled = self.recipe.is_never_whole and device != "meta"
+            reference = (self.recipe.build_unfilled if is_unfilled else self.recipe.build)(device, undo)
             undo.defer("an open case", lambda: _release(reference))
-            with self.transformed(reference, form) as instance:
+            with self.transformed(reference, form, shard=is_unfilled) as instance:
                 yield instance
 
     @contextmanager
-    def transformed(self, reference: Instance, form: Form) -> Iterator[Instance]:
+    def transformed(self, reference: Instance, form: Form, *, shard: bool = False) -> Iterator[Instance]:
         """Another form of an open reference, on the same weights and inputs. The reference is itself again after."""
         instance = reference.twin()
         with self.undo.scope() as undo:
             undo.defer("an open form", instance.release)
-            for wanted in PHASES_OF_FORM[form]:
+            for wanted in dict.fromkeys((*PHASES_OF_FORM[form], *["shard"] * shard)):
                 for phase, transform in self.transforms:
                     if phase == wanted:
                         transform(instance, undo)

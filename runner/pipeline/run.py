@@ -61,6 +61,8 @@ class Run:
     """By path, the digest of each of the user's files as it was when first read."""
     recorded_on: DeviceInfo | None = None
     """Where the times were taken, if not on `device`. The workload that sets it also sets `chip`."""
+    dimension_of: Callable[[str], str] | None = None
+    """In a distributed run, the layout's dimension for the name of a process group."""
 
     def record_source(self, file: Path | str) -> None:
         """Call it on reading a local file that decides what is measured. An imported module needs no call."""

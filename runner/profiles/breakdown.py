@@ -99,7 +99,7 @@ class Breakdown:
                 _, each.bus_bytes_per_second = _moved((group, bus_bytes(transfer)) for group, transfer in calls)
                 each.bytes = moved and moved / steps
                 found.append(each)
-        return sorted(found, key=lambda each: -each.exposed_seconds)
+        return sorted(found, key=lambda each: -(each.exposed_seconds or 0))
 
 
 def _moved(sizes: Iterable[tuple[Group, float | None]]) -> tuple[float | None, float | None]:

@@ -10,7 +10,7 @@ from runner.devices.base import Device
 from runner.profiles.breakdown import break_down
 from runner.profiles.events import Kernel
 from runner.profiles.sources import Recorded
-from runner.results.records import OperatorCount, Profile
+from runner.results.records import Collective, OperatorCount, Profile
 from runner.torch_private import optional
 
 
@@ -35,10 +35,12 @@ def profile_step(
     trace: Path | None = None,
     counted: Mapping[str, OperatorCount] | None = None,
     usual_seconds: float | None = None,
+    collectives_of: Callable[[list[Kernel]], list[Collective]] | None = None,
 ) -> Profile | None:
     """Of one call, or None where it runs no kernel. `counted` is a FLOP count's `by_operator`.
 
-    The profiler slows the host. With the step's `usual_seconds`, that does not show as idle time.
+    The profiler slows the host. With the step's `usual_seconds`, that does not show as idle time. A caller
+    that has seen the collectives' calls can say more of them than their kernels do, in `collectives_of`.
     """
     with recording(device, trace) as recorded:
         started = perf_counter()
@@ -49,4 +51,5 @@ def profile_step(
         return None
     profile = break_down(recorded.kernels, min(seconds, usual_seconds or seconds), counted or {})
     profile.trace, profile.clock_hz = trace.name if trace else None, recorded.clock_hz
+    profile.collectives = (collectives_of and collectives_of(recorded.kernels)) or profile.collectives
     return profile

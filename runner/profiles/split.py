@@ -44,13 +44,18 @@ def covered_until(starts: Times, ends: Times, times: Times) -> Times:
 
 def seconds_by_part(starts: Times, ends: Times, parts: NDArray[np.int64]) -> Counter[str]:
     """Of kernels in order of start. Communication counts where no compute hides it."""
-    computes = parts < len(COMPUTING)
+    seconds = np.bincount(parts, own_seconds(starts, ends, parts < len(COMPUTING)), len(PARTS))
+    return Counter(dict(zip(PARTS, seconds.tolist(), strict=True)))
+
+
+def own_seconds(starts: Times, ends: Times, computes: NDArray[np.bool_]) -> Times:
+    """Of each kernel, the time that counts for it and for no other."""
     busy = _without_overlap(starts[computes], ends[computes])
     low, high = _without_overlap(starts[~computes], ends[~computes])
-    exposed = high - low - (covered_until(*busy, high) - covered_until(*busy, low))
-    seconds = np.bincount(parts[computes], busy[1] - busy[0], len(PARTS))
-    seconds = seconds + np.bincount(parts[~computes], np.maximum(exposed, 0), len(PARTS))
-    return Counter(dict(zip(PARTS, seconds.tolist(), strict=True)))
+    own = np.empty(len(starts))
+    own[computes] = busy[1] - busy[0]
+    own[~computes] = np.maximum(high - low - (covered_until(*busy, high) - covered_until(*busy, low)), 0)
+    return own
 
 
 def parts_of(kernels: Sequence[Kernel]) -> Counter[str]:

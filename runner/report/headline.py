@@ -56,7 +56,8 @@ def _measured(result: Result, case: CaseResult) -> Figures | None:
     if case.role == "stand_in":
         note = f"A small model in place of the real one; its figures say nothing of that one. {work}"
         return Figures(f"STAND-IN, measured on {result.device.label}: {case.name}", figures, "stand_in", note)
-    return Figures(f"MEASURED on {result.device.label}: {case.name}", figures, "plain", work)
+    alone = ", WITHOUT COMMUNICATION" if case.layout and case.layout.one_rank else ""
+    return Figures(f"MEASURED on {result.device.label}{alone}: {case.name}", figures, "plain", work)
 
 
 def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]:
@@ -136,7 +137,7 @@ def _bound(case: CaseResult, bound: Bound) -> Figures:
 
 
 def describe_work(work: Mapping[str, object]) -> str:
-    keys = ("step", "dtype", "batch", "seq", "inputs")
+    keys = ("step", "dtype", "batch", "seq", "inputs", "accumulation", "clip_norm", "lora_rank", "share")
     return ", ".join(f"{key} {work[key]}" for key in keys if work.get(key) is not None)
 
 

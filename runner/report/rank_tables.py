@@ -27,6 +27,7 @@ def collectives_table(case: CaseResult) -> Table:
     rows = [
         {
             "collective": text(each.name),
+            "dimension": text(each.dimension),
             "calls": number(each.calls, units.digits),
             "time": number(each.seconds, units.seconds),
             "exposed": number(each.exposed_seconds, units.seconds),

@@ -9,6 +9,8 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta
 
+from runner.layout import Layout
+
 Shapes = list[list[int | None]]
 # The limits are checked when a record is read, so that no arithmetic on a damaged one overflows.
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
@@ -297,15 +299,17 @@ class Collective:
 
     name: str
     calls: Amount = 0
-    seconds: Amount = 0
-    exposed_seconds: Amount = 0
-    """What no compute hides. Those of all kinds sum to the split's `communication`."""
+    seconds: Amount | None = None
+    exposed_seconds: Amount | None = None
+    """What no compute hides. Those of all kinds sum to the split's `communication`, or by dimension to no more."""
     bytes: Amount | None = None
     """The size of the whole buffers: for a gather or a scatter, of all ranks' parts together."""
     bytes_per_second: Amount | None = None
     """Those bytes over the time of their calls."""
     bus_bytes_per_second: Amount | None = None
     """The rate on one rank's link, as nccl-tests gives it. It needs the size of the group."""
+    dimension: str | None = None
+    """Of the layout: replicas, shards, context, tensor or expert."""
 
 
 @dataclass(slots=True)
@@ -406,6 +410,7 @@ class StepRecord:
 
     tokens: Whole | None = None
     size: Size | None = None
+    layout: Layout | None = None
     inputs: list[Any] | None = None
     """An operator's arguments, with each tensor as its shape."""
     candidate: str | None = None

@@ -83,7 +83,7 @@ class LocalTask(Task):
         devices = 1
         # The run records the same error, with its own folder to put it in.
         with suppress(RunError):
-            if not job.plan.script and job.plan.shards == 1 and job.plan.settings.distributed.strategy == "none":
+            if not job.plan.script and job.plan.shards == 1 and not job.plan.settings.distributed.needs_peers:
                 devices = shared_pool().survey(job).devices
         if devices == 1:
             self.wait_until_at_most(0)

@@ -14,6 +14,7 @@ PATHS = {
     "sparse_values": "torch:Tensor._values",
     "scaled_mm": "torch:_scaled_mm",
     "foreach_mul_": "torch:_foreach_mul_",
+    "foreach_copy_": "torch:_foreach_copy_",
     "update_loss_scale": "torch:ops.aten._amp_update_scale_.default",
     "run_backward": "torch.autograd:_engine_run_backward",
     "compiled_call": "torch.nn:Module._compiled_call_impl",

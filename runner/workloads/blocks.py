@@ -1,10 +1,13 @@
 """Finds a model's repeated blocks. Checkpointing, sharding, fusing and regional compiling all work on them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from runner.errors import InputError
 from runner.torch_private import autograd
@@ -12,6 +15,11 @@ from runner.workloads.callables.holder import Holder
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 LISTS = (*CONTAINERS, nn.Sequential)
+# Matmuls, attention on any device, and the collectives whose results are no larger than their inputs.
+KEPT_BY_SELECTIVE = re.compile(
+    r"aten::(mm|addmm|_scaled_mm|_grouped_mm|_scaled_dot_product_\w+)|npu::npu_fusion_attention\w*|flex_attention"
+    r"|_c10d_functional::(reduce_scatter_tensor|all_to_all_single)"
+)
 
 
 class BlockFinder:
@@ -56,13 +64,32 @@ def blocks_of(model: object) -> list[nn.Module]:
     return list(BlockFinder().outermost(model)) if isinstance(model, nn.Module) else []
 
 
-def checkpoint_blocks(model: object) -> None:
+def checkpoint_blocks(model: object, *, selective: bool = False) -> None:
     blocks = blocks_of(model)
     if not blocks:
         raise InputError("workload.checkpointing needs a module whose layers are in a ModuleList or Sequential.")
     # A model that was made at import comes back from every build.
-    unwrapped = {block for block in blocks if not isinstance(block, autograd.CheckpointWrapper)}
-    autograd.apply_checkpointing(model, check_fn=unwrapped.__contains__)
+    bare = {block for block in blocks if not isinstance(block, autograd.CheckpointWrapper)}
+    wrap = partial(autograd.checkpoint_wrapper, **({"context_fn": _selective_contexts} if selective else {}))
+    autograd.apply_checkpointing(model, wrap, bare.__contains__)
+
+
+def _selective_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_selective_policy)
+
+
+def _selective_policy(context: object, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if _is_kept(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@cache
+def _is_kept(op: Any) -> bool:
+    return bool(KEPT_BY_SELECTIVE.fullmatch(op.name().partition(".")[0]))
+
+
+def unwrapped(block: nn.Module) -> nn.Module:
+    """What `checkpoint_blocks` has wrapped, or else the block itself."""
+    return next(block.children()) if isinstance(block, autograd.CheckpointWrapper) else block
 
 
 def has_weights(module: nn.Module) -> bool:

@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import astuple, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from runner.flops.counter import count
 from runner.flops.tally import RESULTS, format_name
 from runner.results.records import Count, OperatorCount
 from runner.tensors import tensors_in
+from runner.undo import UndoLog
 from runner.workloads.instance import Instance
 
 MOST_CALLS, SECONDS_FOR_MORE_CALLS, STEADY_WITHIN = 12, 0.2, 0.01
@@ -19,6 +22,10 @@ OPTIMIZER = "(optimizer)"
 # Fused AdamW reads a weight, its gradient and two moments, and writes all but the gradient. The step has read the
 # weight already, and a gradient could be used as it is made.
 OPTIMIZER_PASSES, UNAVOIDABLE_OPTIMIZER_PASSES = 7, 5
+AMOUNTS = (
+    *("model", "hardware", "unused", "full_square", "bytes", "unavoidable_bytes"),
+    *("by_dtype", "hardware_by_dtype", "by_phase", "by_module"),
+)
 
 
 def count_steady_step(instance: Instance) -> Count:
@@ -49,7 +56,16 @@ def _count_step(instance: Instance) -> Count:
             gradients.extend(leaf.grad for leaf in instance.leaves if leaf.grad is not None)
         return [*tensors_in(result), *gradients]
 
-    counted = count(step)
+    with UndoLog() as undo:
+        micro_batches = instance.accumulation
+        undo.set_attribute(instance, "accumulation", 1)
+        counted = count(step)
+    if micro_batches > 1:
+        # Weights that stay in a cache need not be read again.
+        once = counted.unavoidable_bytes
+        counted = replace(_scaled(counted, lambda amount: amount * micro_batches), unavoidable_bytes=once)
+        for row in counted.by_operator.values():
+            row.calls, row.unavoidable_bytes = row.calls * micro_batches, row.unavoidable_bytes // micro_batches
     if instance.adds_optimizer:
         # It holds no matrix work, and meta lacks the fused form that is timed.
         trained = sum(leaf.grad.nbytes for leaf in instance.leaves if leaf.grad is not None)
@@ -63,7 +79,21 @@ def _count_step(instance: Instance) -> Count:
             saved = counted.by_operator[RESULTS].unavoidable_bytes // 2
             counted.by_operator[RESULTS].unavoidable_bytes -= saved
             counted.unavoidable_bytes = (counted.unavoidable_bytes or 0) - saved
+    if instance.share.parts > 1:
+        counted = _scaled(counted, instance.share.of)
     return _fp32_as("tf32", counted) if uses_tf32(instance.device) else counted
+
+
+def _scaled(counted: Count, scale: Callable[[int], int]) -> Count:
+    """With every amount of FLOPs or bytes scaled."""
+    changes: dict[str, Any] = {}
+    for name in AMOUNTS:
+        if isinstance(amount := getattr(counted, name), dict):
+            changes[name] = {key: scale(each) for key, each in amount.items()}
+        elif amount is not None:
+            changes[name] = scale(amount)
+    rows = {name: OperatorCount(row.calls, *map(scale, astuple(row)[1:])) for name, row in counted.by_operator.items()}
+    return replace(counted, by_operator=rows, **changes)
 
 
 def _fp32_as(name: str, counted: Count) -> Count:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -11,8 +11,9 @@ import torch
 
 from runner.dtypes import DType
 from runner.errors import RunError
+from runner.layout import Share
 from runner.tensors import tensors_in
-from runner.workloads.optimizer import ScaledTraining, adamw
+from runner.workloads.optimizer import Norm, Trainer, total_norm
 
 
 def sum_of_floating_outputs(outputs: object, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> torch.Tensor:
@@ -47,6 +48,19 @@ def _nothing(*_: object) -> None:
     return None
 
 
+@dataclass(frozen=True)
+class GradientSync:
+    """What a layout adds to a step. The defaults suit one device."""
+
+    loss_weight: float = 1.0
+    """This rank's part in the loss of the batch that it shares with others."""
+    accumulating: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Surrounds each micro-batch but the last."""
+    finish: Callable[[], None] = _nothing
+    """After the last backward pass."""
+    norm: Norm = total_norm
+
+
 @dataclass
 class Instance:
     runs_own_backward: ClassVar[bool] = False
@@ -78,6 +92,15 @@ class Instance:
     """Whether we built it so that every call does the same work. A user's code may keep state."""
     in_fp16: bool = False
     """Fixed when it is built, so that the loss stays the same when a check widens the tensors."""
+    master_weights: bool = False
+    accumulation: int = 1
+    """How many times a step takes the inputs forward and backward."""
+    clip_norm: float | None = None
+    sync: GradientSync = GradientSync()
+    share: Share = field(default_factory=Share)
+    """Of this unsharded step's work, the part that this rank will do."""
+    once_filled: Callable[["Instance"], None] = _nothing
+    """The rest of a build that left its weights to be sharded first."""
 
     @property
     def needs_gradients(self) -> bool:
@@ -105,22 +128,22 @@ class Instance:
         return [parameter for parameter in self.parameters() if parameter.requires_grad] or self.leaves
 
     @cached_property
-    def _scaled_training(self) -> ScaledTraining | None:
-        return ScaledTraining(self._trained()) if self.in_fp16 and self.device != "meta" else None
+    def _trainer(self) -> Trainer:
+        return Trainer(
+            self._trained(),
+            scales_loss=self.in_fp16 and self.device != "meta",
+            keeps_masters=self.in_fp16 or self.master_weights,
+            clip_norm=self.clip_norm,
+            norm=self.sync.norm,
+        )
 
-    @cached_property
+    @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self._scaled_training.optimizer if self._scaled_training else adamw(self._trained())
+        return self._trainer.optimizer
 
     def step(self, inspect: Callable[[Any], None] = _nothing) -> Any:
         """One step. Returns the loss where we run a backward pass, else the outputs."""
-        if not self.adds_optimizer:
-            return self.evaluate(inspect)
-        if self._scaled_training:
-            return self._scaled_training.step(partial(self.evaluate, inspect))
-        loss = self.evaluate(inspect)
-        self.optimizer.step()
-        return loss
+        return self._trainer.step(partial(self.evaluate, inspect)) if self.adds_optimizer else self.evaluate(inspect)
 
     def evaluate(self, inspect: Callable[[Any], None] = _nothing, loss_scale: float | None = None) -> Any:
         """The step without our optimizer. `inspect` sees the outputs; gradients stay on `leaves`."""
@@ -138,8 +161,20 @@ class Instance:
 
     def _differentiate(self, inspect: Callable[[Any], None], loss_scale: float | None) -> Any:
         self.drop_gradients()
+        earlier = []
+        for _ in range(self.accumulation - 1):
+            with self.sync.accumulating():
+                earlier.append(self._micro_batch(_nothing, loss_scale))
+            self.rewind()
+        loss = self._micro_batch(inspect, loss_scale)
+        self.sync.finish()
+        return torch.stack([*earlier, loss]).sum() if earlier else loss
+
+    def _micro_batch(self, inspect: Callable[[Any], None], loss_scale: float | None) -> torch.Tensor:
         # The outputs are not kept through the backward pass: logits can take gigabytes.
         loss = self._loss_of(self._forward(inspect))
+        if (weight := self.sync.loss_weight / self.accumulation) != 1:
+            loss = loss * weight
         (loss if loss_scale is None else loss.float() * loss_scale).backward()
         return loss.detach()
 
@@ -167,8 +202,7 @@ class Instance:
     def reset(self) -> None:
         """Drop gradients and optimizer state, and seed the random numbers again. Trained weights stay trained."""
         self.drop_gradients()
-        vars(self).pop("optimizer", None)
-        vars(self).pop("_scaled_training", None)
+        vars(self).pop("_trainer", None)
         torch.manual_seed(self.seed)
 
     def twin(self) -> Self:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.devices.base import Device
 from runner.dtypes import DType
+from runner.layout import Layout, Share
 from runner.results.records import Size
 from runner.undo import UndoLog
 
@@ -22,10 +23,20 @@ class Recipe(ABC):
 
     size: Size | None = None
     tokens: int | None = None
+    is_never_whole = False
+    """Whether a device holds only its shard. It is then built by `build_unfilled`, and every form is sharded."""
 
     @abstractmethod
     def build(self, device: str, undo: UndoLog) -> Instance:
         """The reference form on a torch device, `meta` included, with the same weights and inputs every time."""
+
+    def build_unfilled(self, device: str, undo: UndoLog) -> Instance:
+        """For sharding, which brings the weights to the device. Until then they are on meta or on the host."""
+        return self.build(device, undo)
+
+    def for_one_device(self) -> Recipe:
+        """What a check builds. Of a model that is never whole, it is an excerpt."""
+        return self
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -42,6 +53,25 @@ class BuildOptions:
     seed: int = 0
     device: Device | None = None
     """Where it will be timed. A model that cannot fit there is refused before it is built."""
-    ranks_sharing_state: int = 1
+    layout: Layout | None = None
     importing: Callable[[str], AbstractContextManager[object]] = nullcontext
     """Surrounds code that may import libraries and set them up."""
+    rank: int = 0
+
+    @property
+    def state_shards(self) -> int:
+        return self.layout.state_shards if self.layout else 1
+
+    @property
+    def batch_number(self) -> int:
+        """Which of the job's batches this rank works on."""
+        return self.rank // self.share.parts
+
+    @property
+    def share(self) -> Share:
+        parts = self.layout.sequence_parts if self.layout else 1
+        return Share(self.rank % parts, parts)
+
+    def description(self) -> dict[str, str]:
+        """One rank's share is other work than the whole job's."""
+        return {"share": f"one rank of {self.layout.ranks}"} if self.layout and self.layout.one_rank else {}

@@ -14,7 +14,9 @@ from runner.workloads.instance import Instance
 from runner.workloads.recipe import BuildOptions
 
 # For each trained weight in fp16: a master weight, its gradient and AdamW's two moments, all in fp32.
-MASTER_STATE_BYTES = 16
+FP16_STATE_BYTES = 16
+# The same four, less a bf16 weight and its gradient, which FSDP2 does not keep.
+MIXED_STATE_BYTES = 12
 SHARE_OF_FREE_MEMORY = 0.95
 
 
@@ -22,7 +24,8 @@ def measure(instance: Instance, own_optimizer_bytes: int = 0) -> Size:
     parameters = instance.parameters()
     weights = bytes_of(parameters)
     trained = [parameter for parameter in parameters if parameter.requires_grad and instance.needs_gradients]
-    optimizer = sum(map(_adamw_bytes, trained)) if instance.adds_optimizer else own_optimizer_bytes
+    adamw = sum(_adamw_bytes(weight, instance.master_weights) for weight in trained)
+    optimizer = adamw if instance.adds_optimizer else own_optimizer_bytes
     return Size(
         parameters=sum(parameter.numel() for parameter in parameters),
         parameter_bytes=weights,
@@ -39,8 +42,10 @@ def _embedding_parameters(module: object) -> int | None:
     return None
 
 
-def _adamw_bytes(weight: torch.Tensor) -> int:
-    return weight.numel() * MASTER_STATE_BYTES if weight.dtype == torch.float16 else 2 * weight.nbytes
+def _adamw_bytes(weight: torch.Tensor, master_weights: bool) -> int:
+    if weight.dtype == torch.float16:
+        return weight.numel() * FP16_STATE_BYTES
+    return weight.numel() * MIXED_STATE_BYTES if master_weights and weight.itemsize == 2 else 2 * weight.nbytes
 
 
 def _given(instance: Instance) -> list[torch.Tensor]:
@@ -63,17 +68,18 @@ def size_outputs(instance: Instance, size: Size | None) -> None:
     instance.on_outputs = note
 
 
-def require_room(size: Size | None, device: str, options: BuildOptions) -> None:
+def require_room(size: Size | None, device: str, options: BuildOptions, *, unfilled: bool = False) -> None:
     """Refuse what cannot fit however it is compiled. Activations come on top, and depend on that."""
     if size is None or device == "meta" or options.device is None:
         return
-    state = max(size.parameter_bytes or 0, (size.state_bytes or 0) // options.ranks_sharing_state)
+    state = max(0 if unfilled else size.parameter_bytes or 0, (size.state_bytes or 0) // options.state_shards)
     least, free = state + (size.input_bytes or 0) + (size.cache_bytes or 0), options.device.free_memory()
     if least > free:
         raise RunError(
             f"The workload needs at least {least / 2**30:,.1f} GiB for its weights, gradients, optimizer state, "
             f"KV cache and inputs, and the device has {free / 2**30:,.1f} GiB free. Make it smaller (workload.batch, "
-            "workload.config.num_hidden_layers), or get only its bound with pipeline=[workload,flops]."
+            "workload.config.num_hidden_layers), shard it over more ranks (distributed.strategy=fsdp2), or get only "
+            "its bound with pipeline=[workload,flops]."
         )
 
 

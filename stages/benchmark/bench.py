@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from runner.devices.base import Budget
+from runner.parallel.traffic import by_dimension, calls_made
 from runner.pipeline import Case, Run
 from runner.pipeline.case import Verifiable
 from runner.profiles.recording import profile_step, record_kernels
@@ -95,4 +96,8 @@ class Bench:
             keep_busy(self.device, timed.step, budget.sustain / 2, self.run.agree)
         timed.inputs.restore()
         counted = record.flops.by_operator if record.flops else None
-        return profile_step(self.device, timed.instance.step, next(self.traces), counted, usual_seconds)
+        profile = partial(profile_step, self.device, timed.instance.step, next(self.traces), counted, usual_seconds)
+        if not self.run.dimension_of:
+            return profile()
+        with calls_made(self.run.dimension_of) as calls:
+            return profile(partial(by_dimension, calls))

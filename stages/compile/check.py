@@ -40,6 +40,10 @@ def check_case(case: Case, settings: CompileStage, run: Run, compiler: Compiler,
     run.device.reset_peak_memory()
     start, phases = time.perf_counter(), {phase for phase, _ in case.transforms}
     differences = {"sharding": "unsharded"} if "shard" in phases else {}
+    if differences:
+        work, case = case.recipe.describe(), case.for_one_device()
+        if case.recipe.describe().get("layers") != work.get("layers"):
+            differences["size"] = "only the first layers, as no rank holds the whole model"
     while True:
         step = StepCheck(
             partial(case.open, run.device.torch_device, "reference"),

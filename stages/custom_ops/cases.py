@@ -31,7 +31,7 @@ def prepare_cases(settings: CustomOpsStage, run: Run) -> Facts:
             raise InputError(f"{unknown('op', swap.op, registry.loaded)} Ops come from custom_ops.modules.")
     run.code_keys["custom_ops"] = repr((settings.swaps, settings.providers, settings.fuse_from, own_source_key()))
     run.for_each_case(partial(_prepare_case, settings, registry, registry.check_examples()))
-    is_one_chip = run.device.is_accelerator and run.part.ranks == 1
+    is_one_chip = run.device.is_accelerator and run.settings.distributed.strategy == "none"
     if settings.shrink_without_triton and is_one_chip and (reason := why_no_kernels(registry)):
         run.for_each_case(partial(_shrink_to_fit, run, reason))
     listed = [{"name": op.name, "module": op.module, "check": registry.check_of(op)} for op in registry.loaded.values()]
@@ -41,7 +41,8 @@ def prepare_cases(settings: CustomOpsStage, run: Run) -> Facts:
 def _prepare_case(settings: CustomOpsStage, registry: Registry, ops_to_check: list[str], case: Case) -> None:
     witness, swaps = Witness(case.record.swaps, case.record.not_swapped), []
     if requests := settings.swap_requests():
-        with case.open(registry.device.torch_device, "reference") as instance, registry.importing("swap targets"):
+        where = "meta" if case.recipe.is_never_whole else registry.device.torch_device
+        with case.open(where, "reference") as instance, registry.importing("swap targets"):
             swaps = [resolve(request, registry.loaded[request.op].call, instance.module) for request in requests]
     for swap in swaps:
         witness.expect(swap.target, swap.op, USER, swap.entries)
@@ -49,13 +50,14 @@ def _prepare_case(settings: CustomOpsStage, registry: Registry, ops_to_check: li
     _check_in_step(case, registry, ops_to_check, swaps)
     workload = Workload(
         case.name,
-        open=partial(case.open, form="uncompiled"),
+        open=lambda device: (case if device == "meta" else case.for_one_device()).open(device, "uncompiled"),
         add=partial(case.add_transform, "swap"),
         check_in_step=partial(_check_in_step, case, registry, []),
         witness=witness,
         requested=swaps,
         fuse_from=settings.fuse_from,
         why_no_layers=_why_no_layers(case),
+        splits_matrices=bool(case.record.layout and case.record.layout.tensor > 1),
     )
     for name in settings.providers:
         import_module(f"runner.optimize.providers.{name}").provide(registry, workload)
@@ -66,6 +68,7 @@ def _prepare_case(settings: CustomOpsStage, registry: Registry, ops_to_check: li
 
 def _check_in_step(case: Case, registry: Registry, op_names: list[str], swaps: list[Swap]) -> None:
     """On the arguments that the case's step gives them, at a smaller size if need be."""
+    case = case.for_one_device() if op_names or swaps else case
     while registry.factor and (op_names or swaps):
         try:
             with case.open(registry.device.torch_device, "reference") as instance:

@@ -73,7 +73,7 @@ def _count_case(stage: FlopsStage, run: Run, case: Case) -> None:
             if not may_use_device:
                 raise RunError(f"It cannot be counted on meta. {describe(error)}") from error
             log.info("%s cannot be counted on meta, so it is counted on the device", case.name, exc_info=True)
-        if guessed and not (may_use_device and _is_worth_a_real_step(guessed, run)):
+        if guessed and (case.recipe.is_never_whole or not (may_use_device and _is_worth_a_real_step(guessed, run))):
             return
     try:
         case.record.flops = _count_on(run.device.torch_device, case, needs_both_forms=False)

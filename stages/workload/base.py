@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.errors import require_choice
+from runner.layout import Layout
 from runner.pipeline import Case, Facts, Run, Stage
 from runner.workloads.recipe import BuildOptions
 
@@ -27,26 +28,33 @@ class Workload(Stage):
         """Every case, in a fixed order. It never calls a step: custom ops are not loaded yet."""
 
     def warm_up(self) -> None:
-        import runner.parallel.sharding
+        import runner.stages.workload.layout
         import runner.workloads.sizes  # noqa: F401
 
     def run(self, run: Run, folder: Path) -> Facts | None:
         from runner.devices.precision import precision_restored
-        from runner.parallel.sharding import shard
+        from runner.stages.workload.layout import apply_layout
         from runner.stages.workload.precision import apply_precision
         from runner.workloads.sizes import cap_host_memory
 
         if not run.device.is_accelerator:
             cap_host_memory(run.device.free_memory() // run.part.ranks, run.undo)
         run.undo.enter(precision_restored())
+        if layout := layout_of(run):
+            layout.require()
         run.add_cases(self.cases(run, folder))
         apply_precision(run)
-        if (strategy := run.settings.distributed.strategy) != "none":
-            for case in run.cases:
-                case.add_transform("shard", lambda instance, _: shard(instance, strategy))
+        if layout:
+            apply_layout(run, layout)
         return {"cases": len(run.cases)}
 
 
+def layout_of(run: Run) -> Layout | None:
+    distributed = run.settings.distributed
+    if distributed.strategy == "none":
+        return None
+    return distributed.layout(distributed.ranks if distributed.one_rank else run.part.ranks)
+
+
 def build_options(run: Run) -> BuildOptions:
-    sharers = run.part.ranks if run.settings.distributed.strategy == "fsdp2" else 1
-    return BuildOptions(run.settings.dtype, run.settings.seed, run.device, sharers, run.importing)
+    return BuildOptions(run.settings.dtype, run.settings.seed, run.device, layout_of(run), run.importing, run.part.rank)

@@ -12,18 +12,17 @@ from runner.pipeline import Case, Run
 from runner.results.records import StepRecord
 from runner.stages.workload.base import Workload, build_options
 from runner.targets import load_target
+from runner.workloads.training import Training
 
 
 @dataclass
-class CallableWorkload(Workload):
+class CallableWorkload(Training, Workload):
     target: str = MISSING
     """`pkg.mod:build` or `file.py:build`. `build(device, dtype)` returns (module or function, tuple of inputs)."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """More keyword arguments for `build`."""
     tokens: int | None = None
-    """Tokens in one step, for tokens/s."""
-    checkpointing: bool = False
-    """Recompute each repeated block in the backward pass."""
+    """Tokens in one call, for tokens/s."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,6 +31,7 @@ class CallableWorkload(Workload):
                 "workload.step=decode needs workload=hf, since we cannot fill a function's KV cache. "
                 "If your function is a decode step already, use workload.step=forward."
             )
+        self.check_training(self.step)
         require_range("workload.tokens", self.tokens, 1, 2**40)
         if ":" not in self.target and "." not in self.target:
             raise InputError(f"workload.target={self.target} names no function. Write it as pkg.module:build.")
@@ -51,5 +51,6 @@ class CallableWorkload(Workload):
             raise InputError(f"workload.target={self.target} is not a function.")
         # A switch that the target's file sets on import yields to the run's dtype.
         set_matmul_precision(run.settings.dtype.matmul_precision)
-        recipe = CallableRecipe(build, self.target, self.step, build_options(run), self.arguments, self.checkpointing)
-        return [Case(self.target.rpartition("/")[2], recipe, record=StepRecord(tokens=self.tokens))]
+        recipe = CallableRecipe(build, self.target, self.step, build_options(run), self.arguments, self)
+        tokens = self.tokens and self.tokens * self.accumulation
+        return [Case(self.target.rpartition("/")[2], recipe, record=StepRecord(tokens=tokens))]

@@ -98,6 +98,19 @@ def feed_forward_backward(
     return [*matmuls.kernels.rms_norm_backward(grad_normed, grad_out, total, gain, inverse_rms), *grads]
 
 
+def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> list[Tensor]:
+    x, *weights = _dense(x, gate, up, down)
+    result, _, *kept = _matmuls(x, float8=False).mlp(x, None, weights, None)
+    return [result, *kept]
+
+
+def gated_mlp_backward(
+    grad_out: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, saved: list[Tensor], needs_dw: bool
+) -> list[Tensor]:
+    grad_out, x, *weights = _dense(grad_out, x, gate, up, down)
+    return _matmuls(x, float8=False).mlp_backward(grad_out, weights, [x, *saved], needs_dw)
+
+
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, needs_dx: bool, needs_dw: bool, float8: bool
 ) -> list[Tensor]:

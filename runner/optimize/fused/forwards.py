@@ -84,6 +84,13 @@ def fused_layer_class(original: Any, attention_kind: type, fuse_from: int) -> ty
     return fused
 
 
+def mlp_forward(self: Any, x: Tensor) -> Tensor:
+    weights = [_for_matmul(linear.weight) for linear in (self.gate_proj, self.up_proj, self.down_proj)]
+    result: Tensor = ops.gated_mlp(_for_matmul(x).flatten(0, -2), *weights).view(x.shape)
+    # Tensor parallelism leaves this on the last layer, which is not called here.
+    return self.down_proj.sum_over_ranks(result) if hasattr(self.down_proj, "sum_over_ranks") else result
+
+
 def _mean_loss(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     hidden, weight = _for_matmul(hidden), _for_matmul(head.weight)
     scale = 1 / (targets != llama.IGNORED_LABEL).sum()

@@ -27,6 +27,8 @@ class Installer:
     registry: Registry
     witness: Witness
     fuse_from: int
+    splits_matrices: bool = False
+    """Whether tensor parallelism will put a collective between each norm and its matmul."""
 
     def __post_init__(self) -> None:
         self.registry.load_own(ops.__name__)
@@ -43,6 +45,9 @@ class Installer:
             if reason := self._why_not(layer):
                 self.witness.pass_over(target, NAME, reason)
                 continue
+            if self.splits_matrices:
+                self._fuse_mlp(layer, undo)
+                continue
             if (kind := llama.attention_kind(layer.self_attn)) is not llama.Qwen3Attention:
                 self._use(target, ops.attention_inputs)
             self._use(target, ops.feed_forward)
@@ -52,6 +57,13 @@ class Installer:
             return self.witness.pass_over(name, NAME, why_logits_stay)
         self._use(name, ops.linear_cross_entropy)
         return patch_forward(model, forwards.model_forward, undo)
+
+    def _fuse_mlp(self, layer: Any, undo: UndoLog) -> None:
+        reason = "under tensor parallelism, a collective lies between its norms and its matmuls"
+        self.witness.pass_over(type(layer).__name__, NAME, reason)
+        if self.registry.dtype.math != "fp8":
+            self._use(type(layer.mlp).__name__, ops.gated_mlp)
+            patch_forward(layer.mlp, forwards.mlp_forward, undo)
 
     def _use(self, target: str, op: Any) -> None:
         """An op is checked before its first use."""
@@ -82,4 +94,4 @@ class Installer:
 
 
 def _layers_in(blocks: list[nn.Module]) -> list[Any]:
-    return [module for block in blocks for module in block.modules() if hasattr(module, "self_attn")]
+    return [module for block in blocks for module in block.modules() if "self_attn" in dict(module.named_children())]

@@ -11,7 +11,7 @@ from runner.optimize.fused import blocks, references
 from runner.optimize.ops.declaration import Function, declare
 from runner.optimize.providers import is_interpreting
 
-__all__ = ["attention_inputs", "feed_forward", "linear_cross_entropy"]
+__all__ = ["attention_inputs", "feed_forward", "gated_mlp", "linear_cross_entropy"]
 
 DEVICES = [kind for kind in CLASS_NAMES if kind != "cpu" or is_interpreting()]
 
@@ -36,6 +36,10 @@ _attention_inputs_backward = _declare(
 _feed_forward_backward = _declare(
     blocks.feed_forward_backward,
     flops=lambda x, gain, gate, up, down, saved, needs_dw, float8: _work(x, down, 3 + 3 * needs_dw, float8),
+)
+_gated_mlp_backward = _declare(
+    blocks.gated_mlp_backward,
+    flops=lambda _, x, gate, up, down, saved, needs_dw: _work(x, down, 3 + 3 * needs_dw, float8=False),
 )
 
 
@@ -67,8 +71,18 @@ def _feed_forward_grads(
 ) -> Grads:
     needs_dw = not needed.isdisjoint(["gate", "up", "down"])
     grad_total, grad_gain, *rest = _feed_forward_backward(grad_out, gain, gate, up, down, saved, needs_dw, float8)
-    weights = {"down": rest[0], "gate": rest[1][0], "up": rest[1][1]} if needs_dw else {}
-    return {"residual": grad_total, "branch": grad_total, "gain": grad_gain, **weights}
+    return {"residual": grad_total, "branch": grad_total, "gain": grad_gain, **_mlp_weight_grads(rest)}
+
+
+def _gated_mlp_grads(
+    grad_out: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, saved: list[Tensor], needed: set[str]
+) -> Grads:
+    grad_x, *rest = _gated_mlp_backward(grad_out, x, gate, up, down, saved, bool(needed - {"x"}))
+    return {"x": grad_x, **_mlp_weight_grads(rest)}
+
+
+def _mlp_weight_grads(found: list[Tensor]) -> Grads:
+    return {"down": found[0], "gate": found[1][0], "up": found[1][1]} if found else {}
 
 
 def _loss_grads(grad_out: Tensor, saved: list[Tensor], needed: set[str]) -> Grads:
@@ -90,6 +104,14 @@ feed_forward = _declare(
     results=1,
     backward=_feed_forward_grads,
     flops=lambda x, branch, gain, eps, gate, up, down, float8: _work(x, down, 3, float8),
+)
+gated_mlp = _declare(
+    blocks.gated_mlp,
+    reference=references.gated_mlp,
+    example=references.gated_mlp_example,
+    results=1,
+    backward=_gated_mlp_grads,
+    flops=lambda x, gate, up, down: _work(x, down, 3, float8=False),
 )
 linear_cross_entropy = _declare(
     blocks.linear_cross_entropy,

@@ -57,8 +57,11 @@ def feed_forward(
 ) -> Tensor:
     """The residual sum, RMSNorm, a SwiGLU MLP and the next residual sum."""
     total = residual + branch
-    normed = _normed(total, gain, eps, down.dtype)
-    return total + _matmul(silu(_matmul(normed, gate, float8)) * _matmul(normed, up, float8), down, float8)
+    return total + gated_mlp(_normed(total, gain, eps, down.dtype), gate, up, down, float8)
+
+
+def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, float8: bool = False) -> Tensor:
+    return _matmul(silu(_matmul(x, gate, float8)) * _matmul(x, up, float8), down, float8)
 
 
 def linear_cross_entropy(
@@ -86,6 +89,11 @@ def feed_forward_example(device: str, dtype: torch.dtype, float8: bool = False) 
     gate, up = (_random(device, dtype, INNER_WIDTH, WIDTH, spread=WIDTH**-0.5) for _ in range(2))
     down = _random(device, dtype, WIDTH, INNER_WIDTH, spread=4 * INNER_WIDTH**-0.5)
     return [residual, branch, _random(device, dtype, WIDTH), 1e-5, gate, up, down, float8]
+
+
+def gated_mlp_example(device: str, dtype: torch.dtype, float8: bool = False) -> list[Any]:
+    x, _, _, _, gate, up, down, _ = feed_forward_example(device, dtype)
+    return [x, gate, up, down]
 
 
 def loss_example(device: str, dtype: torch.dtype, float8: bool = False) -> list[Any]:

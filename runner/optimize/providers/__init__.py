@@ -28,6 +28,8 @@ class Workload:
     fuse_from: int
     why_no_layers: str | None
     """Why not to look for layers to fuse, where that is known without a build."""
+    splits_matrices: bool = False
+    """Whether tensor parallelism is applied after the swaps."""
 
 
 def is_interpreting() -> bool:

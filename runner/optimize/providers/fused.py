@@ -42,7 +42,7 @@ def provide(registry: Registry, workload: Workload) -> None:
     with registry.importing("the fused kernels"):
         from runner.optimize.fused.install import Installer
         from runner.optimize.llama import why_logits_stay
-    installer = Installer(registry, workload.witness, workload.fuse_from)
+    installer = Installer(registry, workload.witness, workload.fuse_from, workload.splits_matrices)
 
     def install(instance: Instance, undo: UndoLog) -> None:
         tokens = instance.kwargs.get("input_ids")

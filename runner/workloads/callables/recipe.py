@@ -22,6 +22,7 @@ from runner.workloads.callables.trial import Trial, try_step
 from runner.workloads.instance import Instance, autocast_of
 from runner.workloads.recipe import BuildOptions, Recipe
 from runner.workloads.sizes import measure, require_room, size_outputs
+from runner.workloads.training import SELECTIVE, Training
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class CallableRecipe(Recipe):
     step: str = "forward"
     options: BuildOptions = field(default_factory=BuildOptions)
     arguments: dict[str, Any] = field(default_factory=dict)
-    checkpointing: bool = False
+    training: Training = field(default_factory=Training)
 
     def __post_init__(self) -> None:
         """It calls no step: what that needs may not be loaded yet."""
@@ -58,6 +59,7 @@ class CallableRecipe(Recipe):
             dtype = "fp32" if self._own_precision == "highest" else "tf32"
         step = (self._trial and self._trial.own_step) or self.step
         known = {"kind": "callable", "model": self.name, "step": step, "dtype": dtype}
+        known |= self.training.added_work() | self.options.description()
         return {**known, "arguments": self.arguments} if self.arguments else known
 
     def build(self, device: str, undo: UndoLog) -> Instance:
@@ -72,11 +74,22 @@ class CallableRecipe(Recipe):
         instance.autocast = autocast_of(self.options.dtype)
         instance.in_fp16 = self._dtype_name in ("fp16", "amp_fp16") or instance.autocast == torch.float16
         instance.seed, instance.preallocated_bytes = self.options.seed, preallocated
-        if self.checkpointing:
-            checkpoint_blocks(instance.module)
+        self._set_training(instance)
         size_outputs(instance, self.size)
         self._ran_on_meta |= device == "meta" and self._trial is not None
         return instance
+
+    def _set_training(self, instance: Instance) -> None:
+        training, master_weights = self.training, self.options.dtype.master_weights
+        if instance.runs_own_backward and (training.added_work() or master_weights):
+            raise InputError(
+                f"{self.name} runs its own backward pass, so we cannot add accumulation, clipping or master weights. "
+                "Return its loss instead."
+            )
+        instance.accumulation, instance.clip_norm = training.accumulation, training.clip_norm
+        instance.master_weights = master_weights
+        if training.checkpointing:
+            checkpoint_blocks(instance.module, selective=training.checkpointing == SELECTIVE)
 
     def _study(self, device: str, *, call_it: bool) -> None:
         """Learn the step's kind, loss, dtype and size from a build of its own, which the trial may spoil."""
@@ -92,6 +105,7 @@ class CallableRecipe(Recipe):
                 instance.rewind()
                 instance = assemble(function, inputs, held, device, self.step, trial)
             self._label(instance, trial)
+            instance.master_weights = self.options.dtype.master_weights
             states = tensors_in([list(optimizer.state.values()) for optimizer in held.optimizers])
             if not any(map(torch.nn.parameter.is_lazy, instance.parameters())):
                 self.size = measure(instance, bytes_of(states) if instance.runs_own_backward else 0)

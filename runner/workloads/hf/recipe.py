@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,13 +13,17 @@ import torch
 from runner.errors import InputError, RunError, describe
 from runner.flops.counter import on_meta
 from runner.undo import UndoLog
+from runner.workloads.blocks import BlockFinder, blocks_of, checkpoint_blocks
 from runner.workloads.hf.decode import cache_bytes, prepare_decode
 from runner.workloads.hf.inputs import InputMaker, Inputs
+from runner.workloads.hf.lora import add_adapters
 from runner.workloads.hf.models import find_class, load_config
 from runner.workloads.hf.settings import HfModel
+from runner.workloads.hf.unfilled import matrices_on_meta
 from runner.workloads.instance import Instance, autocast_of, named_loss_or_sum
 from runner.workloads.recipe import BuildOptions, Recipe
 from runner.workloads.sizes import measure, require_room, size_outputs
+from runner.workloads.training import SELECTIVE
 
 FEWEST_LAYERS = 2
 
@@ -39,7 +44,8 @@ class HfRecipe(Recipe):
         except Exception as error:
             raise InputError(f"transformers cannot build {self.name}: {describe(error)}") from error
         self.size, self.seq, self.is_text_only = measure(instance), inputs.seq, inputs.is_text_only
-        self.tokens = inputs.tokens
+        self.tokens = inputs.tokens and self.options.share.of(inputs.tokens * workload.accumulation)
+        self.is_never_whole = self.options.state_shards > 1
         if workload.step == "decode":
             self.tokens, self.size.cache_bytes = workload.batch, self._cache_bytes()
 
@@ -54,7 +60,30 @@ class HfRecipe(Recipe):
             "layers": getattr(self.config.get_text_config(), "num_hidden_layers", None),
             "parameters": self.size and self.size.parameters,
             **({"inputs": "text only"} if self.is_text_only else {}),
+            **({"lora_rank": self.workload.lora_rank} if self.workload.lora else {}),
+            **self.workload.added_work(),
+            **self.options.description(),
         }
+
+    def for_one_device(self) -> "HfRecipe":
+        if not (self.is_never_whole and (layout := self.options.layout)):
+            return self
+        config, seq = self.workload.config | self._first_layers(), self.workload.seq
+        seq = self.seq // layout.context if self.seq and layout.context > 1 else seq
+        excerpt = replace(self.workload, config=config, seq=seq, accumulation=1, pretrained=False)
+        return HfRecipe(excerpt, replace(self.options, layout=None, rank=0))
+
+    def _first_layers(self) -> dict[str, Any]:
+        """The change to the config that keeps the fewest layers among which is one of every kind."""
+        text, finder = self.config.get_text_config(), BlockFinder()
+        layers = getattr(text, "num_hidden_layers", 0)
+        structures = list(map(finder.structure, blocks_of(self._model("meta"))))
+        kinds = [structures if len(structures) == layers else [], getattr(text, "layer_types", None) or []]
+        needed = max([FEWEST_LAYERS, *(each.index(kind) + 1 for each in kinds for kind in set(each))])
+        if needed >= layers:
+            return {}
+        owner = next((name for name in self.config.sub_configs if getattr(self.config, name) is text), None)
+        return {owner: {"num_hidden_layers": needed}} if owner else {"num_hidden_layers": needed}
 
     def smaller(self) -> "HfRecipe | None":
         workload, layers = self.workload, getattr(self.config, "num_hidden_layers", 0)
@@ -69,6 +98,13 @@ class HfRecipe(Recipe):
         if instance.kind == "decode":
             prepare_decode(instance)
         size_outputs(instance, self.size)
+        return instance
+
+    def build_unfilled(self, device: str, undo: UndoLog) -> Instance:
+        require_room(self.size, device, self.options, unfilled=True)
+        instance, _ = self._assemble(device, unfilled=True)
+        if instance.kind == "decode":
+            instance.once_filled = prepare_decode
         return instance
 
     def swap_attention(self, instance: Instance, undo: UndoLog) -> None:
@@ -90,18 +126,26 @@ class HfRecipe(Recipe):
             log.info("The model does not run on meta, so the size of its KV cache is unknown", exc_info=True)
             return None
 
-    def _assemble(self, device: str) -> tuple[Instance, Inputs]:
+    def _assemble(self, device: str, *, unfilled: bool = False) -> tuple[Instance, Inputs]:
         """All of the instance that needs no call of the model."""
         workload, dtype, seed = self.workload, self.options.dtype, self.options.seed
         torch.manual_seed(seed)
-        model = self._model(device)
+        with matrices_on_meta() if unfilled and not workload.pretrained else nullcontext():
+            model = self._model("cpu" if unfilled else device)
+            if workload.lora:
+                add_adapters(model, workload.lora_rank)
         instance = Instance(model, model, device, workload.step, loss=named_loss_or_sum, calls_are_alike=True)
         instance.seed, instance.autocast = seed, autocast_of(dtype)
         instance.in_fp16 = torch.float16 in (instance.autocast, getattr(torch, dtype.weights))
+        instance.master_weights, instance.share = dtype.master_weights, self.options.share
+        instance.accumulation, instance.clip_norm = workload.accumulation, workload.clip_norm
         model.train(instance.needs_gradients)
-        if workload.checkpointing:
+        if workload.checkpointing == SELECTIVE:
+            # transformers' own checkpoint lies outside a compiled block, where it would see no operator.
+            checkpoint_blocks(model, selective=True)
+        elif workload.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        maker = InputMaker(model, workload.batch, workload.seq, device, seed)
+        maker = InputMaker(model, workload.batch, workload.seq, device, seed + self.options.batch_number)
         inputs = maker.make(with_labels=instance.needs_gradients)
         instance.kwargs = inputs.kwargs | ({"use_cache": False} if "use_cache" in maker.accepted else {})
         return instance, inputs
@@ -118,7 +162,8 @@ class HfRecipe(Recipe):
         with torch.device(device):
             model = (model_class.from_config if is_auto else model_class._from_config)(config, **options)
         # A few old models make parameters with torch.Tensor(), which ignores the default device and dtype.
-        return model.to(device)
+        is_astray = any(not (weight.is_meta or weight.device == torch.device(device)) for weight in model.parameters())
+        return model.to(device) if is_astray else model
 
 
 def _make_steps_alike(config: Any) -> Any:

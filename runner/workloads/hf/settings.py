@@ -5,12 +5,13 @@ from typing import Any
 
 from runner.dtypes import short_name
 from runner.errors import InputError, require_range
+from runner.workloads.training import Training
 
 MOST_TOKENS = 2**27
 
 
 @dataclass
-class HfModel:
+class HfModel(Training):
     step: str = "train"
     model: str | None = None
     """A hub id, or a folder with config.json."""
@@ -27,7 +28,9 @@ class HfModel:
     """Tokens in a sequence, frames in a clip, or samples in a waveform. By default a usual length for the model."""
     attention: str | None = None
     """transformers' attn_implementation: sdpa, eager, flex_attention, flash_attention_2 and so on."""
-    checkpointing: bool = False
+    lora: bool = False
+    """Freeze the model, and train LoRA adapters on the linear layers of its blocks."""
+    lora_rank: int = 16
     pretrained: bool = False
     """Load the real weights. Speed rarely depends on them."""
     trust_remote_code: bool = False
@@ -40,6 +43,8 @@ class HfModel:
         if self.pretrained and not self.model:
             raise InputError("workload.pretrained needs workload.model, to say whose weights.")
         refuse_dtype(self.config)
+        self.check_training(self.step)
+        require_range("workload.lora_rank", self.lora_rank, 1, 4096)
         require_range("workload.batch", self.batch, 1, MOST_TOKENS)
         require_range("workload.seq", self.seq, 2 if self.step == "decode" else 1, MOST_TOKENS)
         require_range("workload.batch times workload.seq", self.batch * (self.seq or 1), 1, MOST_TOKENS)

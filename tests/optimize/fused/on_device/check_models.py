@@ -25,6 +25,7 @@ SIZES += ["workload.config.intermediate_size=48"]
 BACKEND = "aot_eager" if DEVICE == "cpu" else "inductor"
 QUICK_TIMING = ["benchmark.iters=2", "benchmark.warmup=0", "benchmark.profile=false"]
 LAYER_OPS, LOSS = ["attention_inputs", "feed_forward"], ["linear_cross_entropy"]
+ONE_OF_8 = "distributed.one_rank=true distributed.ranks=8 workload.seq=8"
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +93,8 @@ def test_llama_is_fused_checked_and_counted(run_model, monkeypatch, tmp_path):
         ("workload.model_type=mistral workload.config.sliding_window=4 workload.step=forward dtype=fp32", LAYER_OPS),
         ("workload.model_type=qwen3 workload.config.head_dim=16 dtype=fp16", ["feed_forward", *LOSS]),
         ("workload.checkpointing=true workload.step=train dtype=fp32", LAYER_OPS + LOSS),
+        (f"{ONE_OF_8} distributed.context=2 workload.checkpointing=selective dtype=mixed_bf16", LAYER_OPS + LOSS),
+        (f"{ONE_OF_8} distributed.tensor=2", ["gated_mlp", *LOSS]),
     ],
 )
 def test_other_models_steps_and_dtypes(run_model, overrides, expected):

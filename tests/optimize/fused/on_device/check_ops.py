@@ -116,6 +116,15 @@ def test_feed_forward_at_odd_sizes(dtype, tokens, width, inner, frozen):
     check_feed_forward(dtype, tokens, width, inner, frozen=frozen)
 
 
+@pytest.mark.parametrize(("dtype", "frozen"), [(torch.float32, True), (torch.bfloat16, False)], ids=str)
+def test_gated_mlp(dtype, frozen):
+    def exact(x, gate, up, down):
+        return [(silu(x @ gate.T) * (x @ up.T)) @ down.T]
+
+    weights = [random(dtype, *shape, spread=0.2).requires_grad_(not frozen) for shape in ((40, 24), (40, 24), (24, 40))]
+    assert_agree(lambda *args: [ops.gated_mlp(*args)], exact, [random(dtype, 7, 24), *weights], TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_gate_of_zero_still_gets_its_gradient(dtype):
     x, up, down = random(dtype, 4, 16), random(dtype, 24, 16), random(dtype, 16, 24)
