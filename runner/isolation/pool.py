@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from hashlib import sha256
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -92,7 +93,8 @@ class Pool:
                 survey: Survey = server.ask("warm", job.plan, key not in self._lean)
             except RunError:
                 if not server.workers:
-                    self._servers.pop(key).close()
+                    # The command may have closed the pool while a thread still warmed this server.
+                    self._servers.pop(key, server).close()
                 raise
             if not survey.ever_forks:
                 self._never_fork.add(key)
@@ -118,7 +120,9 @@ class Pool:
 
     def _server_for(self, job: Job) -> tuple[str, ServerProcess]:
         environment = _environment_of(job)
-        key = json.dumps([environment, job.plan.settings.device, str(Path.cwd()), sys.path], sort_keys=True)
+        traits = json.dumps([environment, job.plan.settings.device, str(Path.cwd()), sys.path], sort_keys=True)
+        # A digest, so that no error can quote the environment's secrets.
+        key = sha256(traits.encode()).hexdigest()
         server = self._servers.pop(key, None)
         if server is None or server.process.poll() is not None:
             idle = [old for old, other in self._servers.items() if not other.workers]
