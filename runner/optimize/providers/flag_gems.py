@@ -2,8 +2,11 @@
 
 from collections import Counter
 from functools import cache, partial
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any
+
+from torch.library import Library
 
 from runner.errors import InputError
 from runner.optimize.ops.declaration import Function
@@ -16,6 +19,8 @@ from runner.undo import UndoLog
 from runner.workloads.instance import Instance
 
 NAME = "flag_gems"
+# A torch that lacks this argument still replaces its own kernels, though none from Python.
+OVERRIDING = {"allow_override": True} if "allow_override" in signature(Library.impl).parameters else {}
 
 
 def provide(registry: Registry, workload: Workload) -> None:
@@ -32,7 +37,7 @@ def provide(registry: Registry, workload: Workload) -> None:
         def override(step: UndoLog) -> None:
             library = internals.open_library("aten", "IMPL", step)
             for operator in operators:
-                library.impl(operator, partial(call, operator), key, allow_override=True)
+                library.impl(operator, partial(call, operator), key, **OVERRIDING)
 
         if instance.device != "meta":
             key = internals.dispatch_key(instance.device)
