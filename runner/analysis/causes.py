@@ -11,8 +11,8 @@ from runner.results.records import Compilation, Profile, Telemetry
 from runner.results.result import CaseResult, Result
 from runner.results.store import as_json
 
-Breakdown = Literal["split", "operators", "kernels"]
-BREAKDOWNS: tuple[Breakdown, ...] = ("split", "operators", "kernels")
+Breakdown = Literal["split", "modules", "operators", "kernels"]
+BREAKDOWNS: tuple[Breakdown, ...] = ("split", "modules", "operators", "kernels")
 LONGEST_VALUE = 200
 # A chip's preset follows from its name, and would bury the other differences.
 NAMED_GROUPS = ("soc", "dtype")
@@ -111,4 +111,6 @@ def time_differences(pair: Pair, by: Breakdown) -> list[TimeDifference]:
 def _profiled(profile: Profile, by: Breakdown) -> dict[str, float]:
     if by == "split":
         return profile.split
+    if by == "modules":
+        return {name: module.seconds for name, module in profile.modules.items()}
     return {entry.name: entry.seconds for entry in (profile.operators if by == "operators" else profile.kernels)}

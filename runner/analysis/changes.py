@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from runner import units
-from runner.analysis.causes import fact_differences, setup_differences, shown, time_differences
+from runner.analysis.causes import Breakdown, fact_differences, setup_differences, shown, time_differences
 from runner.analysis.comparison import Comparison, Pair
 from runner.analysis.findings import SHOWN
 from runner.results.result import Finding
 from runner.units import plural, some
+
+LIKELIEST_FIRST: tuple[Breakdown, ...] = ("modules", "operators", "split")
 
 
 def comparison_findings(comparison: Comparison) -> list[Finding]:
@@ -46,7 +48,7 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
 def _likely_cause(pair: Pair) -> str:
     if pair.rate:
         return f"The work differs, so throughput decides. A step takes {units.times(pair.time.ratio)} the time."
-    for entry in (*time_differences(pair, "operators"), *time_differences(pair, "split")):
+    for entry in (each for by in LIKELIEST_FIRST for each in time_differences(pair, by)):
         if (entry.change > 0) == (pair.time.ratio > 1):
             return f"The largest change is in {entry.name}: {units.signed(units.seconds)(entry.change)} a step."
     return f"The interval is {pair.interval}."

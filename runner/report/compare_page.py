@@ -165,7 +165,7 @@ def _facts(comparison: Comparison, pairs: list[Pair]) -> Table:
 
 def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
     by_operator = [entry.change for entry in time_differences(pair, "operators")]
-    for by, column in zip(BREAKDOWNS, ("kind", "operator", "kernel"), strict=True):
+    for by, column in zip(BREAKDOWNS, ("kind", "module", "operator", "kernel"), strict=True):
         changes = time_differences(pair, by)
         # A CPU's kernels are its operators.
         if by == "kernels" and [entry.change for entry in changes] == by_operator:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from runner import units
 from runner.report.blocks import Block, Chart, number, table_of, text
 from runner.report.charts import Mark, rows
-from runner.report.module_charts import REPEATED, shares_chart
+from runner.report.module_charts import shares_chart
 from runner.results.records import MemoryPicture
 
 
@@ -21,7 +21,7 @@ def memory_blocks(picture: MemoryPicture) -> Iterator[Block]:
     note = f"What one chip holds at its peak of {units.size(peak)}.{when}"
     yield Chart("Memory at the peak", rows(lanes, units.exact_percent), note)
     if modules := [(name, size) for name, size in picture.activations.items() if size]:
-        note = f"As shares of the peak, by the module that made them. {REPEATED}"
+        note = "As shares of the peak, by the module that made them."
         yield shares_chart("Activations by module", modules, peak, units.size, "measured", note)
         table = [{"module": text(name), "activations": number(size, units.size)} for name, size in modules]
-        yield table_of("Activations by module", table, folded=True)
+        yield table_of("Activations of every module", table, folded=True)

@@ -14,14 +14,13 @@ MOST_BARS = 10
 LETTERS_ON_A_PHONE = 44
 ROOM_FOR_A_LABEL = 1.4
 STYLE_OF_PHASE = {"forward": "measured", "backward": "attention", "recompute": "loss", "optimizer": "communication"}
-REPEATED = "A * stands for every copy of a repeated block."
 
 
 def time_blocks(profile: Profile) -> Iterator[Block]:
     modules = sorted(profile.modules.items(), key=lambda entry: -entry[1].seconds)
     if not (step := sum(profile.split.values()) or sum(module.seconds for _, module in modules)) or not modules:
         return
-    note = f"Shares of one profiled step. A module's time is without its children's. {REPEATED}"
+    note = "Shares of one profiled step. A module's time is without its children's."
     parts = [(name, module.seconds) for name, module in modules]
     phases = {name: module.by_phase for name, module in modules}
     style = "muted" if any(phases.values()) else "measured"
@@ -39,16 +38,16 @@ def time_blocks(profile: Profile) -> Iterator[Block]:
         }
         for name, module in modules
     ]
-    yield table_of("Time by module", table, folded=True)
+    yield table_of("Time of every module", table, folded=True)
 
 
 def flops_blocks(case: CaseResult) -> Iterator[Block]:
     if not (modules := flops_by_module(case)):
         return
-    note = f"Counted, forward and backward. {REPEATED}"
+    note = "Counted, forward and backward."
     yield shares_chart("FLOPs by module", modules, sum(flops for _, flops in modules), units.flops, "muted", note)
     table = [{"module": text(name), "model FLOPs": number(flops, units.flops)} for name, flops in modules]
-    yield table_of("FLOPs by module", table, folded=True)
+    yield table_of("FLOPs of every module", table, folded=True)
 
 
 def shares_chart(
@@ -61,9 +60,9 @@ def shares_chart(
     phases: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Chart:
     """`parts` are named amounts, the largest first. `phases` divide a module's bar."""
-    shown, rest = list(parts[:MOST_BARS]), parts[MOST_BARS:]
-    if rest:
-        shown.append((units.plural(len(rest), "other"), sum(amount for _, amount in rest)))
+    shown, rest = list(parts), parts[MOST_BARS:]
+    if len(rest) > 1:
+        shown[MOST_BARS:] = [(f"{len(rest):,} others", sum(amount for _, amount in rest))]
     lanes, legend = [], {}
     for label, (name, amount) in zip(short_names([name for name, _ in shown]), shown, strict=True):
         bars, start = [Mark(0, f"{name}: {unit(amount)}", style, amount / whole, label=unit(amount))], 0.0
@@ -75,7 +74,9 @@ def shares_chart(
     plot = rows(
         lanes, units.exact_percent, names_above=True, reach=ROOM_FOR_A_LABEL * max(each for _, each in shown) / whole
     )
-    plot.legend = legend
+    plot.legend = legend if len(legend) > 1 else {}
+    if any("*" in name for name, _ in shown):
+        note += " A * stands for every copy of a repeated block."
     return Chart(title, plot, note)
 
 

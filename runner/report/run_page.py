@@ -1,5 +1,6 @@
 """The report of one run."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from runner import units
@@ -91,9 +92,10 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
 
 
 def _idle_chart(profile: Profile) -> Chart | None:
-    step, parts = sum(profile.split.values()), sorted(profile.idle.items(), key=lambda part: -part[1])
+    step = sum(profile.split.values())
     if not step or sum(profile.idle.values()) < LEAST_IDLE_DRAWN * step:
         return None
+    parts = [(name.replace("_", " "), seconds) for name, seconds in Counter(profile.idle).most_common()]
     note = "What the host did meanwhile, as shares of one profiled step."
     return shares_chart("Idle time of the device", parts, step, units.seconds, "loss", note)
 

@@ -207,10 +207,18 @@ def test_time_and_memory_by_module(visit, tmp_path):
     page = visit("report", write_run(tmp_path / "run", samples.attributed_case()))
     mlp, *others = widths(page, "Time by module")
     assert [bar / mlp for bar in others] == pytest.approx([1 / 3, 2 / 3, 0.5, 0.5], abs=0.01)
-    row = page.locator("details", has_text="Time by module").locator("tbody tr").first.locator("td")
+    row = page.locator("details", has_text="Time of every module").locator("tbody tr").first.locator("td")
     assert row.all_text_contents() == ["layers.*.mlp", "150 ms", "60.0%", "50.0 ms", "100 ms", "-", "400 TFLOP/s"]
     assert tooltips(page, "Memory at the peak", "rect") == ["weights: 25.0%", "optimizer: 50.0%", "activations: 25.0%"]
     assert tooltips(page, "Activations by module", "rect") == ["layers.*.mlp: 3.00 GiB", "lm_head: 1.00 GiB"]
+
+
+def test_a_finding_gives_its_seconds_place_and_fix(visit, tmp_path):
+    finding = {"cause": "mine", "message": "Slow", "advice": "Call `f(a<b)`.", "seconds": 0.02, "where": "lm_head"}
+    folder = write_run(tmp_path / "run", profiled_case(findings=[finding | {"fix": ["a=[1,2]"]}]), findings=[])
+    card = visit("report", folder).locator(".findings li")
+    assert card.locator("code").all_text_contents() == ["f(a<b)", "'a=[1,2]'"]
+    assert card.locator("small").text_content() == "20.0 ms of a step at stake, in lm_head"
 
 
 def test_a_history_marks_the_commit_and_leads_to_its_run(visit, tmp_path):

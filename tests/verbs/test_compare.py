@@ -6,7 +6,18 @@ import pytest
 from markdown_it import MarkdownIt
 
 from runner.__main__ import main
-from tests.results.samples import case, compiled, count, five, operator, profiled_case, timing, write_run, write_sweep
+from tests.results.samples import (
+    attributed_case,
+    case,
+    compiled,
+    count,
+    five,
+    operator,
+    profiled_case,
+    timing,
+    write_run,
+    write_sweep,
+)
 
 
 @pytest.fixture
@@ -177,6 +188,15 @@ def test_it_says_why(stored, as_json, compare):
     assert why["code"]["kernels_only_in_b"] == ["triton_poi_fused_mul"]
     output = compare(a, b)
     assert all(words in output for words in ("+80.0 ms", "model.py:88", "versions.torch", "+triton_poi_fused_mul_0"))
+
+
+def test_it_names_the_module_that_got_slower(stored, as_json, compare):
+    before, after = attributed_case(), attributed_case(other=0.1)
+    after["profile"]["modules"]["(optimizer)"]["seconds"] += 0.05
+    a, b = stored(before), stored(after)
+    first = as_json(a, b)["pairs"][0]["why"]["modules"][0]
+    assert first == pytest.approx({"name": "(optimizer)", "a": 0.075, "b": 0.125, "change": 0.05})
+    assert "The largest change is in (optimizer): +50.0 ms a step." in compare(a, b, "--html")
 
 
 def test_a_point_of_a_sweep_is_explained_too(tmp_path, as_json):
