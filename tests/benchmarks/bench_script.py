@@ -73,6 +73,7 @@ def of_the_trainer(device, folder, target):
     yield Comparison("the whole job", ours[0], seconds, "bare")
     yield Comparison("  added to it", ours[0] - seconds, target=target(5))
     yield Comparison("  of which inside the training loop", ours[1] - loop)
+    yield Comparison("  in steps that are counted or profiled", result["cases"][0]["job"]["parts"]["measuring"])
 
 
 def of_a_short_step(device, folder, target):
