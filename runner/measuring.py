@@ -28,6 +28,7 @@ from runner.pipeline.record import new_record, record_chip
 from runner.results import provenance
 from runner.results.records import Ceiling, StepRecord
 from runner.results.result import CaseResult, Error, Result, device_from_json, result_to_json
+from runner.results.steps import thinned
 from runner.results.store import as_json
 from runner.scripts.hooks import Hooks
 from runner.scripts.watcher import EnoughSteps, Watcher
@@ -39,7 +40,9 @@ from runner.undo import UndoLog
 
 Callback = Callable[[dict[str, Any]], object]
 
-LEAST_SECONDS_BETWEEN_RECORDS, MOST_SECONDS_BETWEEN_RECORDS = 1, 30
+MOST_SECONDS_BETWEEN_RECORDS, MOST_SHARE_FOR_RECORDS = 30, 0.002
+FIRST_STEPS = 8
+STEPS_WHILE_A_BLOCK_RUNS = 100
 SHARE_THAT_A_KILL_LOSES = 0.1
 BLOCKS = count()
 
@@ -58,7 +61,7 @@ class Session:
         self.stages = {stage.name: stage for stage in self.result.stages}
         self.watcher = Watcher(self.script, folder / self.stages["workload"].folder, self, began)
         self.hooks = Hooks(self.watcher, self.undo)
-        self._published_at, self._steps_published = 0.0, -1
+        self._next_record_at, self._steps_published = 0.0, -1
         self._shown_at, self._shown = time.perf_counter(), (0, 0.0, 0.0, 0)
         self._has_finished = False
 
@@ -130,14 +133,12 @@ class Session:
 
     def after_steps(self) -> None:
         now, timed = time.perf_counter(), self.watcher.history.timed.steps
-        wait = min(
-            max((now - self.watcher.began) * SHARE_THAT_A_KILL_LOSES, LEAST_SECONDS_BETWEEN_RECORDS),
-            MOST_SECONDS_BETWEEN_RECORDS,
-        )
-        if now - self._published_at > wait or timed > 2 * self._steps_published:
-            self._published_at, self._steps_published = now, timed
+        if now >= self._next_record_at or 2 * self._steps_published < timed <= FIRST_STEPS:
             with suppress(OSError):  # On a full disk there may be room later.
                 self._publish()
+            wait = min(max((now - self.watcher.began) * SHARE_THAT_A_KILL_LOSES, 1), MOST_SECONDS_BETWEEN_RECORDS)
+            cost = time.perf_counter() - now if timed > FIRST_STEPS else 0
+            self._next_record_at, self._steps_published = now + max(wait, cost / MOST_SHARE_FOR_RECORDS), timed
         if self.script.every is not None and now - self._shown_at >= self.script.every and timed > self._shown[0]:
             self._shown_at = now
             self._show_progress()
@@ -227,6 +228,13 @@ class Session:
         return f"The job took {units.plural(watcher.number - 1, 'step')}, and none could be timed. Run more steps."
 
 
+def _with_few_steps(case: CaseResult) -> CaseResult:
+    """A block writes result.json itself, on the job's own time."""
+    steps = thinned(case.steps, STEPS_WHILE_A_BLOCK_RUNS)
+    timing = replace(case.seconds, samples=[step.seconds for step in steps]) if case.seconds else None
+    return replace(case, steps=steps, seconds=timing)
+
+
 def _say(message: str) -> None:
     with suppress(OSError, ValueError):
         print(f"mfu-runner: {message}", file=sys.stderr, flush=True)
@@ -282,7 +290,7 @@ def measure_block(
     def publish(record: Result) -> None:
         records[:] = [record]
         if not rank and not session.watcher.has_stopped:
-            enter_records(ledger, 0, records)
+            enter_records(ledger, 0, [replace(record, cases=list(map(_with_few_steps, record.cases)))])
             ledger.write()
 
     session = Session(plan, folder, time.perf_counter(), publish, callback)

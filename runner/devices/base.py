@@ -125,6 +125,10 @@ class Device(ABC):
     def profiler_range(self, message: str) -> AbstractContextManager[object]:
         """A range that the vendor's profiler shows."""
 
+    def releasing_profiler(self) -> AbstractContextManager[object]:
+        """A profile that ends inside this leaves nothing behind that would slow later steps."""
+        return nullcontext()
+
     def telemetry(self) -> dict[Quantity, Any]:
         """What the vendor's library tells now."""
         return {}

@@ -1,9 +1,11 @@
 """NVIDIA GPUs."""
 
 import ctypes
+import os
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -11,9 +13,11 @@ from typing import Any
 from runner.devices.accelerator import Accelerator
 from runner.devices.base import Quantity
 from runner.errors import NoCompilerError, RunError
+from runner.undo import UndoLog
 
 # NVML's nvmlClocksEventReason bits, less those that say the card is idle or set by hand.
 THROTTLE_BITS = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "thermal", 0x40: "overheated", 0x80: "power brake"}
+CALLS_TO_DETACH, SECONDS_BETWEEN_CALLS = 10, 0.01
 
 
 class Cuda(Accelerator):
@@ -75,6 +79,16 @@ class Cuda(Accelerator):
         # As an argument, since torch treats the first as a format string.
         found: AbstractContextManager[object] = self.api.nvtx.range("{}", message)
         return found
+
+    @contextmanager
+    def releasing_profiler(self) -> Iterator[None]:
+        """While CUPTI is attached, each launch is slower. Kineto detaches it on a thread, at the next call of CUDA."""
+        with UndoLog() as undo:
+            undo.set_environment("TEARDOWN_CUPTI", os.environ.get("TEARDOWN_CUPTI", "1"))
+            yield
+            for _ in range(CALLS_TO_DETACH):
+                time.sleep(SECONDS_BETWEEN_CALLS)
+                self.synchronize()
 
     def telemetry(self) -> dict[Quantity, Any]:
         questions: dict[Quantity, Callable[[Any, Any], Any]] = {

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from runner.flops.work import HIDES
-from runner.torch_private import taps
+from runner.torch_private import process, taps
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -94,6 +94,8 @@ def _model(module: torch.nn.Module) -> Model | None:
     weights: list[torch.Tensor] = [*module.parameters()] or [*module.buffers()]
     if not weights:
         return None
+    if not process.compile_counts().compiles:
+        taps.untap_leaves(module)
     try:
         names = list(inspect.signature(module.forward).parameters)
     except (TypeError, ValueError):  # TorchScript

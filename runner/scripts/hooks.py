@@ -23,6 +23,7 @@ OTHER_SAVES = (
     "safetensors.torch:serialize_file",
     "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.create_local_plan",
 )
+CAPTURES = ("torch.cuda.graphs:CUDAGraph.capture_begin", "torch_npu.npu.graphs:NPUGraph.capture_begin")
 OTHER_THREADS = "the other devices of DataParallel"
 
 
@@ -59,6 +60,7 @@ class Hooks:
             ("the wait for input", (taps.NEXT_BATCH, "torch.utils.data:DataLoader.__iter__"), self._before_fetch),
             ("telling checkpoints apart", (taps.SAVE, *OTHER_SAVES), self._before_save),
             ("yielding to the job's profiler", taps.PROFILER_STARTS, self._before_profiler),
+            ("yielding to the capture of a graph", CAPTURES, self._before_capture),
         ):
             for path in paths:
                 self._on_import(path.partition(":")[0], partial(self._tap_if_there, feature, path, before))
@@ -91,7 +93,7 @@ class Hooks:
         return threading.get_ident() == watcher.thread and (watcher.number > 1 or get_worker_info() is None)
 
     def _before_module(self, module: torch.nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> After | None:
-        if not self._is_ours() or (model := self.models.of(module)) is None or model.place == torch.device("meta"):
+        if not self._is_ours() or (model := self.models.of(module)) is None:
             return None
         names = chain(model.names, repeat(""))
         self.watcher.call(model, module.training, chain(zip(names, args, strict=False), kwargs.items()))
@@ -171,6 +173,11 @@ class Hooks:
             profiling.is_wanted = False
             if profiling.is_on:
                 self.watcher.spoil()
+
+    def _before_capture(self, *_: Any, **__: Any) -> None:
+        """A profile must end before it, since that waits for the device."""
+        self.watcher.profiling.has_graphs = True
+        self.watcher.spoil()
 
     def _tap_dynamo(self) -> None:
         intercept("leaving compilation out of a job's steps", {"frame": self._compile}, self.undo)

@@ -1,7 +1,7 @@
-"""The profile of a job: two of its steps, at the same numbers on every rank."""
+"""The profile of a job: one or two of its steps, at the same numbers on every rank."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -11,11 +11,10 @@ from runner.devices.base import Device
 from runner.results.records import Profile, StepRecord
 from runner.torch_private import taps
 
-AFTER_WARMUP = (5, 12, 40, 100)
+AFTER_WARMUP = (5, 7, 40, 100)
 """The later ones stand in for any that a compilation or an evaluation falls into."""
-WANTED = 2
 MOST_OPERATORS = 300_000
-MOST_SECONDS_FOR_ANOTHER = 2.5
+MOST_OPERATORS_TO_REPEAT = 30_000
 
 
 class Profiling:
@@ -25,7 +24,9 @@ class Profiling:
         self.attempts = 0
         self._open: tuple[ExitStack, Any, Device, int, float] | None = None
         self._best: tuple[int, float, Profile] | None = None
-        self._taken = 0
+        self._taken, self._wanted = 0, 1
+        self.has_graphs = False
+        """Whether the job has captured a device graph, with which detaching the profiler is not safe."""
 
     @property
     def is_on(self) -> bool:
@@ -37,9 +38,11 @@ class Profiling:
         self.attempts += 1
         return operators <= MOST_OPERATORS and not taps.is_profiling()
 
-    def start(self, device: Device, number: int) -> None:
+    def start(self, device: Device, number: int, ranks: int, operators: int) -> None:
+        """A CPU's times are noisy, and a rank may wait for another whose profiler is slow to start. They get two."""
         from runner.profiles.recording import recording
 
+        self._wanted = 2 if (ranks > 1 or not device.is_accelerator) and operators <= MOST_OPERATORS_TO_REPEAT else 1
         self.folder.mkdir(parents=True, exist_ok=True)
         stack, self.is_starting = ExitStack(), True
         try:
@@ -53,18 +56,19 @@ class Profiling:
         return self.folder / f".trace_{os.getpid()}.json"
 
     def stop(self, *, keep: bool, name: str = "trace.json") -> None:
-        """The shorter of the two is kept: a rank may have waited for another whose profiler was slower to start."""
+        """Of two, the shorter is kept."""
         if not self._open:
             return
         from runner.profiles.breakdown import break_down
 
         (stack, recorded, device, number, began), self._open = self._open, None
-        with stack:
+        is_last = not keep or self._taken + 1 >= self._wanted
+        with device.releasing_profiler() if is_last and not self.has_graphs else nullcontext(), stack:
             device.synchronize()
             ended = perf_counter()
         if keep and recorded.kernels:
             self._taken += 1
-            self.is_wanted &= self._taken < WANTED and perf_counter() - ended < MOST_SECONDS_FOR_ANOTHER
+            self.is_wanted &= not is_last
             if not self._best or ended - began < self._best[1]:
                 profile = break_down(recorded.kernels, ended - began, {})
                 self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)

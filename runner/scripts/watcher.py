@@ -72,7 +72,7 @@ class Watcher:
         self._gap_start: Mark | None = None
         self._gaps: list[tuple[Mark, Mark]] = []
         self._was_paused = self._was_paused_before = self._is_settling = self._is_compiling = False
-        self._read_at = 0.0
+        self._read_at, self._accumulates = 0.0, False
 
     @property
     def device(self) -> Device:
@@ -114,6 +114,7 @@ class Watcher:
             return
         if self._gap_start and not self.has_fetches:
             self._gaps.append((self._gap_start, self.clock.mark()))
+        self._accumulates |= self.has_work
         self._cut("call", Segment(call.head, [call]))
         self.has_work = True
 
@@ -149,7 +150,7 @@ class Watcher:
             self.counting.shadows.run_backward()
         if accumulates:
             self._cut("backward", Segment("backward"))
-            self._gap_start = None if self.has_fetches else self.clock.mark()
+            self._gap_start = self.clock.mark() if self._accumulates and not self.has_fetches else None
         if self.ends_after_backward or (accumulates and self.ender == "backward"):
             self.end_step()
 
@@ -196,7 +197,8 @@ class Watcher:
 
     def _drop_instruments(self) -> None:
         self.counting.abandon()
-        if not self.clock.is_capturing():
+        # Only the thread that started the profiler can stop it.
+        if threading.get_ident() == self.thread and not self.clock.is_capturing():
             self.profiling.stop(keep=False)
 
     def _next_stretch(self, kind: str) -> Stretch:
@@ -236,7 +238,9 @@ class Watcher:
         was_counted = self.counting.end_step()
         if self._fault:
             raise self._fault
-        self.profiling.stop(keep=True, name=f"trace_rank{self.rank}.json" if self.rank else "trace.json")
+        self.profiling.stop(
+            keep=not self._is_compiling, name=f"trace_rank{self.rank}.json" if self.rank else "trace.json"
+        )
         if self.number == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._classify(step, was_counted, was_profiled)
@@ -255,8 +259,9 @@ class Watcher:
             step.kind = WARMUP
         elif step.kind == TIMED and (was_counted or was_profiled or self._is_settling):
             step.kind, step.is_only_counted = MEASURING, was_counted
-        # The others may wait in the next step for a rank that took longer over this one.
+        # The others may wait in the next step for a rank that took longer over this one. An idle chip slows down.
         self._is_settling = self.ranks > 1 and (was_counted or was_profiled or self._is_compiling)
+        self._is_settling |= was_profiled and self.clock.place.type != "cpu"
         self._was_paused_before = self._was_paused and self.number > 1
         self._was_paused = self._is_compiling = False
 
@@ -289,7 +294,7 @@ class Watcher:
             self.stretch.kind = after
             self._next_stretch(TIMED)
         if is_profiled:
-            self.profiling.start(self.device, self.number)
+            self.profiling.start(self.device, self.number, self.ranks, self.history.operators)
             self.history.watched.setdefault(self.number, None)
         self.counting.begin_step(self.number, after_warmup > 0 and not is_profiled)
         self.segment = Segment("step")

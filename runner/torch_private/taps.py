@@ -113,6 +113,13 @@ def _guards_read_the_slot() -> bool:
     return any(SLOT in str(entry.guard_manager) for code in codes if code for entry in entries_of(code))
 
 
+def untap_leaves(model: torch.nn.Module) -> None:
+    """Most calls are theirs, and then cost nothing more. Copies and pickles of a module leave this entry out."""
+    for path, module in model.named_modules():
+        if "." in path and next(module.children(), None) is None:
+            vars(module).setdefault(SLOT, None)
+
+
 def owner_of(path: str) -> tuple[Any, str]:
     """What holds the attribute at `module:attr.path`, and its name there."""
     find(path)

@@ -104,7 +104,7 @@ def of_a_short_step(device, folder, target):
     step_seconds(nullcontext())
     turns = [
         (step_seconds(nullcontext()), step_seconds(api.measure(f"{folder}/{turn}", ["workload.profile=false"])))
-        for turn in range(3)
+        for turn in range(5)
     ]
     bare, unprofiled = map(median, zip(*turns, strict=True))
     ours = median(step_seconds(api.measure(f"{folder}/profiled{turn}")) for turn in range(3))

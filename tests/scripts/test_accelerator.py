@@ -62,6 +62,19 @@ def test_steps_have_the_devices_time_and_nothing_waits_for_it(tmp_path, step, mo
     assert case["job"]["input_wait"] < bare / 20
 
 
+def test_a_later_profile_still_sees_the_kernels(tmp_path, step):
+    model, take = step
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with api.measure(tmp_path) as result:
+        for _ in range(10):
+            take(optimizer)
+    with torch.profiler.profile() as profile:
+        take(optimizer)
+        torch.cuda.synchronize()
+    seconds = sum(each.device_time for each in profile.events() if "gemm" in each.name or "nvjet" in each.name) / 1e6
+    assert seconds == pytest.approx(result["cases"][0]["profile"]["split"]["matmul"], rel=0.2)
+
+
 def test_a_job_can_capture_a_graph(tmp_path, step):
     model, take = step
     with api.measure(tmp_path) as result:

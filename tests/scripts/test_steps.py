@@ -74,8 +74,8 @@ def test_the_record_adds_up_and_nothing_is_left_behind(measure, tmp_path):
     assert case["flops"]["model"] == 4 * 2 * LAYER
     assert case["job"]["steps"] == 12 and case["job"]["flops"] == 12 * 4 * 2 * LAYER
     assert sum(case["job"]["parts"].values()) == pytest.approx(case["job"]["seconds"])
-    # The first step warms up, two are counted, and one is profiled.
-    assert [step["number"] for step in case["steps"]] == [3, 5, 7, 8, 9, 10, 11, 12]
+    # The first step warms up, two are counted, and two are profiled.
+    assert [step["number"] for step in case["steps"]] == [3, 5, 7, 9, 10, 11, 12]
     mean = case["seconds"]["mean"]
     assert sum(case["losses"].values()) + case["of_ceiling"] * mean == pytest.approx(mean)
     assert (tmp_path / "1/report.html").exists() and (tmp_path / "1/2_workload" / case["profile"]["trace"]).exists()
