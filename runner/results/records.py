@@ -254,7 +254,7 @@ class JobTime:
     padding: Amount | None = None
     """The share of the timed steps' tokens that a mask marks as padding."""
     estimate_error: Amount | None = None
-    """The most by which estimates missed counted steps, as a share of a step's FLOPs."""
+    """The most by which an estimate may miss, as a share of its step's FLOPs."""
     rank: Whole = 0
     ranks: Whole = 1
 

@@ -42,6 +42,8 @@ class Model:
     names: Sequence[str]
     """Of its positional parameters."""
     place: torch.device | None
+    window: int = 0
+    """Of its sliding attention, where a config tells."""
     is_trained: bool = False
 
 
@@ -55,6 +57,7 @@ class Call:
     tokens: tuple[int, ...] | None
     """The shape of its token ids."""
     place: torch.device | None
+    window: int
 
 
 class CompiledGraph:
@@ -101,7 +104,13 @@ def _model(module: torch.nn.Module) -> Model | None:
     except (TypeError, ValueError):  # TorchScript
         names = []
     sizes = tuple(() if torch.nn.parameter.is_lazy(weight) else tuple(weight.shape) for weight in weights)
-    return Model((type(module).__qualname__, hash(sizes)), names, weights[0].device)
+    return Model((type(module).__qualname__, hash(sizes)), names, weights[0].device, _window_of(module))
+
+
+def _window_of(module: torch.nn.Module) -> int:
+    configs = (vars(each).get("config") for each in module.modules())
+    windows = (getattr(config, "sliding_window", None) for config in configs)
+    return next((window for window in windows if type(window) is int and window > 0), 0)
 
 
 def describe_call(model: Model, has_gradients: bool, named: Iterable[tuple[str, Any]]) -> Call:
@@ -122,7 +131,9 @@ def describe_call(model: Model, has_gradients: bool, named: Iterable[tuple[str, 
             values.append(_fetched(role, value.detach()))
         elif len(shape) == 2 and dtype in (torch.int64, torch.int32) and (tokens is None or name == "input_ids"):
             tokens = shape
-    return Call((model.key, has_gradients, tuple(forms)), tuple(shapes), values, tokens, place or model.place)
+    return Call(
+        (model.key, has_gradients, tuple(forms)), tuple(shapes), values, tokens, place or model.place, model.window
+    )
 
 
 def _leaves(named: Iterable[tuple[Any, Any]], levels: int) -> Iterator[tuple[str, Any]]:
@@ -172,23 +183,30 @@ def _fetched(role: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
 def read_values(call: Call) -> tuple[list[float], int]:
     """Sums of which attention's work is a linear function, and how many of the tokens are padding."""
     sums: list[float] = []
-    padding = 0
+    padding, window = 0, call.window
     for role, tensor in call.values:
         values = numpy.atleast_1d(tensor.numpy())
-        if role in ("padding", "key_padding", "mask"):
-            lengths = numpy.count_nonzero(numpy.atleast_2d(values), axis=-1)
-            if role != "mask" and values.shape == call.tokens:
-                marked = int(lengths.sum())
-                padding = padding or (marked if role == "key_padding" else values.size - marked)
-        else:
-            lengths = numpy.diff(values) if role == "starts" else values
-        total = float(lengths.sum())
         if role in ("pairs", "positions"):
-            sums.append(total)
+            sums += [float(values.sum()), float(numpy.minimum(values, window - 1).sum()) if window else 0]
+        elif role in ("starts", "lengths"):
+            sums += _of_lengths(numpy.diff(values) if role == "starts" else values, call)
         else:
-            width = values.shape[-1] if lengths is not values and role != "starts" else 0
-            sums += [total, float(numpy.square(lengths, dtype=float).sum()), total * width]
+            marked = numpy.atleast_2d(values != 0).cumsum(axis=-1)
+            sums += [*_of_lengths(marked[:, -1:], call), float(marked.sum())]
+            sums.append(float(marked[:, :-window].sum()) if window else 0)
+            if role != "mask" and values.shape == call.tokens:
+                total = int(marked[:, -1:].sum())
+                padding = padding or (total if role == "key_padding" else values.size - total)
+    if window and call.tokens:
+        beyond = max(call.tokens[1] - window, 0)
+        sums.append(call.tokens[0] * beyond * (beyond + 1))
     return sums, padding
+
+
+def _of_lengths(lengths: numpy.ndarray[Any, Any], call: Call) -> list[float]:
+    """The keys of one sequence may meet the queries of another, as in cross-attention."""
+    total = float(lengths.sum())
+    return [total, float(numpy.square(lengths, dtype=float).sum()), *(total * prod(each[1:]) for each in call.shapes)]
 
 
 @lru_cache(maxsize=1024)

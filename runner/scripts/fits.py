@@ -12,14 +12,13 @@ Terms = tuple[float, ...]
 MOST_POINTS = 64
 MOST_REMEMBERED = 4096
 NEGLIGIBLE = 1e-9
-MOST_LEVERAGE = 50
-"""A point far outside the counted ones would magnify whatever the terms fail to explain."""
+STANDARD_ERRORS = 4
 
 
 class Estimate(NamedTuple):
     flops: float
     error: float
-    """In FLOPs, by how far the fit misses counted points that it is not given."""
+    """In FLOPs, by how far it may miss, to judge by the fit's misses of the counted points."""
     is_checked: bool
     """Whether there are more counted points than the fit needs, so that `error` says something."""
 
@@ -44,29 +43,35 @@ class Fit:
 
     def _work_out(self, terms: Terms) -> Estimate | None:
         solution = self._solution = self._solution or _Solution(self.points)
-        if same := [flops for known, flops in self.points if known == terms]:
-            flops = fmean(same)
-            return Estimate(flops, solution.error * flops, len(self.points) > solution.rank)
+        if same := solution.by_terms.get(terms):
+            return Estimate(fmean(same), solution.scatter * fmean(same), len(self.points) > solution.rank)
         row = numpy.array(terms, dtype=float) / solution.scale
         inside = solution.basis @ row
         if numpy.linalg.norm(row - inside @ solution.basis) > 100 * NEGLIGIBLE * numpy.linalg.norm(row):
             return None
         flops = max(0.0, float(inside @ solution.weights))
-        is_near = solution.error < NEGLIGIBLE or numpy.linalg.norm(inside / solution.spread) < MOST_LEVERAGE
-        return Estimate(flops, solution.error * flops, bool(solution.distinct > solution.rank and is_near))
+        # Far from the counted points, whatever the terms fail to explain is magnified.
+        leverage = float(numpy.linalg.norm(inside / solution.spread))
+        error = solution.error * max(flops, leverage) if solution.error > NEGLIGIBLE else 0.0
+        return Estimate(flops, error, len(solution.by_terms) > solution.rank)
 
 
 class _Solution:
+    """Least squares of the relative misses."""
+
     def __init__(self, points: Sequence[tuple[Terms, int]]) -> None:
+        self.by_terms: dict[Terms, list[int]] = {}
+        for terms, each in points:
+            self.by_terms.setdefault(terms, []).append(each)
+        self.scatter = max((max(same) - min(same)) / max(fmean(same), 1) for same in self.by_terms.values())
+        """Among counts that no term tells apart."""
         rows = numpy.array([terms for terms, _ in points], dtype=float)
         flops = numpy.array([flops for _, flops in points], dtype=float)
-        self.scale = numpy.maximum(numpy.abs(rows).max(axis=0), 1)
-        left, spread, basis = numpy.linalg.svd(rows / self.scale, full_matrices=False)
+        self.scale, sizes = numpy.maximum(numpy.abs(rows).max(axis=0), 1), numpy.maximum(flops, flops.mean() / 10 + 1)
+        left, spread, basis = numpy.linalg.svd(rows / self.scale / sizes[:, None], full_matrices=False)
         self.rank = rank = int((spread > NEGLIGIBLE * spread[0]).sum())
-        self.distinct = len({terms for terms, _ in points})
         left, self.spread, self.basis = left[:, :rank], spread[:rank], basis[:rank]
-        self.weights = left.T @ flops / self.spread
-        # A point's residual over one less its leverage is what the fit would miss it by, had it been left out.
-        freedom = 1 - numpy.square(left).sum(axis=1)
-        misses = numpy.abs(flops - left @ (left.T @ flops)) / numpy.maximum(flops, max(flops.mean() / 10, 1))
-        self.error = float((misses[freedom > 1e-6] / freedom[freedom > 1e-6]).max(initial=0))
+        along = left.T @ (flops / sizes)
+        self.weights = along / self.spread
+        misses = numpy.linalg.norm(flops / sizes - left @ along)
+        self.error = float(STANDARD_ERRORS * misses / max(len(points) - rank, 1) ** 0.5)

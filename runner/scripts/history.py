@@ -18,7 +18,7 @@ MOST_WAITING = 500
 GOLDEN = (5**0.5 - 1) / 2
 
 VARIES = (
-    "The work of a step depends on values that are seen only by counting, and estimates missed by up to {:.1%}. "
+    "The work of a step depends on values that only counting sees, so an estimate may miss by {:.1%}. "
     "Such steps have no FLOPs of their own, and the mean is an estimate."
 )
 ONLY_COUNTED = "The job was too short, so the times are of steps that were slowed by counting. Run more steps."

@@ -85,7 +85,7 @@ class Knowledge:
         by_head: dict[Hashable, Terms] = {}
         tokens = padding = 0
         for call in segment.calls:
-            sums, padded = read_values(call) if call.values else ([], 0)
+            sums, padded = read_values(call) if call.values or call.window else ([], 0)
             terms = (*size_terms(call.shapes), *sums)
             by_head[call.head] = tuple(map(add, terms, by_head[call.head])) if call.head in by_head else terms
             # Two models that take one batch, as a teacher and its student do, do not double its tokens.

@@ -249,8 +249,10 @@ class Watcher:
         self.number += 1
         self._routine, self._without_gradients, self._gaps = self._without_gradients, set(), []
         self.has_work = self.ends_after_backward = False
-        self._read_now_and_then()
-        self._begin_step(after=None if step.kind == TIMED else MEASURING)
+        has_read = self._read_now_and_then()
+        if self._has_enough():
+            raise EnoughSteps(0)
+        self._begin_step(after=MEASURING if has_read or step.kind != TIMED else None)
 
     def _classify(self, step: Stretch, was_counted: bool, was_profiled: bool) -> None:
         # A step after a pause has lost its start. But a job that pauses after each step has no others.
@@ -265,16 +267,16 @@ class Watcher:
         self._was_paused_before = self._was_paused and self.number > 1
         self._was_paused = self._is_compiling = False
 
-    def _read_now_and_then(self) -> None:
+    def _read_now_and_then(self) -> bool:
         now = perf_counter()
         is_due = now - self._read_at > SECONDS_BETWEEN_READS or len(self.history.unread) > MOST_UNREAD
-        is_early = self.number <= STEPS_READ_AT_ONCE + self.script.warmup + (self.script.steps or 0) * 2
-        if (is_due or is_early) and not self.clock.is_capturing():
-            self._read_at = now
-            self.history.catch_up()
-            self.observer.after_steps()
-        if self._has_enough():
-            raise EnoughSteps(0)
+        is_early = self.number <= STEPS_READ_AT_ONCE + self.script.warmup
+        if not (is_due or is_early) or self.clock.is_capturing():
+            return False
+        self._read_at = now
+        self.history.catch_up()
+        self.observer.after_steps()
+        return True
 
     def _has_enough(self) -> bool:
         if (wanted := self.script.steps) is None:
