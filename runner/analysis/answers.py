@@ -6,6 +6,7 @@ from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
 from runner.analysis.peaks import at_clock, at_peak, unsourced
 from runner.analysis.ranks import straggler_of
+from runner.analysis.rooflines import rate_shapes
 from runner.errors import LIKELY_CAUSES
 from runner.results.presets import Preset
 from runner.results.records import Count
@@ -45,6 +46,7 @@ def derive(result: Result) -> None:
                     _utilisation(case, case.flops, seconds * chips, detected)
                     _withdraw_if_beaten(case, seconds, detected)
                 case.losses = losses_of(case)
+                rate_shapes(case, detected)
     result.peak = _peak(result, detected) if detected else None
 
 

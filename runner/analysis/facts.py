@@ -1,5 +1,6 @@
 """Facts of a result that more than one view of it needs."""
 
+import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,15 +54,27 @@ def time_shares(case: CaseResult) -> dict[str, float]:
 
 
 def input_share(case: CaseResult) -> float:
-    """Of a script's step. It is part of the profile's idle time."""
-    return (case.job.input_wait or 0) / case.rated_seconds if case.job and case.rated_seconds else 0.0
+    """Of the step. It is part of the profile's idle time."""
+    if case.job:
+        return (case.job.input_wait or 0) / case.rated_seconds if case.rated_seconds else 0.0
+    profile = case.profile
+    return profile.idle.get("input_wait", 0) / sum(profile.split.values()) if profile and profile.idle else 0.0
+
+
+def plain_attention_flops(case: CaseResult) -> int:
+    """Of attention that the count holds as matmuls. torch's own is counted as attention, however it ran."""
+    counted = case.flops.by_operator if case.flops else {}
+    plain = case.profile.suspects.get("unfused_attention") if case.profile else None
+    batched = sum(count.flops for name, count in counted.items() if re.search("bmm|matmul", name, re.IGNORECASE))
+    return min(plain.flops, batched) if plain else 0
 
 
 def attention_share(case: CaseResult) -> float:
     """Of the model FLOPs."""
     by_operator = case.flops.by_operator if case.flops else {}
     total = sum(count.flops for count in by_operator.values())
-    return sum(count.flops for name, count in by_operator.items() if "attention" in name) / total if total else 0.0
+    fused = sum(count.flops for name, count in by_operator.items() if "attention" in name)
+    return (fused + plain_attention_flops(case)) / total if total else 0.0
 
 
 def executed_ratio(case: CaseResult) -> float:

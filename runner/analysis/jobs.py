@@ -1,4 +1,4 @@
-"""The findings that only a script's own loop can give: its input, its padding, and its time outside steps."""
+"""The findings that only a script's own loop can give: its padding, and its time outside steps."""
 
 from collections.abc import Iterator
 
@@ -16,11 +16,6 @@ PAUSES = {
 def job_findings(case: CaseResult, least_share: float) -> Iterator[Finding]:
     if not (job := case.job) or not (step := case.rated_seconds):
         return
-    if (share := input_share(case)) >= least_share:
-        advice = "Load batches ahead of their use: more DataLoader workers, pinned memory, or data prepared earlier."
-        yield Finding(
-            "input_wait", f"The step waits for input for {share:.0%} of its time", advice, share, job.input_wait
-        )
     if job.padding and job.padding >= least_share:
         share = job.padding * (1 - input_share(case))
         advice = "Group sequences of like length, pad each batch to its longest, or pack them."

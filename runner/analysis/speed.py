@@ -1,6 +1,7 @@
 """The findings about one model's speed. Each rule weighs its finding by the share of the step at stake."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from runner import units
 from runner.analysis.attention import has_dense_mask
@@ -13,82 +14,204 @@ from runner.analysis.facts import (
     time_shares,
 )
 from runner.analysis.jobs import job_findings
-from runner.analysis.memory import has_no_room_to_grow
 from runner.analysis.ranks import rank_findings
+from runner.analysis.remedies import Remedies, Remedy
+from runner.analysis.rooflines import is_memory_bound
 from runner.results.files import RunFiles
-from runner.results.mappings import lookup
+from runner.results.records import Count, Profile, Suspect
 from runner.results.result import CaseResult, Finding, Result
 from runner.units import clipped, plural
 
 LEAST_SHARE = 0.03
+FUSED_ATTENTION_RATE = 0.5
+"""What a fused attention is taken to reach, of the rate of the step's matmuls."""
+FUSED_OPTIMIZER_SAVES = 13 / 20
+"""torch's unfused AdamW reads or writes 20 tensors of a weight's size, and its fused one 7."""
+LARGE_OPTIMIZER = 0.15
+GOOD_MATMULS = {"measured ceiling": 0.9, "peak": 0.6}
 
 
 def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterator[Finding]:
-    shares = {kind: share for kind, share in time_shares(case).items() if share >= LEAST_SHARE}
-    yield from _of_matrix_kernels(case, shares, result, files)
-    yield from _of_the_rest(case, shares, result)
+    step = _Step(case, result)
+    of_the_step = (*step.of_attention(files), *step.of_matmuls(), *step.of_other_kernels(), *step.of_idling())
+    yield from filter(None, of_the_step)
     yield from rank_findings(case)
     yield from job_findings(case, LEAST_SHARE)
     yield from _of_compiling(case)
-    yield from _of_the_count(case, result)
-    yield from _of_the_bound(case, result)
+    for name, flops in flops_by_module(case)[: bool(case.model_flops)]:
+        message = f"{name} holds {flops / (case.model_flops or flops):.0%} of the FLOPs"
+        yield Finding("largest_module", message, "It has the most matrix work to speed up.", 0.01, where=name)
+    yield from _of_the_bound(case, step.remedies)
 
 
-def _seconds(case: CaseResult, share: float) -> float | None:
-    return case.rated_seconds * share if case.rated_seconds and share > 0 else None
+class _Step:
+    """Times are shares of the step. A moment is claimed by one cause, the most specific."""
 
+    def __init__(self, case: CaseResult, result: Result) -> None:
+        self.case, self.result, self.remedies = case, result, Remedies(case, result)
+        self.profile, self.count, self.shares = case.profile or Profile(), case.flops or Count(), time_shares(case)
+        self._whole = sum(self.profile.split.values()) or 1
+        self.achieved, self.roof = (case.of_ceiling, "measured ceiling") if case.of_ceiling else (case.mfu or 0, "peak")
 
-def _of_matrix_kernels(
-    case: CaseResult, shares: dict[str, float], result: Result, files: RunFiles
-) -> Iterator[Finding]:
-    at_ceiling, of_flops = case.of_ceiling or 0, attention_share(case)
-    if share := shares.get("attention"):
-        takes, waste = f"Attention takes {share:.0%} of the step", share - at_ceiling * of_flops
-        if has_dense_mask(case, result, files):
-            fix = ["compile.strategy=regional"] if case.compile and case.compile.strategy != "regional" else None
-            advice = "Its kernel cannot skip what the mask hides. Pass no mask where it is only causal"
-            advice += f", or try {fix[0]}." if fix else "."
+    def shown(self, cause: str) -> Suspect:
+        found = self.profile.suspects.get(cause, Suspect())
+        return replace(found, seconds=found.seconds / self._whole)
+
+    def idle(self, activity: str) -> float:
+        return self.profile.idle.get(activity, 0) / self._whole
+
+    def at_matmul_rate(self, flops: float, without: Suspect | None = None) -> float | None:
+        """The share that so much work would take at the rate of the step's own matmuls."""
+        every, without = self.shown("slow_matmul"), without or Suspect()
+        if every.flops > without.flops and every.seconds > without.seconds:
+            return flops * (every.seconds - without.seconds) / (every.flops - without.flops)
+        return self.achieved * flops * self.result.device.count / self.count.model if self.achieved else None
+
+    def finding(
+        self, cause: str, message: str, remedy: Remedy, stake: float, shown: Suspect | None = None
+    ) -> Finding | None:
+        if stake < LEAST_SHARE:
+            return None
+        advice, where, step = remedy.advice, (shown.where or shown.example) if shown else None, self.case.rated_seconds
+        if shown and shown.example:
+            advice = f"The longest is {clipped(shown.example, 90)}. {advice}"
+        if shown and shown.where and not shown.where.startswith("("):
+            module = self.profile.modules.get(shown.where)
+            source = f" ({module.source.rpartition('/')[2]})" if module and module.source else ""
+            advice = f"Most is in {shown.where}{source}. {advice}"
+        return Finding(cause, message, advice, min(stake, 0.99), step * stake if step else None, where, remedy.fix)
+
+    def of_attention(self, files: RunFiles) -> Iterator[Finding | None]:
+        def beyond_fused(shown: Suspect) -> float:
+            return shown.seconds - (self.at_matmul_rate(shown.flops) or 0) / FUSED_ATTENTION_RATE
+
+        if (plain := self.shown("unfused_attention")).seconds:
+            message = f"Attention takes {plain.seconds:.0%} of the step, as separate matmuls and a softmax"
+            yield self.finding(
+                "unfused_attention", message, self.remedies.unfused_attention(), beyond_fused(plain), plain
+            )
+        if (share := self.shares.get("attention", 0) - plain.seconds) < LEAST_SHARE:
+            return
+        fused, masked = self.shown("slow_attention"), self.shown("dense_mask")
+        of_flops = attention_share(self.case) * (fused.flops / (fused.flops + plain.flops) if plain.flops else 1)
+        takes, waste = f"Attention takes {share:.0%} of the step", share - self.achieved * of_flops
+        if masked.seconds or (not self.profile.shapes and has_dense_mask(self.case, self.result, files)):
+            if masked.flops:
+                hidden = max(0, (self.count.full_square or 0) - self.count.model) / self.result.device.count
+                waste = max(beyond_fused(masked), masked.seconds * hidden / (hidden + fused.flops + plain.flops))
             message = f"{takes} and runs with a dense mask"
-            yield Finding("dense_mask", message, advice, share + 0.1, _seconds(case, waste), fix=fix)
-        elif of_flops:
+            yield self.finding("dense_mask", message, self.remedies.dense_mask(), waste, masked)
+        elif of_flops and self.achieved and not is_memory_bound(self.case):
             message = f"{takes} for {of_flops:.0%} of its FLOPs"
-            choice = "back end of attention" if case.steps else "workload.attention"
-            advice = f"Try another {choice}, or swap in a fused kernel."
-            yield Finding("slow_attention", message, advice, waste, _seconds(case, waste))
-    if (share := shares.get("matmul")) and 0 < (
-        reached := at_ceiling * (executed_ratio(case) - of_flops) / share
-    ) < 0.9:
-        message, waste = f"Matmuls reach {reached:.0%} of the measured ceiling", share * (1 - reached)
-        advice = f"They take {share:.0%} of the step. Larger or merged matmuls, or max-autotune, may do better."
-        yield Finding("slow_matmul", message, advice, waste, _seconds(case, waste))
+            yield self.finding("slow_attention", message, self.remedies.slow_attention(), waste, fused)
 
+    def of_matmuls(self) -> Iterator[Finding | None]:
+        share, case = self.shares.get("matmul", 0), self.case
+        unaligned, wide = self._unaligned(), self._wide_dtype()
+        yield from (unaligned, wide, self._recompute())
+        if is_memory_bound(case):
+            yield self._bandwidth()
+        elif share and self.achieved:
+            reached = self.achieved * (executed_ratio(case) - attention_share(case)) / share
+            if 0 < reached < GOOD_MATMULS[self.roof]:
+                stake = share * (1 - reached) - sum(each.weight for each in (unaligned, wide) if each)
+                message = f"Matmuls reach {reached:.0%} of the {self.roof}"
+                yield self.finding("slow_matmul", message, self.remedies.slow_matmul(), stake, self._worst_matmul())
 
-def _of_the_rest(case: CaseResult, shares: dict[str, float], result: Result) -> Iterator[Finding]:
-    if case.profile and (share := shares.get("other")):
-        advice = (
-            "Fused custom ops may shorten them." if case.compile and case.compile.compiled else "Compiling fuses them."
+    def _worst_matmul(self) -> Suspect:
+        rated = [each for each in self.profile.shapes if each.kind == "matmul" and each.lost_seconds]
+        if not (worst := max(rated, key=lambda each: each.lost_seconds or 0, default=None)):
+            return self.shown("slow_matmul")
+        return Suspect(where=worst.where, example=f"{worst.operator} {worst.shapes}")
+
+    def _unaligned(self) -> Finding | None:
+        shown = self.shown("unaligned_matmul")
+        if not shown.flops or is_memory_bound(self.case) or not (least := self.at_matmul_rate(shown.flops, shown)):
+            return None
+        message = f"Matmuls of unaligned sizes take {shown.seconds:.0%} of the step"
+        remedy = self.remedies.unaligned_matmul(shown.example or "")
+        return self.finding("unaligned_matmul", message, remedy, shown.seconds - least, shown)
+
+    def _wide_dtype(self) -> Finding | None:
+        peaks, shown = (
+            self.result.presets.detected.peak if self.result.presets.detected else {},
+            self.shown("wide_dtype"),
         )
-        if longest := next((kernel for kernel in case.profile.kernels if kernel.kind == "other"), None):
-            advice = f"The longest is {clipped(longest.name, 44)}, {units.seconds(longest.seconds)}. {advice}"
-        message, where = f"Kernels with no matrix work take {share:.0%} of the step", longest.name if longest else None
-        yield Finding("memory_bound_kernels", message, advice, share, _seconds(case, share), where)
-    if share := shares.get("format_conversion"):
-        advice = "Kernels copy tensors into the layout that the matrix units need, and back. " + (
-            "Try torch_npu.npu.config.allow_internal_format = True, which keeps them in it."
-            if result.device.kind == "npu"
-            else "Try torch.channels_last for the model and its inputs."
+        gain = peaks["bf16"].value / peaks["fp32"].value if {"bf16", "fp32"} <= peaks.keys() else 1
+        of_flops = self.count.by_dtype.get("fp32", 0) / (self.count.model or 1)
+        if gain <= 2 or not (shown.seconds or of_flops > 0.5):
+            return None
+        share = shown.seconds or self.shares.get("matmul", 0)
+        message = (
+            f"Matmuls in fp32 take {share:.0%} of the step" if share else f"{of_flops:.0%} of the FLOPs are in fp32"
         )
+        # Half the bytes are all that a step gains whose limit is memory.
+        stake = (share or 0.5) * (0.5 if is_memory_bound(self.case) else 1 - 1 / gain)
+        found = self.finding("wide_dtype", message, self.remedies.wide_dtype(gain), stake, shown)
+        return found if share or not found else replace(found, seconds=None)
+
+    def _recompute(self) -> Finding | None:
+        shown, extra = self.shown("recompute"), 1 - 1 / max(1, executed_ratio(self.case))
+        # A fused attention's backward pass works out its scores again. That is in the count, and cannot be turned off.
+        attention = (each for name, each in self.count.by_operator.items() if "attention" in name)
+        unavoidable = sum(max(0, each.hardware - each.flops) for each in attention) * self.result.device.count
+        if (self.count.by_phase or {}).get("recompute", 0) <= unavoidable:
+            return None
+        if shown.flops:
+            message = f"Recomputation takes {shown.seconds:.0%} of the step"
+            return self.finding("recompute", message, self.remedies.recompute(), shown.seconds, shown)
+        busy = 1 - self.shares.get("idle", 0) - self.shares.get("communication", 0)
+        message = f"{extra:.0%} of the FLOPs are recomputed"
+        return self.finding("recompute", message, self.remedies.recompute(), extra * busy)
+
+    def _bandwidth(self) -> Finding | None:
+        case, in_kernels = self.case, self.shares.get("matmul", 0) + self.shares.get("attention", 0)
+        message = f"The step's work is bound by memory, and moves {units.byte_rate(case.bytes_per_second or 0)}"
+        if case.bandwidth_use:
+            message += f", {case.bandwidth_use:.0%} of the chip's bandwidth"
+        stake = max(in_kernels, case.bandwidth_use or 0) - min(self.achieved, in_kernels)
+        return self.finding("bandwidth_bound", message, self.remedies.bandwidth_bound(), stake)
+
+    def of_other_kernels(self) -> Iterator[Finding | None]:
+        remedies, shown = self.remedies, self.shown("memory_bound_kernels")
+        if not self.profile.suspects:
+            longest = next((kernel.name for kernel in self.profile.kernels if kernel.kind == "other"), None)
+            shown = Suspect(self.shares.get("other", 0), example=longest)
+        message = f"Kernels with no matrix work take {shown.seconds:.0%} of the step"
+        yield self.finding("memory_bound_kernels", message, remedies.memory_bound_kernels(), shown.seconds, shown)
+        share, shown = self.shares.get("format_conversion", 0), self.shown("format_conversion")
         message = f"Format conversions take {share:.0%} of the step"
-        yield Finding("format_conversion", message, advice, share, _seconds(case, share))
-    may_grow = not has_no_room_to_grow(case, result)
-    if (share := shares.get("idle", 0) - input_share(case)) >= LEAST_SHARE:
-        what = "Python between operators takes" if result.device.kind == "cpu" else "The device waits for the host for"
-        advice = "Raise the batch size, or compile or capture more." if may_grow else "Compile or capture more."
-        yield Finding("host_bound", f"{what} {share:.0%} of the step", advice, share, _seconds(case, share))
-    if share := shares.get("communication"):
+        yield self.finding("format_conversion", message, remedies.format_conversion(), share, shown)
+        shown = self.shown("cpu_fallback")
+        message = f"Kernels on the AI CPU take {shown.seconds:.0%} of the step"
+        yield self.finding("cpu_fallback", message, remedies.cpu_fallback(), shown.seconds, shown)
+        if unfused := self.shown("optimizer").seconds:
+            message = f"An unfused optimizer takes {unfused + self.idle('launching_optimizer'):.0%} of the step"
+            stake = FUSED_OPTIMIZER_SAVES * unfused + self.idle("launching_optimizer")
+            yield self.finding("optimizer", message, remedies.optimizer(), stake, Suspect(where="(optimizer)"))
+        elif (share := self.profile.phases.get("optimizer", 0) / self._whole) >= LARGE_OPTIMIZER:
+            # Twice the tokens would halve it.
+            yield self.finding(
+                "small_step", f"The optimizer takes {share:.0%} of the step", remedies.small_step(), share / 2
+            )
+        share = self.shares.get("communication", 0)
         message = f"Communication takes {share:.0%} of the step"
-        advice = "No compute hides it. " + ("Give each rank a larger batch." if may_grow else "Use a faster link.")
-        yield Finding("communication", message, advice, share, _seconds(case, share))
+        yield self.finding("communication", message, remedies.communication(), share)
+
+    def of_idling(self) -> Iterator[Finding | None]:
+        remedies, waiting, on_cpu = self.remedies, input_share(self.case), self.result.device.kind == "cpu"
+        # A script's wait is timed as a whole. In a CPU's profile, the loader's own operators are kernels.
+        share = waiting + (self.shown("input_wait").seconds if on_cpu and not self.case.job else 0)
+        message = f"The step waits for input for {share:.0%} of its time"
+        yield self.finding("input_wait", message, remedies.input_wait(), share, Suspect(where="(data loader)"))
+        compiling, syncing, shown = self.idle("recompile"), self.idle("synchronisation"), self.shown("synchronisation")
+        yield self.finding("recompile", f"Compiling takes {compiling:.0%} of the step", remedies.recompile(), compiling)
+        message = f"The host waits for the device {plural(max(1, round(shown.calls)), 'time')} a step"
+        yield self.finding("synchronisation", message, remedies.synchronisation(), syncing, shown)
+        share = self.shares.get("idle", 0) - waiting - compiling - syncing
+        share -= self.idle("launching_optimizer") if "optimizer" in self.profile.suspects else 0
+        what = "Python between operators takes" if on_cpu else "The device waits for the host for"
+        yield self.finding("host_bound", f"{what} {share:.0%} of the step", remedies.host_bound(), share)
 
 
 def _of_compiling(case: CaseResult) -> Iterator[Finding]:
@@ -106,48 +229,17 @@ def _of_compiling(case: CaseResult) -> Iterator[Finding]:
         yield Finding("recompile", plural(compiled.recompiles, "recompile"), advice, 0.15)
     if compiled.first_step_seconds and compiled.cache_misses:
         message = f"The first step took {units.seconds(compiled.first_step_seconds)}, on a cache miss"
-        advice = "With compile.cache=shared, the next run loads what this one compiled."
         fix = None if compiled.cache == "shared" else ["compile.cache=shared"]
+        advice = f"With {fix[0]}, later runs load what the first compiled." if fix else "The next run loads the code."
         yield Finding("cache_miss", message, advice, 0.025, fix=fix)
 
 
-def _of_the_count(case: CaseResult, result: Result) -> Iterator[Finding]:
-    if not (count := case.flops) or not count.model:
-        return
-    extra = 1 - 1 / max(1, executed_ratio(case))
-    in_matmuls = time_shares(case).get("matmul")
-    if (count.by_phase or {}).get("recompute") and extra >= LEAST_SHARE:
-        advice = "If the activations fit in memory, "
-        advice += "turn checkpointing off." if case.steps else "set workload.checkpointing=false."
-        fix = ["workload.checkpointing=false"] if lookup(result.config, "workload.checkpointing") else None
-        message = f"{extra:.0%} of the FLOPs are recomputed"
-        yield Finding("recompute", message, advice, extra, _seconds(case, extra), fix=fix)
-    peaks = result.presets.detected.peak if result.presets.detected else {}
-    gain = peaks["bf16"].value / peaks["fp32"].value if {"bf16", "fp32"} <= peaks.keys() else 1
-    if (share := count.by_dtype.get("fp32", 0) / count.model) > 0.5 and gain > 2:
-        message = f"{share:.0%} of the FLOPs are in fp32"
-        advice = f"This chip's bf16 peak is {gain:.0f} times its fp32 peak. "
-        advice += "Try torch.autocast with bfloat16." if case.steps else "Try dtype=bf16 or dtype=amp_bf16."
-        fix = ["dtype=amp_bf16"] if result.dtype and result.dtype.math == "fp32" else None
-        yield Finding("wide_dtype", message, advice, in_matmuls or 0.5, _seconds(case, in_matmuls or 0), fix=fix)
-    for name, flops in flops_by_module(case)[:1]:
-        message = f"{name} holds {flops / count.model:.0%} of the FLOPs"
-        yield Finding("largest_module", message, "It has the most matrix work to speed up.", 0.01, where=name)
-
-
-def _of_the_bound(case: CaseResult, result: Result) -> Iterator[Finding]:
+def _of_the_bound(case: CaseResult, remedies: Remedies) -> Iterator[Finding]:
     if not (bound := case.bound):
         return
     if case.does_not_fit:
-        if (bound.state_bytes or 0) > (bound.memory_bytes or 0):
-            advice = "Its weights, gradients and optimizer state alone exceed the memory. Shard it with "
-            advice += "distributed.strategy=fsdp2 over more chips, or shrink it."
-        else:
-            advice = "Its state, KV cache, inputs and outputs exceed the memory. Use a smaller batch or sequence."
+        advice = remedies.does_not_fit((bound.state_bytes or 0) > (bound.memory_bytes or 0)).advice
         yield Finding("does_not_fit", f"Bound: {case.name} does not fit on one {bound.soc}", advice, 0.95)
-    if bound.limit == "memory":
+    if bound.limit == "memory" and not is_memory_bound(case):
         message = f"Bound: on {bound.soc}, memory traffic holds the MFU to at most {bound.max_mfu:.1%}"
-        advice = "Narrower dtypes for the weights and the KV cache mean fewer bytes to read."
-        if not has_no_room_to_grow(case, result):
-            advice = "A larger batch, if it has room, does more work for each byte read."
-        yield Finding("bandwidth_bound", message, advice, 0.5 * (1 - bound.max_mfu))
+        yield Finding("bandwidth_bound", message, remedies.bandwidth_bound().advice, 0.5 * (1 - bound.max_mfu))

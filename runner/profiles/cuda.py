@@ -16,7 +16,10 @@ from runner.torch_private import profiler
 @contextmanager
 def record(recorded: Recorded, trace: Path | None) -> Iterator[None]:
     """The host's operators are recorded only for a trace, since that slows it."""
-    with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda", use_cpu=trace is not None) as profile:
+    in_detail = trace is not None
+    with torch.autograd.profiler.profile(
+        use_kineto=True, use_device="cuda", use_cpu=in_detail, record_shapes=in_detail
+    ) as profile:
         yield
     if trace:
         profile.export_chrome_trace(str(trace))

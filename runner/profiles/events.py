@@ -43,6 +43,8 @@ class Label(Struct, array_like=True, eq=False):
     kind: str | None = None
     """As in a kernel."""
     task: Task | None = None
+    core: str | None = None
+    """The kind of an Ascend chip's core that ran a kernel."""
 
 
 class HostEvent(Struct, eq=False, gc=False):

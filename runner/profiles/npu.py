@@ -44,7 +44,9 @@ def _profiled(folder: str, *, in_detail: bool) -> Iterator[None]:
     start_method = multiprocessing.get_start_method(allow_none=True)
     try:
         # Without with_flops: its hooks would add ranges of their own and make compiled code recompile.
-        with profiler.profile(activities=activities, experimental_config=settings, on_trace_ready=parse):
+        with profiler.profile(
+            activities=activities, record_shapes=in_detail, experimental_config=settings, on_trace_ready=parse
+        ):
             yield
     finally:
         multiprocessing.set_start_method(start_method, force=True)  # the parser forces fork

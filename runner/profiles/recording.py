@@ -7,6 +7,7 @@ from pathlib import Path
 from time import perf_counter
 
 from runner.devices.base import Device
+from runner.profiles.attribution import Attribution
 from runner.profiles.breakdown import break_down
 from runner.profiles.events import Kernel
 from runner.profiles.sources import Recorded
@@ -17,7 +18,7 @@ from runner.torch_private import optional
 @contextmanager
 def recording(device: Device, trace: Path | None = None) -> Iterator[Recorded]:
     """Filled once the block ends. With `trace`, write a Perfetto file and name the operators on an accelerator too."""
-    recorded = Recorded()
+    recorded = Recorded(attribution=Attribution(device.kind) if trace else None)
     device.synchronize()
     with optional("the profile"), import_module(f"runner.profiles.{device.kind}").record(recorded, trace):
         yield recorded
@@ -36,6 +37,7 @@ def profile_step(
     counted: Mapping[str, OperatorCount] | None = None,
     usual_seconds: float | None = None,
     collectives_of: Callable[[list[Kernel]], list[Collective]] | None = None,
+    explain: Callable[[Attribution, Profile], None] | None = None,
 ) -> Profile | None:
     """Of one call, or None where it runs no kernel. `counted` is a FLOP count's `by_operator`.
 
@@ -52,4 +54,6 @@ def profile_step(
     profile = break_down(recorded.kernels, min(seconds, usual_seconds or seconds), counted or {})
     profile.trace, profile.clock_hz = trace.name if trace else None, recorded.clock_hz
     profile.collectives = (collectives_of and collectives_of(recorded.kernels)) or profile.collectives
+    if explain and recorded.attribution:
+        explain(recorded.attribution, profile)
     return profile

@@ -17,10 +17,11 @@ from runner.profiles import kineto
 from runner.profiles.ascend.database import read_database
 from runner.profiles.ascend.folder import KERNELS, OUTPUT, TRACE, read_beside, read_text
 from runner.profiles.ascend.table import HEADER
+from runner.profiles.attribution import Attribution
 from runner.profiles.events import Kernel
 from runner.profiles.json_events import EVENTS_BEGIN, blocks_of, require_an_end, require_readable_size
 from runner.profiles.timeline import Timeline
-from runner.profiles.walk import Progress, kernels_of
+from runner.profiles.walk import Progress, walk
 
 Form = Literal["torch", "ascend_text", "ascend_database"]
 
@@ -79,11 +80,18 @@ class Recorded:
     """In order of start."""
     clock_hz: float | None = None
     """The highest that the chip reported."""
+    attribution: Attribution | None = None
+    """Where one is given, it sees the whole recording."""
 
     def read(self, source: Source, kind: str) -> None:
         try:
-            with read_source(source) as timeline:
-                self.kernels = kernels_of(timeline) if timeline.facts.kind == kind else []
+            with read_source(source, in_detail=self.attribution is not None) as timeline:
+                for item in walk(timeline) if timeline.facts.kind == kind else ():
+                    if isinstance(item, Kernel):
+                        self.kernels.append(item)
+                    if self.attribution:
+                        self.attribution.see(item)
+                self.kernels.sort(key=lambda kernel: kernel.start)
                 self.clock_hz = max(timeline.facts.clocks, default=None)
         except InputError as error:  # Older profilers write a range's name into JSON as it is, quotes and all.
             log.warning("The profile is left out. %s", error)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from runner import units
 from runner.analysis.facts import input_share, short_operator, time_shares, why_not_compiled
 from runner.analysis.measures import BOUND, FLOP_RATE, METRICS, MFU, SPEEDUP, Measure
+from runner.analysis.rooflines import is_memory_bound
 from runner.report.blocks import Cell, Figure, Figures, Notes, Table, Tone, grouped_notes, number, table_of, text
 from runner.results.records import Compilation, Timing
 from runner.results.result import Bound, CaseResult, Error, Result
@@ -66,6 +67,9 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     how = (f", {timing.mode} mode" if timing.mode else "") + STOPPED.get(timing.stopped or "", "")
     yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
     yield from _figure("tokens/s", case.tokens_per_second, units.count)
+    if is_memory_bound(case):
+        yield from _figure("bandwidth use", case.bandwidth_use, units.percent, "the step's work is bound by memory")
+        yield from _figure("memory traffic", case.bytes_per_second, units.byte_rate, "what the step must move")
     yield from _figure("achieved", case.flops_per_second, units.flop_rate, "model FLOPs", sign)
     if case.mfu is not None:
         of_peak = f"of the {peak.soc} peak, {units.flop_rate(peak.flops)}" if peak else ""
@@ -86,7 +90,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     ceiling = case.ceiling and case.ceiling.flops
     matmul = f"a large matmul here reaches {units.flop_rate(ceiling)}" if ceiling else ""
     yield from _figure("of ceiling", case.of_ceiling, units.percent, matmul, sign)
-    if case.work.get("step") == "decode":
+    if case.work.get("step") == "decode" and not is_memory_bound(case):
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent)
     yield from _figure("communication", time_shares(case).get("communication") or None, units.percent, "of the step")
     for kind, title in SPENT_ON.items() if case.work.get("kind") == "trace" else ():

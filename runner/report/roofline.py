@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from runner import units
-from runner.analysis.facts import short_operator
+from runner.analysis.facts import plain_attention_flops, short_operator
 from runner.report.blocks import Chart
 from runner.report.charts import Mark, Roof, log_plot
 from runner.results.presets import Preset
@@ -42,7 +42,7 @@ def measured_roofline(result: Result, cases: list[CaseResult]) -> Chart | None:
         count, name = case.flops or Count(), case.name if len(cases) > 1 else "whole step"
         marks += _dot(name, count.model / chips, count.bytes / chips, case.step_seconds)
         if len(cases) == 1 and case.profile:
-            marks += _timed_operators(count, case.profile)
+            marks += _timed_operators(count, case.profile, plain_attention_flops(case))
     if not marks:
         return None
     roofs = []
@@ -59,7 +59,7 @@ def measured_roofline(result: Result, cases: list[CaseResult]) -> Chart | None:
     return _chart("Roofline", roofs, marks, note)
 
 
-def _timed_operators(count: Count, profile: Profile) -> Iterator[Mark]:
+def _timed_operators(count: Count, profile: Profile, plain_attention: int) -> Iterator[Mark]:
     for kind, is_attention in (("matmul", False), ("attention", True)):
         timed = [each for each in profile.operators if each.flops and ("attention" in each.name) == is_attention]
         seconds = profile.split.get(kind)
@@ -71,7 +71,8 @@ def _timed_operators(count: Count, profile: Profile) -> Iterator[Mark]:
         group = [
             each for name, each in count.by_operator.items() if each.flops and ("attention" in name) == is_attention
         ]
-        yield from _dot(f"all {kind}", sum(each.flops for each in group), sum(each.bytes for each in group), seconds)
+        flops = sum(each.flops for each in group) + (plain_attention if is_attention else -plain_attention)
+        yield from _dot(f"all {kind}", flops, sum(each.bytes for each in group), seconds)
 
 
 def bound_roofline(result: Result, case: CaseResult) -> Chart | None:

@@ -1,6 +1,7 @@
 """Blocks drawn with rich, and the table that ends every run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 
 import rich.table
@@ -9,6 +10,8 @@ from rich.console import Console
 from rich.segment import Segments
 from rich.text import Text
 
+from runner import units
+from runner.analysis.findings import top_findings
 from runner.report.blocks import (
     DIFF_TONES,
     Block,
@@ -42,7 +45,25 @@ LEAST_WIDTH_OF_A_COLUMN = 13
 
 def print_run(result: Result, folder: Path, console: Console) -> None:
     print_blocks([*headline(result), warnings(result)], console)
+    if not result.is_suite and result.status == "ok":
+        _print_why_not_more(result, console)
     console.print(Text.assemble(("Folder: ", "bold"), printable(str(folder))), soft_wrap=True)
+
+
+def _print_why_not_more(result: Result, console: Console) -> None:
+    for case in result.cases:
+        if case.profile and (modules := {name: each.seconds for name, each in case.profile.modules.items()}):
+            _print_largest("Most time", modules, sum(case.profile.split.values()), console)
+        if case.memory:
+            _print_largest("Peak memory", case.memory.parts, sum(case.memory.parts.values()), console)
+    if findings := top_findings(result):
+        _print_heading("Findings", "", console)
+        print_blocks([Findings(findings)], console)
+
+
+def _print_largest(title: str, amounts: Mapping[str, float], whole: float, console: Console) -> None:
+    largest = [f"{name} {amount / (whole or 1):.0%}" for name, amount in islice(amounts.items(), units.MOST_NAMED)]
+    _print_line(Cell(f"{title}: {', '.join(largest)}"), console)
 
 
 def print_page(page: Page, console: Console) -> None:
@@ -76,7 +97,8 @@ def print_blocks(blocks: Iterable[Block], console: Console) -> None:
                     _print_line(line, console)
             case Findings():
                 for rank, finding in enumerate(block.findings, 1):
-                    _print_line(Cell(f"{rank}. {finding.message}. {finding.advice}"), console)
+                    at_stake = f" ({units.seconds(finding.seconds)} at stake)" if finding.seconds else ""
+                    _print_line(Cell(f"{rank}. {finding.message}{at_stake}. {finding.advice}"), console)
             case Code():
                 _print_code(block, console)
 

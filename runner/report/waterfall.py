@@ -13,19 +13,24 @@ def waterfall(case: CaseResult) -> Chart | None:
     achieved, step = case.mfu or case.of_ceiling, case.rated_seconds
     if not (case.losses and achieved and step and case.flops_per_second):
         return None
-    top = case.flops_per_second / achieved
+    losses, rate = dict(case.losses), case.flops_per_second
+    unit: units.Unit = units.flop_rate
+    name, style = ("peak", "bound") if case.mfu else ("measured ceiling", "muted")
+    note = "The ceiling is a large matmul measured on this device. "
+    note += "Dashed: the published peak, a bound." if case.mfu else "This chip has no sourced peak."
+    if losses.pop("memory_traffic", None) is not None and case.bandwidth_use and case.bytes_per_second:
+        achieved, rate, unit, name = case.bandwidth_use, case.bytes_per_second, units.byte_rate, "peak bandwidth"
+        note = "The step is bound by memory, so it is judged by the bytes that it must move. Dashed: a bound."
+    top = rate / achieved
 
     def bar(name: str, start: float, end: float, style: str, label: str) -> tuple[str, list[Mark]]:
-        return name, [Mark(start, f"{name}: {units.flop_rate((end - start) * top)}", style, end, label=label)]
+        return name, [Mark(start, f"{name}: {unit((end - start) * top)}", style, end, label=label)]
 
-    name, style = ("peak", "bound") if case.mfu else ("measured ceiling", "muted")
-    lanes, level = [bar(name, 0, 1, style, units.flop_rate(top))], 1.0
-    for loss, seconds in case.losses.items():
+    lanes, level = [bar(name, 0, 1, style, unit(top))], 1.0
+    for loss, seconds in losses.items():
         if (share := seconds / step) >= LEAST_SHARE_DRAWN:
             lanes.append(bar(loss.replace("_", " "), level - share, level, "loss", f"-{units.percent(share)}"))
         level -= share
-    label = f"{units.percent(achieved)}, {units.flop_rate(case.flops_per_second)}"
+    label = f"{units.percent(achieved)}, {unit(rate)}"
     lanes.append(bar("achieved", 0, achieved, "stand_in" if case.role == "stand_in" else "measured", label))
-    note = "The ceiling is a large matmul measured on this device. "
-    note += "Dashed: the published peak, a bound." if case.mfu else "This chip has no sourced peak."
     return Chart(f"From {name} to achieved", rows(lanes, lambda share: f"{share * 100:g}%"), note)

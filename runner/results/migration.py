@@ -10,7 +10,7 @@ from runner.results.store import decode
 
 # The schema of 0.1.0 left these names free, so a user's stage may have facts of its own under them.
 ANSWERS_ADDED = ("losses", "findings")
-RECORDS_ADDED = ("inputs", "candidate", "fp8", "not_swapped", "check")
+RECORDS_ADDED = ("inputs", "candidate", "fp8", "not_swapped", "check", "memory")
 RECORD_TYPES = get_type_hints(StepRecord)
 
 

@@ -20,7 +20,10 @@ from runner.results.result import Result, result_from_json
 from runner.results.store import as_json, load, naming_damage, parse
 
 # Most of a result's size, and needed of only a few points of a sweep.
-BREAKDOWNS = (("flops", "by_module"), ("flops", "by_operator"), ("profile", "operators"), ("profile", "kernels"))
+BREAKDOWNS = (
+    *(("flops", name) for name in ("by_module", "by_operator")),
+    *(("profile", name) for name in ("operators", "kernels", "modules", "shapes")),
+)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -438,6 +438,8 @@ class StepRecord:
     energy: Amount | None = None
     """Joules for one step."""
     profile: Profile | None = None
+    other_attentions: list[str] = field(default_factory=list)
+    """The values of `workload.attention` that the model supports, beside the one that it ran."""
     ranks: list[Rank] = field(default_factory=list)
     """Where several shared the step."""
     notes: list[str] = field(default_factory=list)

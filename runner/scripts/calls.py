@@ -92,6 +92,10 @@ class Models:
             known = self._known[id(module)] = weakref.ref(module), _model(module) if inner is module else self.of(inner)
         return known[1]
 
+    def modules(self) -> list[torch.nn.Module]:
+        """Those that the script has called, without their wrappers."""
+        return [taps.unwrapped(module) for held, _ in list(self._known.values()) if (module := held()) is not None]
+
 
 def _model(module: torch.nn.Module) -> Model | None:
     weights: list[torch.Tensor] = [*module.parameters()] or [*module.buffers()]

@@ -32,6 +32,7 @@ class Hooks:
 
     def __init__(self, watcher: Watcher, undo: UndoLog) -> None:
         self.watcher, self.undo, self.models = watcher, undo, Models()
+        watcher.profiling.called_modules = self.models.modules
         self.safely = lambda function: taps.unseen_by_dynamo(watcher.guarded(function))
         self.unfound = {watcher.script.input: self._before_fetch}
         """The user's functions that are not there yet. A script defines them long after it has imported torch."""

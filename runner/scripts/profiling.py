@@ -1,8 +1,10 @@
 """The profile of a job: one or two of its steps, at the same numbers on every rank."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -24,6 +26,9 @@ class Profiling:
         self.attempts = 0
         self._open: tuple[ExitStack, Any, Device, int, float] | None = None
         self._best: tuple[int, float, Profile] | None = None
+        self.called_modules: Callable[[], list[Any]] = list
+        self._modules: Any = None
+        self._explain: Callable[..., None] | None = None
         self._taken, self._wanted = 0, 1
         self.has_graphs = False
         """Whether the job has captured a device graph, with which detaching the profiler is not safe."""
@@ -40,6 +45,7 @@ class Profiling:
 
     def start(self, device: Device, number: int, ranks: int, operators: int) -> None:
         """A CPU's times are noisy, and a rank may wait for another whose profiler is slow to start. They get two."""
+        from runner.profiles.marks import map_of, marking_in_a_job, paths_of
         from runner.profiles.recording import recording
 
         self._wanted = 2 if (ranks > 1 or not device.is_accelerator) and operators <= MOST_OPERATORS_TO_REPEAT else 1
@@ -47,6 +53,8 @@ class Profiling:
         stack, self.is_starting = ExitStack(), True
         try:
             recorded = stack.enter_context(recording(device, self._draft))
+            self._modules = map_of(paths := paths_of(self.called_modules()))
+            stack.enter_context(marking_in_a_job(paths))
         finally:
             self.is_starting = False
         self._open = stack, recorded, device, number, perf_counter()
@@ -72,6 +80,7 @@ class Profiling:
             if not self._best or ended - began < self._best[1]:
                 profile = break_down(recorded.kernels, ended - began, {})
                 self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)
+                self._explain = partial(recorded.attribution.explain, modules=self._modules)
                 self._draft.replace(self.folder / name)
         self._draft.unlink(missing_ok=True)
 
@@ -92,4 +101,9 @@ class Profiling:
         busy = {kind: part for kind, part in profile.split.items() if kind != "idle"}
         wait = record.job.input_wait if record.job and record.job.input_wait else 0
         split = {**busy, "idle": max(usual - sum(busy.values()), wait / record.seconds.mean * min(usual, seconds))}
-        return replace(profile, seconds=sum(split.values()), split=split)
+        profile = replace(profile, seconds=sum(split.values()), split=split)
+        if self._explain:
+            from runner.traces.costs import Costs
+
+            self._explain(profile, Costs(), model_flops=flops)
+        return profile

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 
@@ -38,11 +39,22 @@ def peak_memory(device: Device, step: Step, holder: object = None, others: int |
 
 
 def _held(holder: object, kind: str) -> list[torch.UntypedStorage]:
+    tensors = tensors_reached(holder)
+    return storages_held([*tensors, *gradients_of(tensors)], kind)
+
+
+def gradients_of(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for tensor in tensors:
+        with suppress(RuntimeError, ValueError):  # A lazy weight has none to read.
+            if tensor.is_leaf and tensor.grad is not None:
+                yield tensor.grad
+
+
+def storages_held(tensors: Iterable[torch.Tensor], kind: str) -> list[torch.UntypedStorage]:
     storages: set[torch.UntypedStorage] = set()
-    for tensor in tensors_reached(holder):
-        # One that a module kept from inside `torch.func` has no storage, and a lazy weight no gradient.
-        with suppress(RuntimeError, ValueError):
-            storages |= storages_of([tensor] if not tensor.is_leaf or tensor.grad is None else [tensor, tensor.grad])
+    for tensor in tensors:
+        with suppress(RuntimeError, ValueError):  # One that a module kept from inside `torch.func` has no storage.
+            storages |= storages_of([tensor])
     return [storage for storage in storages if storage.device.type == kind]
 
 
@@ -59,7 +71,7 @@ def _on_host(step: Step, holder: object) -> int:
     results = profiler.record(step, profile_memory=True)
     watching.clear()
     live: dict[int, int] = {}
-    for at, address, size in sorted(profiler.host_allocations(results)):
+    for at, address, size, _ in sorted(profiler.allocations(results, "cpu")):
         # By address, since the size of a freed block may be stale, and other threads free blocks unseen.
         changes.append((at, max(0, size) - live.get(address, 0)))
         live[address] = max(0, size)

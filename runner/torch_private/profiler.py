@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ PATHS = {
 
 
 def record(work: Callable[[], object], **options: Any) -> Any:
-    """What `host_allocations` reads."""
+    """What `allocations` reads."""
     with torch.autograd.profiler.profile(use_kineto=True, **options) as profile:
         work()
     with may_change():
@@ -35,19 +35,30 @@ def device_events(profile: Any) -> list[tuple[str, int, int]]:
     ]
 
 
+class Allocation(NamedTuple):
+    time: int
+    """As `time.time_ns` gives it."""
+    address: int
+    size: int
+    """Negative for a free."""
+    ranges: tuple[str, ...]
+    """The names of those around it that were asked for, the outermost first."""
+
+
 @may_change()
-def host_allocations(results: Any) -> list[tuple[int, int, int]]:
-    """The time as `time.time_ns` gives it, the address, and the bytes, which are negative for a free."""
+def allocations(results: Any, device_kind: str, ranges: tuple[str, ...] = ()) -> list[Allocation]:
+    """`ranges` are what the wanted names begin with."""
     wanted = find(PATHS["ALLOCATION"])
 
-    def among(events: list[Any]) -> Iterator[tuple[int, int, int]]:
+    def among(events: list[Any], around: tuple[str, ...]) -> Iterator[Allocation]:
         for event in events:
             if event.tag != wanted:
-                yield from among(event.children)
-            elif (block := event.extra_fields).device.type == "cpu":
-                yield event.start_time_ns, block.ptr, block.alloc_size
+                is_asked_for = ranges and event.name.startswith(ranges)
+                yield from among(event.children, (*around, event.name) if is_asked_for else around)
+            elif (block := event.extra_fields).device.type == device_kind:
+                yield Allocation(event.start_time_ns, block.ptr, block.alloc_size, around)
 
-    return list(among(find(PATHS["event_tree"])(results)))
+    return list(among(find(PATHS["event_tree"])(results), ()))
 
 
 @cache

@@ -9,12 +9,14 @@ from itertools import accumulate
 from statistics import median
 
 from runner.errors import InputError
+from runner.profiles.attribution import Attribution
 from runner.profiles.breakdown import Breakdown
 from runner.profiles.sources import Source
 from runner.profiles.walk import Progress
 from runner.results.records import Count, Profile, Rank, Step, StepRecord
 from runner.results.result import DeviceInfo
 from runner.results.steps import shared_steps, thinned, timing_of
+from runner.traces.costs import Costs
 from runner.traces.process import NoStepError, Process, read_process
 from runner.traces.steps import ONE_STEP
 from runner.traces.sums import Sums
@@ -114,6 +116,7 @@ def _joined(cycles: list[Process]) -> Process:
             raise InputError(f"{first.source.path} and {process.source.path} are two recordings of one rank. {ONE_JOB}")
         first.steps = sorted([*first.steps, *process.steps], key=lambda step: step.number or 0)
         first.breakdown.update(process.breakdown)
+        first.attribution.update(process.attribution)
         first.sums.update(process.sums)
         first.notes |= process.notes
     return first
@@ -121,10 +124,11 @@ def _joined(cycles: list[Process]) -> Process:
 
 def _record(ranks: dict[int, Process]) -> StepRecord:
     processes = list(ranks.values())
-    sums, breakdown = Sums(), Breakdown()
+    sums, breakdown, attribution = Sums(), Breakdown(), Attribution(processes[0].facts.kind)
     for process in processes:
         sums.update(process.sums, Fraction(1, len(process.steps)))
         breakdown.update(process.breakdown)
+        attribution.update(process.attribution)
     count = sums.count(len(processes)) if sums.amounts else None
     if count and not count.model:
         count = None
@@ -137,6 +141,7 @@ def _record(ranks: dict[int, Process]) -> StepRecord:
         raise InputError(f"The ranks' traces have no step in common. {ONE_JOB}")
     steps = steps if count else [replace(step, flops=None) for step in steps]
     profile = _profile(breakdown, [step for process in processes for step in process.steps], count)
+    attribution.explain(profile, Costs(), sum(len(process.steps) for process in processes))
     profile.clock_hz = max((clock for process in processes for clock in process.facts.clocks), default=None)
     record = StepRecord(flops=count, seconds=timing_of(steps), steps=thinned(steps), profile=profile)
     record.notes = list(dict.fromkeys(notes))

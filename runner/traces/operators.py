@@ -107,6 +107,11 @@ def _overloads(name: str) -> list[Any]:
     return [getattr(packet, each) for each in sorted(names, key=lambda each: each != "default")]
 
 
+@cache
+def is_pointwise(name: str) -> bool:
+    return name.startswith("aten::") and any(describe(overload).is_pointwise for overload in _overloads(name))
+
+
 @lru_cache(maxsize=4096)
 def may_hold_matrix_work(name: str) -> bool:
     """Whether the counter would list this operator as uncounted, had it no formula."""

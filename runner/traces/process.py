@@ -6,6 +6,7 @@ from math import inf
 
 from runner import units
 from runner.errors import InputError
+from runner.profiles.attribution import Attribution
 from runner.profiles.breakdown import Breakdown
 from runner.profiles.events import HostEvent, Kernel
 from runner.profiles.sources import Source, read_source
@@ -38,6 +39,7 @@ class Process:
     """What the names of the ranges that mark its steps begin with."""
     steps: list[Step]
     breakdown: Breakdown
+    attribution: Attribution
     sums: Sums
     notes: dict[str, None]
     has_operators: bool
@@ -45,7 +47,7 @@ class Process:
 
 def read_process(source: Source, marker: str | None, progress: Progress) -> Process:
     with (
-        read_source(source, lambda share: progress(share * SHARE_OF_PARSING), marker) as timeline,
+        read_source(source, lambda share: progress(share * SHARE_OF_PARSING), marker, in_detail=True) as timeline,
         closing(Spill(3)) as spill,
     ):
         if not timeline.has_kernels and (timeline.facts.kind != "cpu" or not timeline.hosts.rows):
@@ -59,6 +61,7 @@ class Reader:
     def __init__(self, timeline: Timeline, steps: Steps, time: DeviceTime) -> None:
         self.timeline, self.steps, self.time = timeline, steps, time
         self.breakdown, self.calls = Breakdown(), Calls(timeline.facts, self._count)
+        self.attribution = Attribution(timeline.facts.kind)
         self.sums, self.unlaunched = Sums(), Sums()
         self.unlinked = Sums()
         """What is uncounted unless a call with no kernel stands for it."""
@@ -66,15 +69,17 @@ class Reader:
 
     def read(self, progress: Progress) -> None:
         see, calls, waiting, span = self.calls.event, self.calls, self.time.waiting, self.steps.at(-inf)
-        outside = Breakdown()
+        outside, attribution = Breakdown(), self.attribution
         for item in walk(self.timeline, progress):
             if type(item) is HostEvent:
                 see(item)
+                attribution.event(item)
                 continue
             assert type(item) is Kernel
             if not span.start <= item.launched < span.end:
                 span = self.steps.at(item.launched)
             is_in_step = span.name is not None
+            attribution.kernel(item, is_in_step)
             part = (self.breakdown if is_in_step else outside).add(item)
             waiting.extend((item.start, item.seconds, part))
             if len(waiting) >= 3 * ROWS_AT_ONCE:
@@ -118,5 +123,14 @@ class Reader:
         ]
         devices, has_operators = self.timeline.devices, self.timeline.hosts.rows > 0
         return Process(
-            source, facts, devices, self.steps.marked_by, steps, self.breakdown, self.sums, self.notes, has_operators
+            source,
+            facts,
+            devices,
+            self.steps.marked_by,
+            steps,
+            self.breakdown,
+            self.attribution,
+            self.sums,
+            self.notes,
+            has_operators,
         )

@@ -11,17 +11,22 @@ from runner.devices.base import Budget
 from runner.parallel.traffic import by_dimension, calls_made
 from runner.pipeline import Case, Run
 from runner.pipeline.case import Verifiable
+from runner.profiles.attribution import Attribution
+from runner.profiles.marks import map_of, marking, modules_of
 from runner.profiles.recording import profile_step, record_kernels
-from runner.results.records import Ceiling, Profile, StepRecord
+from runner.results.records import Ceiling, Count, MemoryPicture, Profile, StepRecord
 from runner.stages.benchmark import BenchmarkStage
 from runner.stages.benchmark.metrics import choose_metrics
 from runner.timing.ceiling import Ceilings, require_plausible
 from runner.timing.memory import allocated
+from runner.timing.memory_picture import memory_picture
 from runner.timing.modes import keep_busy
 from runner.timing.recompiles import forbid_giving_up
 from runner.timing.sampling import Sampler
 from runner.timing.telemetry import Monitor
 from runner.timing.timer import Timer
+from runner.traces.costs import Costs
+from runner.workloads.hf.attentions import other_attentions
 from runner.workloads.instance import Instance
 from runner.workloads.timed import Timed, time_in_turn
 
@@ -60,6 +65,7 @@ class Bench:
             if case.needs.profile if settings.profile is None else settings.profile:
                 usual_seconds = seconds.median if timer.mode in ("operator", "graph") else None
                 record.profile = self._profile(record, every[0], sampler.budget, usual_seconds)
+                record.memory = self._memory(every[0], record.peak_memory) if record.peak_memory else None
 
     def _sampler(self, case: Case) -> Sampler:
         settings, agree = self.settings, self.run.agree if self.run.part.ranks > 1 else None
@@ -95,9 +101,20 @@ class Bench:
             record_kernels(self.device, self.device.synchronize)
             keep_busy(self.device, timed.step, budget.sustain / 2, self.run.agree)
         timed.inputs.restore()
-        counted = record.flops.by_operator if record.flops else None
-        profile = partial(profile_step, self.device, timed.instance.step, next(self.traces), counted, usual_seconds)
-        if not self.run.dimension_of:
-            return profile()
-        with calls_made(self.run.dimension_of) as calls:
-            return profile(partial(by_dimension, calls))
+        instance, count, trace = timed.instance, record.flops or Count(), next(self.traces)
+        paths, record.other_attentions = modules_of(instance.module), other_attentions(instance.module)
+        explain = partial(Attribution.explain, cost_of=Costs(), modules=map_of(paths), model_flops=count.model)
+        profile = partial(profile_step, self.device, instance.step, trace, count.by_operator, usual_seconds)
+        with marking(paths):
+            if not self.run.dimension_of:
+                return profile(explain=explain)
+            with calls_made(self.run.dimension_of) as calls:
+                return profile(partial(by_dimension, calls), explain)
+
+    def _memory(self, timed: Timed, peak: int) -> MemoryPicture | None:
+        instance = timed.instance
+        timed.inputs.restore()
+        instance.rewind()
+        if not instance.runs_own_backward:
+            instance.drop_gradients()
+        return memory_picture(self.device, instance.step, instance, modules_of(instance.module), peak)

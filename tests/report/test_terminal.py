@@ -7,6 +7,7 @@ from rich.console import Console
 
 from runner import units
 from runner.report.terminal import print_run
+from runner.results.reader import open_stored
 from tests.results.samples import case, compiled, count, five, operator, profiled_case, record, write_run
 
 
@@ -92,3 +93,16 @@ def test_a_terminal_that_lacks_a_sign_gets_plain_ones(run_command, tmp_path, enc
     output = run_command("compare", run, run, env={"PYTHONIOENCODING": encoding}).output
     assert "20.0 us" in output
     assert "\\" not in output
+
+
+def test_a_run_ends_with_its_three_largest_findings(tmp_path):
+    modules = {"layers.*.mlp": {"seconds": 0.15}, "head": {"seconds": 0.05}}
+    found = profiled_case(matmul=0.1, idle=0.02, memory={"parts": {"activations": 3, "weights": 1}})
+    found["profile"]["modules"] = modules
+    console = Console(file=io.StringIO(), width=140)
+    with open_stored(write_run(tmp_path / "run", found)) as stored:
+        print_run(stored.runs[0].record, Path("run"), console)
+    lines = console.file.getvalue().splitlines()
+    assert {"Most time: layers.*.mlp 60%, head 20%", "Peak memory: activations 75%, weights 25%"} <= set(lines)
+    assert lines[-4].startswith("1. Attention takes 32% of the step for 20% of its FLOPs (55.0 ms at stake).")
+    assert lines[-2].startswith("3. The device waits for the host")

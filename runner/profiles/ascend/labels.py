@@ -52,6 +52,7 @@ def kernel_label(
     op_type = own_name if (op_type or "") in NOTHING else op_type or ""
     kind = kind_by(WORDS, op_type) or kind_by(WORDS, own_name)
     label = Label(name, "kernel", kind=kind or ("communication" if core in COMMUNICATION_CORES else None))
+    label.core = core
     if label.kind == "communication":
         label.transfer = transfer or Transfer(collective_in(name))
     elif inputs := _shapes(dims):

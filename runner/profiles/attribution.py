@@ -1,0 +1,204 @@
+"""Each kernel's module, phase and shapes, and the causes of lost time that those show."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from runner.profiles.events import HostEvent, Kernel, Label, Phase
+from runner.profiles.idle import Idle
+from runner.profiles.kinds import kind_of
+from runner.profiles.owners import OUTSIDE, ModuleMap, Owners
+from runner.profiles.suspects import SUSPECTS, Cost, PlainAttention, Row, matmul_sizes, shapes_of
+from runner.profiles.walk import GENERATED_CODE
+from runner.results.records import ModuleTime, Profile, ShapeTime, Suspect
+
+CostOf = Callable[[Label], Cost]
+
+MOST_ROWS = 50_000
+"""Past this, as where the shapes never repeat, kernels are summed without their shapes."""
+MOST_MODULES, MOST_SHAPES = 300, 40
+COMMUNICATION = "(communication)"
+
+
+class Attribution:
+    """Give it a walk's events and kernels in order. It keeps only sums, so a trace may be of any length."""
+
+    def __init__(self, device_kind: str) -> None:
+        self.device_kind = device_kind
+        self._owners, self._idle, self._attention = Owners(), Idle(device_kind != "cpu"), PlainAttention()
+        self._rows: dict[tuple[str, Phase | None, Label | None, str, bool], Row] = {}
+        self._last_call: HostEvent | None = None
+
+    def see(self, item: HostEvent | Kernel) -> None:
+        self.kernel(item) if isinstance(item, Kernel) else self.event(item)
+
+    def event(self, event: HostEvent) -> None:
+        self._owners.event(event)
+        self._idle.event(event)
+
+    def kernel(self, kernel: Kernel, counts: bool = True) -> None:
+        """One between two steps does not count."""
+        owner = self._owners.of(kernel)
+        self._idle.kernel(kernel, owner, counts)
+        if not counts:
+            return
+        call = _call_of(kernel)
+        has_own_shapes = kernel.label is not None and kernel.label.task is not None
+        label = kernel.label if has_own_shapes else call.label if call else None
+        phase = kernel.launcher.phase if kernel.launcher else "optimizer" if "ApplyAdam" in kernel.name else None
+        on_scores = kernel.name == GENERATED_CODE and self._attention.follows_scores
+        key = (owner, phase, label if len(self._rows) < MOST_ROWS else None, kernel.name, on_scores)
+        if (row := self._rows.get(key)) is None:
+            operator = (call.label.name if call and kernel.name != GENERATED_CODE else None) or kernel.name
+            core = kernel.label.core if kernel.label else None
+            row = self._rows[key] = Row(owner, phase, key[2], operator, kernel.name, kind_of(kernel), core)
+            row.scores = self._attention.last_product if on_scores else None
+        row.seconds += kernel.seconds
+        row.kernels += 1
+        # A call's work goes with its first matrix kernel, or with its first kernel if it has no such work.
+        if has_own_shapes or not call or (call is not self._last_call and row.may_begin_a_call):
+            self._last_call = call
+            row.calls += 1
+        self._attention.see(row, label)
+
+    def update(self, other: "Attribution") -> None:
+        for key, row in other._rows.items():
+            ours = self._rows.setdefault(key, replace(row, seconds=0, kernels=0, calls=0))
+            ours.seconds += row.seconds
+            ours.kernels += row.kernels
+            ours.calls += row.calls
+        self._idle.update(other._idle)
+        self._attention.scores |= other._attention.scores
+        self._owners.sources |= other._owners.sources
+
+    def explain(
+        self,
+        profile: Profile,
+        cost_of: CostOf,
+        steps: int = 1,
+        modules: ModuleMap | None = None,
+        model_flops: float | None = None,
+    ) -> None:
+        """Add to the profile of the mean step. `model_flops` tell how much of attention its masks hide."""
+        rows = [self._priced(row, cost_of, steps) for row in self._rows.values()]
+        self._name_plain_attention(rows, profile.split)
+        _leave_out_hidden_pairs(rows, model_flops)
+        if modules:
+            _narrow(rows, modules)
+        profile.modules = _by_module(rows, self._owners.sources | (modules.sources if modules else {}))
+        profile.phases = dict(_seconds_by(lambda row: row.phase, rows).most_common())
+        profile.shapes = _by_shape(rows)
+        profile.idle = self._idle.shares_of(profile.split.get("idle", 0), steps)
+        found = {cause: _suspect(shown_by(rows, self.device_kind)) for cause, shown_by in SUSPECTS.items()}
+        found["synchronisation"] = self._idle.synchronisation(steps)
+        profile.suspects = {cause: suspect for cause, suspect in found.items() if suspect}
+
+    def _priced(self, row: Row, cost_of: CostOf, steps: int) -> Row:
+        calls, cost = row.calls / steps, cost_of(row.label) if row.label else Cost()
+        is_tf32 = cost.dtype == "fp32" and self.device_kind == "cuda" and row.runs_on_tensor_cores
+        return replace(
+            row,
+            owner=COMMUNICATION if row.kind == "communication" and row.owner == OUTSIDE else row.owner,
+            seconds=row.seconds / steps,
+            kernels=row.kernels / steps,
+            calls=calls,
+            flops=cost.flops * calls,
+            bytes=cost.bytes * calls,
+            dtype="tf32" if is_tf32 else cost.dtype,
+        )
+
+    def _name_plain_attention(self, rows: list[Row], split: dict[str, float]) -> None:
+        for row in rows:
+            if row.kind in ("matmul", "other") and self._attention.holds(row):
+                moved = min(row.seconds, split.get(row.kind, 0))
+                split[row.kind] = split.get(row.kind, 0) - moved
+                split["attention"] = split.get("attention", 0) + moved
+                row.kind, row.is_plain_attention = "attention", True
+
+
+def _call_of(kernel: Kernel) -> HostEvent | None:
+    """One of torch's own operators as a whole, else the innermost call, such as that of a Triton kernel."""
+    event = kernel.launcher
+    if event and event.operator and event.operator.label.name.startswith("aten::"):
+        return event.operator
+    while event and event.label.category in ("runtime", "python"):
+        event = event.parent
+    is_a_call = event and event.label.category == "operator" and (event.is_operator or event.label.dims)
+    return event if is_a_call else kernel.launcher and kernel.launcher.operator
+
+
+def _leave_out_hidden_pairs(rows: list[Row], model_flops: float | None) -> None:
+    needed = [row for row in rows if row.phase != "recompute"]
+    if model_flops and (whole := sum(row.flops for row in needed if row.kind == "attention")):
+        visible = (model_flops - sum(row.flops for row in needed if row.kind != "attention")) / whole
+        for row in rows if 0 < visible < 1 else ():
+            row.flops *= visible if row.kind == "attention" else 1
+
+
+def _narrow(rows: list[Row], modules: ModuleMap) -> None:
+    """Compiled code calls no module. A matmul in it is still known by its weight, in either pass."""
+    matmuls = [(row, found) for row in rows if row.kind == "matmul" and (found := matmul_sizes(row.label))]
+    holders: defaultdict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
+    for row, (batch, *sizes) in matmuls:
+        if row.phase == "forward" and batch == 1:
+            holders[row.owner, tuple(sorted(sizes))] |= modules.by_weight[tuple(sorted(sizes[1:]))]
+    for row, (_, *sizes) in matmuls:
+        row.owner = modules.narrowest(row.owner, holders[row.owner, tuple(sorted(sizes))])
+    for row in rows:
+        if row.kind == "attention":
+            row.owner = modules.narrowest(row.owner, modules.attentions)
+
+
+def _seconds_by(name_of: Callable[[Row], str | None], rows: Iterable[Row]) -> Counter[str]:
+    seconds: Counter[str] = Counter()
+    for row in rows:
+        if name := name_of(row):
+            seconds.update({name: row.seconds})
+    return seconds
+
+
+def _longest(name_of: Callable[[Row], str | None], rows: Iterable[Row]) -> str | None:
+    return next((name for name, _ in _seconds_by(name_of, rows).most_common(1) if name != OUTSIDE), None)
+
+
+def _by_module(rows: list[Row], sources: dict[str, str]) -> dict[str, ModuleTime]:
+    seconds = _seconds_by(lambda row: row.owner, rows)
+    if all(name.startswith("(") for name in seconds):
+        return {}
+    modules = {name: ModuleTime(total, source=sources.get(name)) for name, total in seconds.most_common(MOST_MODULES)}
+    for row in rows:
+        if not (module := modules.get(row.owner)):
+            module = modules.setdefault("(smaller modules)", ModuleTime())
+            module.seconds += row.seconds
+        module.flops = (module.flops or 0) + (round(row.flops) if row.phase != "recompute" else 0)
+        if row.phase:
+            module.by_phase[row.phase] = module.by_phase.get(row.phase, 0) + row.seconds
+    return modules
+
+
+def _by_shape(rows: list[Row]) -> list[ShapeTime]:
+    groups: defaultdict[tuple[str, str, str | None], list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.kind != "communication" and (shapes := shapes_of(row.label)):
+            groups[row.operator, shapes, row.dtype if row.dtype != "tf32" else "fp32"].append(row)
+    found = []
+    for (operator, shapes, _), group in groups.items():
+        main = max(group, key=lambda row: row.seconds)
+        each = ShapeTime(operator, shapes, sum(row.seconds for row in group), sum(row.calls for row in group))
+        each.kind, each.dtype, each.where = main.kind, main.dtype, _longest(lambda row: row.owner, group)
+        each.flops = round(sum(row.flops for row in group)) or None
+        each.bytes = round(sum(row.bytes for row in group)) or None
+        found.append(each)
+    return sorted(found, key=lambda each: -each.seconds)[:MOST_SHAPES]
+
+
+def _suspect(rows: Sequence[Row]) -> Suspect | None:
+    if not rows:
+        return None
+    return Suspect(
+        sum(row.seconds for row in rows),
+        sum(row.calls for row in rows),
+        round(sum(row.flops for row in rows)),
+        _longest(lambda row: row.owner, rows),
+        _longest(lambda row: f"{row.operator} {shapes_of(row.label)} {row.dtype or ''}".strip(), rows),
+    )

@@ -1,0 +1,103 @@
+"""Which module each moment of a profile belongs to. Backward work belongs to the module whose forward caused it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from runner.profiles.events import HostEvent, Kernel
+from runner.profiles.walk import BACKWARD_NODE
+
+MODULE_RANGE = "nn.Module: "
+"""Ours are followed by a path. Those of the profiler's `with_stack` are followed by a class and a number."""
+LOADER_RANGE = "enumerate(DataLoader)"
+OUTSIDE, OPTIMIZER, LOADER = "(outside any module)", "(optimizer)", "(data loader)"
+BEGINS_AN_OWNER = (MODULE_RANGE, BACKWARD_NODE, LOADER_RANGE)
+MOST_NODES = 1 << 20
+
+
+@dataclass
+class ModuleMap:
+    """What a live model tells that its profile does not. Paths have `*` for the copies of a repeated block."""
+
+    roots: set[str] = field(default_factory=set)
+    sources: dict[str, str] = field(default_factory=dict)
+    by_weight: defaultdict[tuple[int, ...], set[str]] = field(default_factory=lambda: defaultdict(set))
+    """By a matrix's two sizes, the smaller first."""
+    attentions: set[str] = field(default_factory=set)
+
+    def narrowest(self, owner: str, candidates: set[str]) -> str:
+        """The innermost module that holds all of those candidates that lie in `owner`."""
+        holds_all = owner in self.roots or owner == OUTSIDE
+        inside = [path.split(".") for path in candidates if holds_all or f"{path}.".startswith(f"{owner}.")]
+        shared = takewhile(lambda names: len(set(names)) == 1, zip(*inside, strict=False))
+        return ".".join(names[0] for names in shared) or owner
+
+
+class Owners:
+    """Give it a walk's events in order."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, str] = {}
+        self._open: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
+        """By thread, when each open owner ends."""
+        self._nodes: dict[int | tuple[int, int], str] = {}
+        self._last_node = OUTSIDE
+        self._roots: set[str] = set()
+
+    def event(self, event: HostEvent) -> None:
+        label = event.label
+        if label.name.startswith(BEGINS_AN_OWNER):
+            around = self._at(event.thread, event.start)
+            self._open[event.thread].append((event.end, self._begun_by(event, around)))
+        elif event.sequence >= 0 and event.phase != "backward":
+            if len(self._nodes) >= MOST_NODES:
+                self._nodes.clear()
+            # Each thread numbers its own nodes, and recomputation runs on that of the backward pass.
+            key = (event.thread, event.sequence) if event.phase == "recompute" else event.sequence
+            self._nodes[key] = self._at(event.thread, event.start)
+        elif (
+            event.sequence >= 0
+            and (node := event.parent)
+            and node.sequence < 0
+            and node.label.name.startswith(BACKWARD_NODE)
+        ):
+            # torch_npu gives the number only to the function inside the node.
+            self._open[event.thread].append((node.end, self._of_node(node, event.sequence)))
+        elif label.category == "python" and label.name.endswith("): forward"):
+            file, _, line = label.name.removesuffix("): forward").rpartition("(")
+            self.sources.setdefault(self._at(event.thread, event.start), f"{file}:{line}")
+
+    def of(self, kernel: Kernel) -> str:
+        if not (launcher := kernel.launcher):
+            return OUTSIDE
+        return OPTIMIZER if launcher.phase == "optimizer" else self._at(launcher.thread, kernel.launched)
+
+    def _at(self, thread: int, time: float) -> str:
+        stack = self._open[thread]
+        while stack and stack[-1][0] <= time:
+            stack.pop()
+        return stack[-1][1] if stack else OUTSIDE
+
+    def _of_node(self, node: HostEvent, sequence: int) -> str:
+        is_reentrant = node.parent is not None and node.parent.phase != "forward"
+        self._last_node = self._nodes.get((node.thread, sequence) if is_reentrant else sequence, OUTSIDE)
+        return self._last_node
+
+    def _begun_by(self, event: HostEvent, around: str) -> str:
+        name = event.label.name
+        if name.startswith(LOADER_RANGE):
+            return LOADER
+        if name.startswith(BACKWARD_NODE):
+            # A node that adds up a weight's gradient has no number, and follows the one that made the gradient.
+            return self._of_node(event, event.sequence) if event.sequence >= 0 else self._last_node
+        name = name.removeprefix(MODULE_RANGE)
+        if event.label.category != "python":
+            return name
+        name = name.rpartition("_")[0] or name
+        if around == OUTSIDE:
+            self._roots.add(name)
+        # Recomputation calls a block again inside a node of that block.
+        is_again = event.phase != "forward" and name in (names := around.split("."))
+        if is_again:
+            return ".".join(names[: names.index(name) + 1])
+        return name if around == OUTSIDE or around in self._roots else f"{around}.{name}"

@@ -1,0 +1,33 @@
+"""What it takes to watch modules without changing what a compiler has made of them."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from runner.torch_private import find, may_change, options
+
+
+def quick_range() -> Callable[[str], Any]:
+    """Like `record_function`, which takes ten times as long and passes through the dispatcher."""
+    found: Callable[[str], Any] = find("torch._C._profiler:_RecordFunctionFast")
+    return found
+
+
+@may_change()
+def has_compiled() -> bool:
+    return "torch._dynamo" in sys.modules and find("torch._dynamo.convert_frame:FRAME_COUNTER") > 0
+
+
+@may_change()
+def can_take_a_hook_unseen(module: torch.nn.Module) -> bool:
+    """Dynamo guards on a module's hooks only where it had some, unless the user has asked for more."""
+    return options.read("dynamo.skip_nnmodule_hook_guards") and not (module._forward_hooks or module._forward_pre_hooks)
+
+
+@may_change()
+def compiling_nothing() -> AbstractContextManager[object]:
+    """Code that is compiled runs, and any other runs eagerly."""
+    return torch.compiler.set_stance("eager_on_recompile") if "torch._dynamo" in sys.modules else nullcontext()

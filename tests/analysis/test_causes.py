@@ -1,0 +1,125 @@
+"""Causes in traces whose every time is known, in microseconds, and in real profiles."""
+
+import pytest
+
+from runner.results.result import result_from_json
+from tests.profiles.outside import outside
+from tests.traces.written import GEMM, Trace, kernel_details
+
+US = 1e-6
+
+
+@pytest.fixture
+def case_of(run_here, tmp_path):
+    def read(trace, *overrides):
+        path = trace.write(tmp_path / "trace.json") if isinstance(trace, Trace) else trace
+        return result_from_json(run_here("workload=trace", f"workload.path={path}", *overrides).result).cases[0]
+
+    return read
+
+
+def step(end):
+    return Trace().range("ProfilerStep#1", 0, end)
+
+
+def launch(trace, name, dims, start, end, kernel="elementwise_kernel", types=None):
+    """Five microseconds before it starts."""
+    trace.operator(name, start - 5, dims, types).kernel(kernel, start - 5, start, end)
+
+
+def first(case):
+    return case.findings[0].cause, case.findings[0].seconds / US, case.findings[0].where
+
+
+def test_attention_that_fell_back_to_matmuls_is_attention(case_of):
+    trace, heads, scores = step(1000), [8, 512, 64], [8, 512, 512]
+    trace.range("nn.Module: layers.*.mlp", 1, 9).range("nn.Module: layers.*.attention", 390, 990)
+    launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 10, 410, GEMM)
+    launch(trace, "aten::bmm", [heads, [8, 64, 512]], 410, 560, "sgemm", ["float"] * 2)
+    launch(trace, "aten::_softmax", [[2, 4, 512, 512]], 560, 850, types=["float"])
+    launch(trace, "aten::bmm", [scores, heads], 850, 1000, "sgemm", ["float"] * 2)
+    case = case_of(trace)
+    assert (case.profile.split["attention"], case.profile.split["matmul"]) == pytest.approx((590 * US, 400 * US))
+    # At half the rate of the other matmul, its two products need 400 * 2 * (4 * 8 * 512**2 * 64) / (2 * 4096**3).
+    assert first(case) == ("unfused_attention", pytest.approx(590 - 3.125), "layers.*.attention")
+    assert "scaled_dot_product_attention(q, k, v" in case.findings[0].advice
+    assert not {"wide_dtype", "memory_bound_kernels"} & {each.cause for each in case.findings}
+
+
+def test_experts_as_batched_matmuls_are_no_attention(case_of):
+    trace = step(400)
+    launch(trace, "aten::bmm", [[8, 512, 64], [8, 64, 512]], 10, 100, GEMM)
+    launch(trace, "aten::gelu", [[8, 512, 512]], 100, 200)
+    launch(trace, "aten::bmm", [[8, 512, 512], [8, 512, 64]], 200, 400, GEMM)
+    assert case_of(trace).profile.split["attention"] == 0
+
+
+def test_a_wait_for_the_loader_is_no_reason_for_a_larger_batch(case_of):
+    trace = step(1000).range("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 0, 790)
+    case = case_of(trace.matmul(795, 800, 1000, size=60000))
+    assert first(case) == ("input_wait", pytest.approx(790), "(data loader)")
+    assert case.profile.idle == pytest.approx({"input_wait": 790 * US, "launching_forward": 10 * US})
+    assert case.losses["input_wait"] == pytest.approx(790 * US)
+    assert not any("batch size" in each.advice for each in case.findings)
+
+
+def test_only_a_wait_that_more_work_follows_is_a_synchronisation(case_of):
+    trace = step(1000).range("nn.Module: router", 0, 420).matmul(1, 5, 400, size=150000)
+    trace.add("cpu_op", "aten::_local_scalar_dense", 10, 390).add("cuda_runtime", "cudaStreamSynchronize", 11, 388)
+    trace.matmul(700, 705, 1000, size=100000).add("cuda_runtime", "cudaDeviceSynchronize", 710, 290)
+    case = case_of(trace)
+    assert first(case) == ("synchronisation", pytest.approx(310), "router")
+    assert case.profile.suspects["synchronisation"].calls == 1
+    assert "host_bound" not in {each.cause for each in case.findings}
+
+
+@pytest.mark.parametrize(("columns", "is_found"), [(50257, True), (50304, False)])
+def test_an_unaligned_matmul_loses_what_it_takes_beyond_the_others_rate(case_of, columns, is_found):
+    trace = step(1000)
+    launch(trace, "aten::mm", [[1024, 1024], [1024, 50176]], 10, 200, GEMM)
+    launch(trace, "aten::mm", [[1024, 1024], [1024, columns]], 200, 1000, GEMM)
+    found = {each.cause: each.seconds / US for each in case_of(trace).findings if each.seconds}
+    assert found.get("unaligned_matmul") == (pytest.approx(800 - 190 * 50257 / 50176) if is_found else None)
+
+
+def test_each_shape_is_set_against_its_own_roofline(case_of):
+    """An H100 does 989.4 TFLOP/s and 3.35 TB/s."""
+    trace = step(1000)
+    launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 10, 610, GEMM)
+    launch(trace, "aten::mm", [[1, 8192], [8192, 8192]], 610, 910, GEMM)
+    launch(trace, "aten::add", [[4096, 4096], [4096, 4096]], 910, 1000)
+    least = [2 * 4096**3 / 989.4e12, 2 * (8192**2 + 2 * 8192) / 3.35e12, 3 * 2 * 4096**2 / 3.35e12]
+    shapes = case_of(trace).profile.shapes
+    assert [each.limit for each in shapes] == ["compute", "memory", "memory"]
+    assert [each.seconds - each.lost_seconds for each in shapes] == pytest.approx(least, rel=1e-3)
+
+
+def test_kernels_on_an_ascend_chips_cpu(case_of, tmp_path):
+    table = kernel_details(tmp_path / "kernel_details.csv", ("MatMulV2", "32,96;96,48", "32,48"), ("Sort", "64", "64"))
+    table.write_text(table.read_text().replace("Sort,AI_CORE", "Sort,AI_CPU"))
+    found = {each.cause: each for each in case_of(table, "soc=910b2").findings}
+    assert found["cpu_fallback"].seconds == pytest.approx(10 * US)
+    assert "memory_bound_kernels" not in found
+
+
+@pytest.mark.parametrize("name", ["traces/h100_qwen1.5-0.5b_forward.json.gz", "ascend/alexnet_ddp_level1"])
+def test_the_time_of_a_real_profile_has_owners(case_of, name):
+    case = case_of(outside(name))
+    modules = case.profile.modules
+    computing = {path: each.seconds for path, each in modules.items() if path != "(communication)"}
+    assert computing.get("(outside any module)", 0) < 0.06 * sum(computing.values())
+    assert sum(each.flops for each in modules.values()) == pytest.approx(case.flops.model)
+    assert sum(case.profile.idle.values()) == pytest.approx(case.profile.split["idle"])
+
+
+def test_a_real_ascend_profile_shows_its_causes(case_of):
+    """By the rows of its kernel_details.csv."""
+    import csv
+
+    folder = outside("ascend/alexnet_ddp_level1")
+    rows = list(csv.DictReader((folder / "kernel_details.csv").read_text().splitlines()))
+    converting = sum(float(row["Duration(us)"]) for row in rows if row["Type"] == "TransData")
+    case = case_of(folder, "soc=910b2")
+    assert case.profile.suspects["format_conversion"].seconds == pytest.approx(converting * US)
+    assert case.profile.modules["AlexNet.Sequential.Conv2d"].by_phase.keys() == {"forward", "backward"}
+    assert case.findings[0].cause == "communication"

@@ -1,0 +1,139 @@
+"""Real steps on this CPU. FLOPs and bytes are worked out by hand, and no test depends on a time."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from runner.devices.cpu import Cpu
+from runner.profiles.attribution import Attribution
+from runner.profiles.marks import map_of, marking, marking_in_a_job, modules_of
+from runner.profiles.recording import profile_step
+from runner.timing.memory import peak_memory
+from runner.timing.memory_picture import memory_picture
+from runner.traces.costs import Costs
+
+ROWS, WIDTH, INNER, CLASSES, BLOCKS = 24, 16, 40, 10, 3
+WEIGHTS = BLOCKS * 2 * WIDTH * INNER + WIDTH * CLASSES
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, INNER, bias=False), nn.Tanh(), nn.Linear(INNER, WIDTH, bias=False))
+
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+class Net(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.layers = nn.ModuleList(Block() for _ in range(BLOCKS))
+        self.head, self.reentrant = nn.Linear(WIDTH, CLASSES, bias=False), reentrant
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant)
+        return self.head(x).sum()
+
+
+def training(model):
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(ROWS, WIDTH, requires_grad=True)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).backward()
+        optimizer.step()
+
+    step()
+    return step
+
+
+def profiled(model, step, tmp_path, marked=marking):
+    paths = modules_of(model)
+    explain = partial(Attribution.explain, cost_of=Costs(), modules=map_of(paths))
+    with marked(paths):
+        return profile_step(Cpu(), step, tmp_path / "trace.json", explain=explain)
+
+
+def flops_of(profile):
+    return {path: each.flops for path, each in profile.modules.items() if each.flops}
+
+
+ONE_LAYER, HEAD = BLOCKS * 3 * 2 * ROWS * WIDTH * INNER, 3 * 2 * ROWS * WIDTH * CLASSES
+
+
+@pytest.mark.parametrize("marked", [marking, marking_in_a_job])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_each_pass_belongs_to_its_module(tmp_path, reentrant, marked, monkeypatch):
+    monkeypatch.setattr("runner.torch_private.modules.has_compiled", lambda: False)  # An earlier test may have.
+    profile = profiled(model := Net(reentrant), training(model), tmp_path, marked)
+    assert flops_of(profile) == {"layers.*.mlp.0": ONE_LAYER, "layers.*.mlp.2": ONE_LAYER, "head": HEAD}
+    phases = {"forward", "backward"} | (set() if reentrant is None else {"recompute"})
+    assert profile.modules["layers.*.mlp.1"].by_phase.keys() == phases
+    assert profile.modules["(optimizer)"].by_phase.keys() == {"optimizer"}
+    assert profile.modules["layers.*"].source == f"{__file__}:{Block.forward.__code__.co_firstlineno}"
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize("whole", [True, False])
+def test_compiled_code_runs_as_it_is_and_its_matmuls_are_known_by_their_weights(tmp_path, whole, fullgraph):
+    runs, model = [], Net()
+
+    def backend(graph, _):
+        runs.append("compiled")
+        return lambda *inputs: runs.append("ran") or graph(*inputs)
+
+    torch.compiler.reset()
+    for module in [model] if whole else model.layers:
+        module.forward = torch.compile(module.forward, backend=backend, fullgraph=fullgraph)
+    step = training(model)
+    runs.clear()
+    profile = profiled(model, step, tmp_path)
+    step()
+    assert runs == ["ran"] * 2 * (1 if whole else BLOCKS)
+    # In the backward pass the two layers of an MLP have the same sizes.
+    assert flops_of(profile) == {"layers.*.mlp": 2 * ONE_LAYER, "head": HEAD}
+
+
+def test_the_memory_picture_by_hand():
+    """A forward pass that keeps its graph. Each Tanh keeps its result, and the next matmul a block's."""
+    model, x = Net(), torch.randn(ROWS, WIDTH)
+    picture = memory_picture(Cpu(), lambda: model(x), (model, x), modules_of(model))
+    assert (picture.parts["weights"], picture.parts["inputs"]) == (4 * WEIGHTS, 4 * ROWS * WIDTH)
+    assert picture.activations["layers.*.mlp.1"] == BLOCKS * 4 * ROWS * INNER
+    assert sum(picture.activations.values()) == picture.parts["activations"]
+
+
+def test_the_memory_picture_of_training_sums_to_the_peak():
+    model = nn.Linear(512, 512, bias=False)
+    optimizer, x = torch.optim.AdamW(model.parameters(), fused=True), torch.randn(1, 512)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    step()
+    picture, weight = memory_picture(Cpu(), step, step, modules_of(model)), 4 * 512**2
+    held = [picture.parts[part] for part in ("weights", "gradients", "optimizer")]
+    assert held == pytest.approx([weight, weight, 2 * weight], abs=8)
+    assert sum(picture.parts.values()) == pytest.approx(peak_memory(Cpu(), step), rel=0.002)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_run_says_where_its_time_and_memory_go(run_here, device):
+    settings = ["workload.attention=eager", "workload.checkpointing=true", "benchmark.iters=2", "benchmark.warmup=1"]
+    case = run_here(f"device={device}", "dtype=fp32", "pipeline=[workload,flops,benchmark]", *settings).case
+    profile, parts = case["profile"], case["memory"]["parts"]
+    assert sum(each["flops"] for each in profile["modules"].values()) == pytest.approx(case["flops"]["model"])
+    assert profile["modules"]["model.layers.*.mlp.up_proj"]["by_phase"].keys() == {"forward", "backward", "recompute"}
+    assert profile["suspects"]["unfused_attention"]["where"] == "model.layers.*.self_attn"
+    assert case["other_attentions"] == ["sdpa", "flex_attention"]
+    weights = case["size"]["parameter_bytes"]
+    assert (parts["weights"], parts["optimizer"]) == pytest.approx((weights, 2 * weights), rel=0.01)
+    assert sum(parts.values()) == pytest.approx(case["peak_memory"], rel=0.05)
