@@ -1,13 +1,15 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from runner.__main__ import main
 
 
 @pytest.fixture(scope="module")
 def browser():
+    # Imported here, so that the other tests of this folder run where there is no browser.
+    from playwright.sync_api import sync_playwright
+
     chromium = shutil.which("chromium")
     assert chromium, "These tests need chromium on the PATH."
     with sync_playwright() as playwright:

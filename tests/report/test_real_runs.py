@@ -46,7 +46,7 @@ def test_a_real_run_fits_the_schema_and_explains_itself(run_here, tmp_path, caps
 
     assert main(["report", str(broken.folder)]) == 0
     page = (broken.folder / "report.html").read_text()
-    for words in ("broken_graph.py:11", "BOUND on H200", "Timeline"):
+    for words in ("broken_graph.py:11", "BOUND on H200", "Timeline", "Time by module", "Memory at the peak"):
         assert words in page
     with open_stored(broken.folder) as stored:
         assert has_dense_mask((run := stored.runs[0]).record.cases[0], run.record, run)
