@@ -45,7 +45,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
 
 
 class _Step:
-    """Times are shares of the step. A moment is claimed by one cause, the most specific."""
+    """Times are shares of the step. A general cause leaves out what a specific one has claimed."""
 
     def __init__(self, case: CaseResult, result: Result) -> None:
         self.case, self.result, self.remedies = case, result, Remedies(case, result)

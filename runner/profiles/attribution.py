@@ -17,7 +17,7 @@ CostOf = Callable[[Label], Cost]
 MOST_ROWS = 50_000
 """Past this, as where the shapes never repeat, kernels are summed without their shapes."""
 MOST_MODULES, MOST_SHAPES = 300, 40
-COMMUNICATION = "(communication)"
+COMMUNICATION, COMPILED = "(communication)", "(compiled code)"
 
 
 class Attribution:
@@ -26,8 +26,9 @@ class Attribution:
     def __init__(self, device_kind: str) -> None:
         self.device_kind = device_kind
         self._owners, self._idle, self._attention = Owners(), Idle(device_kind != "cpu"), PlainAttention()
-        self._rows: dict[tuple[str, Phase | None, Label | None, str, bool], Row] = {}
+        self._rows: dict[tuple[str, Phase | None, Label | None, str, bool, Label | None], Row] = {}
         self._last_call: HostEvent | None = None
+        self._last_custom_call: HostEvent | None = None
 
     def see(self, item: HostEvent | Kernel) -> None:
         self.kernel(item) if isinstance(item, Kernel) else self.event(item)
@@ -43,18 +44,24 @@ class Attribution:
         if not counts:
             return
         call = _call_of(kernel)
+        owner = COMPILED if owner == OUTSIDE and kernel.launcher and kernel.launcher.is_compiled else owner
         has_own_shapes = kernel.label is not None and kernel.label.task is not None
         label = kernel.label if has_own_shapes else call.label if call else None
         phase = kernel.launcher.phase if kernel.launcher else "optimizer" if "ApplyAdam" in kernel.name else None
         on_scores = kernel.name == GENERATED_CODE and self._attention.follows_scores
-        key = (owner, phase, label if len(self._rows) < MOST_ROWS else None, kernel.name, on_scores)
+        custom_call = None if has_own_shapes else _custom_op_around(call)
+        has_room = len(self._rows) < MOST_ROWS
+        custom_op = custom_call.label if custom_call and has_room else None
+        key = (owner, phase, label if has_room else None, kernel.name, on_scores, custom_op)
         if (row := self._rows.get(key)) is None:
             operator = (call.label.name if call and kernel.name != GENERATED_CODE else None) or kernel.name
             core = kernel.label.core if kernel.label else None
             row = self._rows[key] = Row(owner, phase, key[2], operator, kernel.name, kind_of(kernel), core)
-            row.scores = self._attention.last_product if on_scores else None
+            row.scores, row.custom_op = self._attention.last_product if on_scores else None, custom_op
         row.seconds += kernel.seconds
-        row.kernels += 1
+        if custom_call and custom_call is not self._last_custom_call and row.kind in ("matmul", "attention"):
+            self._last_custom_call = custom_call
+            row.custom_calls += 1
         # A call's work goes with its first matrix kernel, or with its first kernel if it has no such work.
         if has_own_shapes or not call or (call is not self._last_call and row.may_begin_a_call):
             self._last_call = call
@@ -63,9 +70,9 @@ class Attribution:
 
     def update(self, other: "Attribution") -> None:
         for key, row in other._rows.items():
-            ours = self._rows.setdefault(key, replace(row, seconds=0, kernels=0, calls=0))
+            ours = self._rows.setdefault(key, replace(row, seconds=0, calls=0, custom_calls=0))
             ours.seconds += row.seconds
-            ours.kernels += row.kernels
+            ours.custom_calls += row.custom_calls
             ours.calls += row.calls
         self._idle.update(other._idle)
         self._attention.scores |= other._attention.scores
@@ -94,13 +101,15 @@ class Attribution:
         profile.suspects = {cause: suspect for cause, suspect in found.items() if suspect}
 
     def _priced(self, row: Row, cost_of: CostOf, steps: int) -> Row:
+        # A custom op with a formula counts as a whole, since some of its matmuls may be kernels of its own.
+        if row.custom_op and cost_of(row.custom_op).flops:
+            row = replace(row, label=row.custom_op, operator=row.custom_op.name, calls=row.custom_calls)
         calls, cost = row.calls / steps, cost_of(row.label) if row.label else Cost()
         is_tf32 = cost.dtype == "fp32" and self.device_kind == "cuda" and row.runs_on_tensor_cores
         return replace(
             row,
             owner=COMMUNICATION if row.kind == "communication" and row.owner == OUTSIDE else row.owner,
             seconds=row.seconds / steps,
-            kernels=row.kernels / steps,
             calls=calls,
             flops=cost.flops * calls,
             bytes=cost.bytes * calls,
@@ -127,6 +136,11 @@ def _call_of(kernel: Kernel) -> HostEvent | None:
     return event if is_a_call else kernel.launcher and kernel.launcher.operator
 
 
+def _custom_op_around(call: HostEvent | None) -> HostEvent | None:
+    outer = call and (call if call.is_operator else call.operator)
+    return outer if outer and not outer.label.name.startswith("aten::") else None
+
+
 def _leave_out_hidden_pairs(rows: list[Row], model_flops: float | None) -> None:
     needed = [row for row in rows if row.phase != "recompute"]
     if model_flops and (whole := sum(row.flops for row in needed if row.kind == "attention")):
@@ -137,6 +151,8 @@ def _leave_out_hidden_pairs(rows: list[Row], model_flops: float | None) -> None:
 
 def _narrow(rows: list[Row], modules: ModuleMap) -> None:
     """Compiled code calls no module. A matmul in it is still known by its weight, in either pass."""
+    for row in rows:
+        row.owner = modules.root if row.owner == COMPILED and modules.root else row.owner
     matmuls = [(row, found) for row in rows if row.kind == "matmul" and (found := matmul_sizes(row.label))]
     holders: defaultdict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
     for row, (batch, *sizes) in matmuls:

@@ -52,7 +52,7 @@ def _name_tree(module: nn.Module, path: str, prefix: str, paths: dict[nn.Module,
 
 
 def map_of(paths: dict[nn.Module, str]) -> ModuleMap:
-    found = ModuleMap(roots=set(list(paths.values())[:1]))
+    found = ModuleMap(next(iter(paths.values()), None))
     for module, path in paths.items():
         if source := _source_of(type(module)):
             found.sources[path] = source

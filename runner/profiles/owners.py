@@ -19,7 +19,8 @@ MOST_NODES = 1 << 20
 class ModuleMap:
     """What a live model tells that its profile does not. Paths have `*` for the copies of a repeated block."""
 
-    roots: set[str] = field(default_factory=set)
+    root: str | None = None
+    """The largest model."""
     sources: dict[str, str] = field(default_factory=dict)
     by_weight: defaultdict[tuple[int, ...], set[str]] = field(default_factory=lambda: defaultdict(set))
     """By a matrix's two sizes, the smaller first."""
@@ -27,7 +28,7 @@ class ModuleMap:
 
     def narrowest(self, owner: str, candidates: set[str]) -> str:
         """The innermost module that holds all of those candidates that lie in `owner`."""
-        holds_all = owner in self.roots or owner == OUTSIDE
+        holds_all = owner in (self.root, OUTSIDE)
         inside = [path.split(".") for path in candidates if holds_all or f"{path}.".startswith(f"{owner}.")]
         shared = takewhile(lambda names: len(set(names)) == 1, zip(*inside, strict=False))
         return ".".join(names[0] for names in shared) or owner

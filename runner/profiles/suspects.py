@@ -47,8 +47,11 @@ class Row:
     core: str | None = None
     scores: Scores | None = None
     """For generated code, which has no shapes: the result of the batched matmul just before it."""
+    custom_op: Label | None = None
+    """The one that its operator ran inside, or is."""
+    custom_calls: float = 0
+    """Of that op, that began their matrix work with such a kernel."""
     seconds: float = 0
-    kernels: float = 0
     calls: float = 0
     flops: float = 0
     bytes: float = 0

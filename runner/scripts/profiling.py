@@ -50,10 +50,10 @@ class Profiling:
 
         self._wanted = 2 if (ranks > 1 or not device.is_accelerator) and operators <= MOST_OPERATORS_TO_REPEAT else 1
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._modules = map_of(paths := paths_of(self.called_modules()))
         stack, self.is_starting = ExitStack(), True
         try:
             recorded = stack.enter_context(recording(device, self._draft))
-            self._modules = map_of(paths := paths_of(self.called_modules()))
             stack.enter_context(marking_in_a_job(paths))
         finally:
             self.is_starting = False

@@ -1,7 +1,10 @@
 """Causes in traces whose every time is known, in microseconds, and in real profiles."""
 
+import csv
+
 import pytest
 
+from runner.flops.registry import REGISTERED
 from runner.results.result import result_from_json
 from tests.profiles.outside import outside
 from tests.traces.written import GEMM, Trace, kernel_details
@@ -94,6 +97,17 @@ def test_each_shape_is_set_against_its_own_roofline(case_of):
     assert [each.seconds - each.lost_seconds for each in shapes] == pytest.approx(least, rel=1e-3)
 
 
+def test_a_custom_op_with_a_formula_counts_once(case_of, monkeypatch):
+    """It runs a kernel of its own, one of torch's matmuls, and its own again."""
+    monkeypatch.setitem(REGISTERED, "test::gated", lambda x: 3 * 2 * 1000**3)
+    trace = step(400).range("nn.Module: mlp", 0, 300)
+    trace.add("cpu_op", "test::gated", 1, 250, **{"Input Dims": [[1000, 1000]], "Input type": ["c10::BFloat16"]})
+    trace.kernel("my_gemm", 5, 10, 100).matmul(50, 100, 200).kernel("my_gemm", 90, 200, 400)
+    profile = case_of(trace).profile
+    assert [(each.operator, each.calls, each.flops) for each in profile.shapes] == [("test::gated", 1, 6e9)]
+    assert profile.modules["mlp"].flops == 6e9
+
+
 def test_kernels_on_an_ascend_chips_cpu(case_of, tmp_path):
     table = kernel_details(tmp_path / "kernel_details.csv", ("MatMulV2", "32,96;96,48", "32,48"), ("Sort", "64", "64"))
     table.write_text(table.read_text().replace("Sort,AI_CORE", "Sort,AI_CPU"))
@@ -114,8 +128,6 @@ def test_the_time_of_a_real_profile_has_owners(case_of, name):
 
 def test_a_real_ascend_profile_shows_its_causes(case_of):
     """By the rows of its kernel_details.csv."""
-    import csv
-
     folder = outside("ascend/alexnet_ddp_level1")
     rows = list(csv.DictReader((folder / "kernel_details.csv").read_text().splitlines()))
     converting = sum(float(row["Duration(us)"]) for row in rows if row["Type"] == "TransData")

@@ -89,6 +89,8 @@ def test_compiled_code_runs_as_it_is_and_its_matmuls_are_known_by_their_weights(
         return lambda *inputs: runs.append("ran") or graph(*inputs)
 
     torch.compiler.reset()
+    for block in model.layers:  # As a swap does. Dynamo then traces the module's whole call, with its tables of hooks.
+        block.mlp.forward = partial(nn.Sequential.forward, block.mlp)
     for module in [model] if whole else model.layers:
         module.forward = torch.compile(module.forward, backend=backend, fullgraph=fullgraph)
     step = training(model)
@@ -98,6 +100,16 @@ def test_compiled_code_runs_as_it_is_and_its_matmuls_are_known_by_their_weights(
     assert runs == ["ran"] * 2 * (1 if whole else BLOCKS)
     # In the backward pass the two layers of an MLP have the same sizes.
     assert flops_of(profile) == {"layers.*.mlp": 2 * ONE_LAYER, "head": HEAD}
+
+
+def test_what_a_compiled_function_runs_belongs_to_its_model(tmp_path):
+    model = Net()
+    compiled, x = torch.compile(lambda x: model(x), backend="aot_eager"), torch.randn(ROWS, WIDTH)
+    step = lambda: compiled(x).backward()  # noqa: E731
+    step()
+    profile = profiled(model, step, tmp_path)
+    assert flops_of(profile).keys() == {"layers.*.mlp", "head"}
+    assert profile.modules["Net"].by_phase.keys() == {"forward", "backward"}
 
 
 def test_the_memory_picture_by_hand():
