@@ -45,7 +45,7 @@ hydra:
         python -m runner -m dtype=bf16,fp16 soc=910b2,h200  a sweep
         python -m runner --config-dir DIR +experiment=mine  your own YAML
         python -m runner measure -- train.py ARGS           your own script, unchanged
-        python -m runner VERB --help                        trace, compare, report, archive, resume, rerun, operators, doctor, first_contact
+        python -m runner VERB --help                        trace, improve, compare, report, archive, resume, rerun, operators, doctor, first_contact
 
       == Groups: choose with group=option ==
       $APP_CONFIG_GROUPS
