@@ -19,13 +19,13 @@ def derive(result: Result) -> None:
     detected, asked, chips = result.presets.detected, result.presets.asked, result.device.count
     for case in result.cases:
         case.notes = list(dict.fromkeys([*case.notes, *(case.flops.notes if case.flops else ())]))
-        if case.layout and _is_one_rank(case) and case.seconds:
+        if case.layout and case.is_one_rank and case.seconds:
             case.notes.append(
                 f"This is one rank of {case.layout.ranks}, run alone. Its times leave out communication, so the "
                 "real job is slower. Its tokens and FLOPs are this rank's share."
             )
         if case.flops and asked and case.role != "stand_in" and not case.flops.is_upper_bound:
-            bound = roofline(case.flops, asked, chips, _is_one_rank(case))
+            bound = roofline(case.flops, asked, chips, case.is_one_rank)
             case.bound = bound and with_memory_needed(bound, case, result)
             if missing := unsourced(case.flops.by_dtype, asked):
                 case.notes.append(f"No bound: {asked.name} has no sourced peak for {', '.join(missing)}.")
@@ -56,10 +56,6 @@ def _take_profiled_clock(result: Result) -> None:
     if (chip := result.presets.detected) and clock and not result.device.extra.get("rated_clock_hz"):
         chip = at_clock(chip, clock, "the profile")
         result.presets = Presets(chip if result.soc.present else result.presets.asked, chip)
-
-
-def _is_one_rank(case: CaseResult) -> bool:
-    return bool(case.layout and case.layout.one_rank)
 
 
 def _withdraw_if_beaten(case: CaseResult, seconds: float, preset: Preset) -> None:
@@ -118,7 +114,7 @@ def _rates(case: CaseResult, seconds: float, chips: int) -> None:
     if not case.flops:
         return
     case.flops_per_second = per_second(case.flops.model)
-    case.bytes_per_second = per_second(case.flops.unavoidable_bytes) if chips == 1 and not _is_one_rank(case) else None
+    case.bytes_per_second = per_second(case.flops.unavoidable_bytes) if chips == 1 and not case.is_one_rank else None
     if case.flops_per_second and case.ceiling and case.ceiling.flops:
         case.of_ceiling = case.flops_per_second / (case.ceiling.flops * chips)
     case.mfu_is_lower_bound, case.mfu_is_upper_bound = bool(case.uncounted), case.flops.is_upper_bound

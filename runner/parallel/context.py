@@ -27,6 +27,7 @@ def split_context(model: Any, found: Structure, axis: Axis, tensor: int) -> None
     config._attn_implementation = NAME
     for attention in found.attentions:
         eager = inspect.unwrap(type(attention).forward).__globals__.get("eager_attention_forward")
+        attention.register_forward_pre_hook(partial(_own_position_ids, axis), with_kwargs=True)
         groups = getattr(attention, "num_key_value_groups", 1)
         copies = axis.size // gcd(axis.size, heads // groups)
         attention.config, attention.num_key_value_groups = config, groups // copies
@@ -36,6 +37,12 @@ def split_context(model: Any, found: Structure, axis: Axis, tensor: int) -> None
 def _own_positions(axis: Axis, rotary: nn.Module, args: object, tables: Any) -> Any:
     own = partial(own_part, dim=1, parts=axis.size, index=axis.index)
     return own(tables) if isinstance(tables, Tensor) else tuple(map(own, tables))
+
+
+def _own_position_ids(axis: Axis, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if (whole := kwargs.get("position_ids")) is None:
+        return args, kwargs
+    return args, {**kwargs, "position_ids": whole.chunk(axis.size, -1)[axis.index]}
 
 
 def _attend(

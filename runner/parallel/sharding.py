@@ -27,6 +27,16 @@ def replicate(instance: Instance) -> None:
     """With DDP."""
     instance.call = wrapper = nn.parallel.DistributedDataParallel(_module_of(instance), gradient_as_bucket_view=True)
     instance.sync = GradientSync(accumulating=wrapper.no_sync)
+    if torch.distributed.get_backend() == "fake":
+        wrapper.register_comm_hook(None, _reduce_alone)
+
+
+def _reduce_alone(_: object, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """The fake back end's future holds no tensor, and DDP's own hook needs one."""
+    torch.distributed.all_reduce(bucket.buffer())
+    done = torch.futures.Future[torch.Tensor]()
+    done.set_result(bucket.buffer())
+    return done
 
 
 def shard(instance: Instance, meshes: Meshes) -> None:

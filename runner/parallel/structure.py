@@ -100,8 +100,6 @@ def _read(instance: Instance, layout: Layout) -> Structure:
     if layout.tensor > 1:
         _read_plan(model, found)
     if layout.context > 1:
-        if any(next(each.parameters(recurse=False), None) is not None for each in found.attentions):
-            raise _Unsuited("its attention has weights for each head")
         if not hasattr(model.base_model, "rotary_emb"):
             raise _Unsuited("it has no rotary position embedding for all layers")
         if "flash" in model.config._attn_implementation:
@@ -122,6 +120,8 @@ def _read_decoder(model: Any, found: Structure) -> None:
         code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
         if not code or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
             raise _Unsuited("its attention does not follow transformers' interface")
+    if any(list(each.parameters(recurse=False)) for each in found.attentions):
+        raise _Unsuited("its attention has weights for each head")
 
 
 def _read_plan(model: Any, found: Structure) -> None:
@@ -143,4 +143,8 @@ def _read_plan(model: Any, found: Structure) -> None:
             found.styles[part] = style
     if not all(any(child in found.styles for child in each.children()) for each in found.attentions):
         raise _Unsuited("its config has no plan for tensor parallelism")
+    for owner in (module for layer in found.layers for module in layer.modules()):
+        styles = {found.styles[child] for child in owner.children() if child in found.styles}
+        if styles and (styles.isdisjoint(ROWS) or styles.isdisjoint(COLUMNS)):
+            raise _Unsuited(f"its plan does not split {type(owner).__name__} by columns and then by rows")
     found.splits_heads = any(found.styles.get(child) == "colwise" for child in found.attentions[0].children())

@@ -57,7 +57,7 @@ def _measured(result: Result, case: CaseResult) -> Figures | None:
     if case.role == "stand_in":
         note = f"A small model in place of the real one; its figures say nothing of that one. {work}"
         return Figures(f"STAND-IN, measured on {result.device.label}: {case.name}", figures, "stand_in", note)
-    alone = ", WITHOUT COMMUNICATION" if case.layout and case.layout.one_rank else ""
+    alone = ", WITHOUT COMMUNICATION" if case.is_one_rank else ""
     return Figures(f"MEASURED on {result.device.label}{alone}: {case.name}", figures, "plain", work)
 
 
@@ -92,7 +92,8 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     yield from _figure("of ceiling", case.of_ceiling, units.percent, matmul, sign)
     if case.work.get("step") == "decode" and not is_memory_bound(case):
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent)
-    yield from _figure("communication", time_shares(case).get("communication") or None, units.percent, "of the step")
+    communication = None if case.is_one_rank else time_shares(case).get("communication")
+    yield from _figure("communication", communication or None, units.percent, "of the step")
     for kind, title in SPENT_ON.items() if case.work.get("kind") == "trace" else ():
         yield from _figure(title, time_shares(case).get(kind) or None, units.percent, "of the step")
     if slow := case.straggler:

@@ -149,6 +149,11 @@ class CaseResult(StepRecord, CaseIdentity):
         return [entry["op"] for entry in self.flops.uncounted] if self.flops else []
 
     @property
+    def is_one_rank(self) -> bool:
+        """Whether it is one rank's share of a job, run alone."""
+        return bool(self.layout and self.layout.one_rank)
+
+    @property
     def does_not_fit(self) -> bool:
         return self.bound is not None and self.bound.fits is False
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from runner.errors import ImpossibleError
 from runner.layout import Layout
 from runner.parallel.alone import join_fake_group
 from runner.parallel.meshes import Meshes
@@ -14,7 +15,10 @@ from runner.workloads.instance import Instance
 def apply_layout(run: Run, layout: Layout) -> None:
     for case in run.cases if layout.is_split else ():
         with case.open("meta", "reference") as instance:
-            structure_of(instance, layout)
+            try:
+                structure_of(instance, layout)
+            except ImpossibleError as error:
+                raise ImpossibleError(f"{case.name}: {error}") from error
     if layout.one_rank:
         with run.importing("the fake process group"):
             join_fake_group(layout.ranks, run.undo)

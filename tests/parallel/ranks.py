@@ -34,6 +34,8 @@ SMALL = {
     "initializer_range": 0.2,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SCALED_BY_POSITION = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
+SCALED_BY_POSITION |= {"original_max_position_embeddings": 4}
 SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 
 
@@ -60,6 +62,9 @@ TRIALS = {
     "tensor, LoRA": Trial({"tensor": 2}, workload={"lora": True, "lora_rank": 4}),
     "context alone, too few key heads": Trial({"context": 4}, workload={"attention": "eager"}),
     "context, sliding window": Trial({"context": 2}, "mistral", {"sliding_window": 5}),
+    "context, attention that reads positions": Trial(
+        {"context": 2}, "ministral3", {"head_dim": 8, "rope_parameters": SCALED_BY_POSITION}
+    ),
     "tensor and context, checkpointed": Trial({"tensor": 2, "context": 2}, workload={"checkpointing": True}),
     "tensor and context, compiled": Trial(
         {"tensor": 2, "context": 2}, workload={"checkpointing": "selective"}, compiled=True

@@ -31,6 +31,11 @@ LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 1282
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 
 
+def near(flops):
+    """Some releases of transformers make the rotary angles with a matmul."""
+    return pytest.approx(flops, rel=1e-4)
+
+
 def recipe_of(layout, model_type="llama", config=SMALL, rank=0, dtype=None, **settings):
     model = HfModel(model_type=model_type, config=config, **{"seq": 16} | settings)
     return HfRecipe(model, BuildOptions(dtype or DType(), layout=layout, rank=rank))
@@ -42,7 +47,7 @@ def test_a_job_is_counted_once_and_its_communication_is_given_by_dimension(run_c
     assert outcome.exit_status == 0, outcome.output
     case = outcome.case
     assert outcome.result["teardown"]["leaks"] == []
-    assert (case["tokens"], case["flops"]["model"]) == (2 * 3 * 2 * 64, 2 * 3 * TINY_FLOPS)
+    assert (case["tokens"], case["flops"]["model"]) == (2 * 3 * 2 * 64, near(2 * 3 * TINY_FLOPS))
     rows = {(row["dimension"], row["name"]): row for row in case["profile"]["collectives"]}
     # Attention and the MLP of 2 layers, forward and backward, 3 times, each on the bf16 states of 2 x 64 tokens.
     for name in ("all_gather", "reduce_scatter"):
@@ -58,12 +63,19 @@ def test_one_rank_alone_has_its_share_and_says_what_it_leaves_out(run_here):
     outcome = run_here("pipeline=[workload,flops,benchmark]", "soc=910b2", "dtype=mixed_bf16", *layout, *TIMED)
     assert (outcome.exit_status, outcome.result["teardown"]["leaks"]) == (0, []), outcome.result["error"]
     case = outcome.case
-    assert (outcome.result["device"]["count"], case["tokens"], case["flops"]["model"]) == (1, 32, TINY_FLOPS // 4)
+    assert (outcome.result["device"]["count"], case["tokens"], case["flops"]["model"]) == (1, 32, near(TINY_FLOPS / 4))
     assert any("leave out communication" in note for note in case["notes"])
     assert case["bound"]["state_bytes"] == 16 * case["size"]["parameters"] / 64
     assert {row["dimension"] for row in case["profile"]["collectives"]} == {"shards", "context", "tensor"}
     assert all(row["bytes"] and row["seconds"] is None for row in case["profile"]["collectives"])
     assert not torch.distributed.is_initialized()
+
+
+def test_one_rank_of_ddp_reduces_its_gradients_once_a_step(run_here):
+    layout = ("distributed.one_rank=true", "distributed.ranks=8", "distributed.strategy=ddp")
+    case = run_here("pipeline=[workload,benchmark]", "workload.accumulation=2", *layout, *TIMED).case
+    (row,) = (row for row in case["profile"]["collectives"] if row["name"] == "all_reduce")
+    assert (row["dimension"], row["bytes"]) == ("replicas", case["size"]["parameter_bytes"])
 
 
 class Largest(TorchDispatchMode):

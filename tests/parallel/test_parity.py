@@ -1,6 +1,7 @@
 """Each layout on four gloo ranks, against transformers' own model on one device."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,7 +15,9 @@ from tests.parallel.ranks import MIXED, RANKS, TRIALS
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    subprocess.run([sys.executable, "-m", "tests.parallel.ranks", folder], cwd=ROOT, check=True, timeout=900)
+    # The ranks fork, which a GPU that an import has touched does not survive.
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-m", "tests.parallel.ranks", folder], cwd=ROOT, env=env, check=True, timeout=900)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 

@@ -70,7 +70,8 @@ class HfRecipe(Recipe):
             return self
         config, seq = self.workload.config | self._first_layers(), self.workload.seq
         seq = self.seq // layout.context if self.seq and layout.context > 1 else seq
-        excerpt = replace(self.workload, config=config, seq=seq, accumulation=1, pretrained=False)
+        batch = max(1, self.workload.batch // layout.tensor)
+        excerpt = replace(self.workload, config=config, batch=batch, seq=seq, accumulation=1, pretrained=False)
         return HfRecipe(excerpt, replace(self.options, layout=None, rank=0))
 
     def _first_layers(self) -> dict[str, Any]:
