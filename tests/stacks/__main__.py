@@ -1,4 +1,4 @@
-"""`python -m tests.stacks [TORCH ...]`: the core tests and the Ascend stand-in's, on other versions of everything.
+"""`python -m tests.stacks [VERSION ...]`: the core tests and the Ascend stand-in's, on other versions of everything.
 
 It needs only micromamba. PyPI's torch is a CUDA build, beside which torch_npu does not load, so torch is conda-forge's.
 """
@@ -43,13 +43,14 @@ STACKS = (
     Stack("2.8.0", "5.3.0", "3.11", "2.8.0", "3.2.0"),
     Stack("2.9.1", "5.5.4", "3.11", "2.9.0.post2", "3.2.0"),
     Stack("2.10.0", "5.14.1", "3.11", "2.10.0.post4", "3.2.0"),
+    Stack("2.10.0", "5.8.0", "3.12", "2.10.0.post7", "3.6.0.post4"),
     Stack("2.12.1", "5.8.0", "3.11", "2.12.0", "3.2.0"),
     # torch_npu 2.14.0 crashes as it loads beside this build, which has another version of pybind11's internals.
     Stack("2.14.1", "5.27.1", "3.13"),
 )
 # torch_npu 2.7.1 crashes as it loads beside conda-forge's later build.
 BUILDS = {"2.7.1": "cpu_mkl*_102"}
-NAMED = {stack.torch: stack for stack in STACKS} | {"oldest": STACKS[0], "newest": STACKS[-1]}
+NAMED = {stack.torch_npu or stack.torch: stack for stack in STACKS} | {"oldest": STACKS[0], "newest": STACKS[-1]}
 
 
 def installed(stack):
@@ -99,7 +100,7 @@ def _cell(cases):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.stacks", description=__doc__)
-    parser.add_argument("stacks", nargs="*", metavar="TORCH", help=f"any of {', '.join(NAMED)}; default: all")
+    parser.add_argument("stacks", nargs="*", metavar="VERSION", help=f"any of {', '.join(NAMED)}; default: all")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     if unknown := set(options.stacks) - NAMED.keys():

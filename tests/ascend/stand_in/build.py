@@ -67,6 +67,8 @@ def build(site, site_with_headers, home):
     for folder in ("lib64", "opp", "runtime", "compiler"):
         (home / folder).mkdir(parents=True)
     libraries, calls = wanted_by(site / "torch_npu")
+    # triton-ascend's launcher needs it, and an older torch_npu does not.
+    calls.add("aclrtMemsetAsync")
     for header in (HERE / "rt.h", site_with_headers / HEADERS / "profiling/aprof_pub.h"):
         calls.update(CALL_IN_A_HEADER.findall(header.read_text()))
     write(home / "calls.c", weak_definitions(calls))
