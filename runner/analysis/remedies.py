@@ -8,6 +8,7 @@ from runner.results.mappings import lookup
 from runner.results.result import CaseResult, Result
 
 SIGNS_OF_COMPILING = ("triton_poi", "triton_per", "triton_red", "triton_tem", "triton_unk", "generated code")
+LEAST_GENERATED = 0.25
 SDPA = "F.scaled_dot_product_attention(q, k, v, is_causal=True)"
 
 
@@ -20,6 +21,13 @@ def _overriding(why: str, *overrides: str) -> Remedy:
     return Remedy(f"{why} Try {' '.join(overrides)}.".lstrip(), list(overrides))
 
 
+def _is_mostly_generated(case: CaseResult) -> bool:
+    """An eager model may hold a little compiled code, as flex attention does."""
+    kernels = [each for each in (case.profile.kernels if case.profile else ()) if each.kind == "other"]
+    generated = sum(each.seconds for each in kernels if each.name.startswith(SIGNS_OF_COMPILING))
+    return generated > LEAST_GENERATED * sum(each.seconds for each in kernels)
+
+
 class Remedies:
     """Overrides where we run the step, and code where the user does."""
 
@@ -27,9 +35,8 @@ class Remedies:
         self._case, self._result, self._device = case, result, result.device.kind
         self._is_hf = case.work.get("kind") == "hf"
         self._is_ours = case.work.get("kind") not in ("script", "trace")
-        kernels = case.profile.kernels if case.profile else ()
-        self._is_compiled = bool(case.compile and case.compile.compiled) or any(
-            kernel.name.startswith(SIGNS_OF_COMPILING) for kernel in kernels
+        self._is_compiled = (
+            bool(case.compile and case.compile.compiled) if self._is_ours else _is_mostly_generated(case)
         )
         self._may_grow = not has_no_room_to_grow(case, result)
 

@@ -18,7 +18,7 @@ from runner.analysis.ranks import rank_findings
 from runner.analysis.remedies import Remedies, Remedy
 from runner.analysis.rooflines import is_memory_bound
 from runner.results.files import RunFiles
-from runner.results.records import Count, Profile, Suspect
+from runner.results.records import Count, ModuleTime, Profile, Suspect
 from runner.results.result import CaseResult, Finding, Result
 from runner.units import clipped, plural
 
@@ -76,9 +76,9 @@ class _Step:
         if shown and shown.example:
             advice = f"The longest is {clipped(shown.example, 90)}. {advice}"
         if shown and shown.where and not shown.where.startswith("("):
-            module = self.profile.modules.get(shown.where)
-            source = f" ({module.source.rpartition('/')[2]})" if module and module.source else ""
-            advice = f"Most is in {shown.where}{source}. {advice}"
+            source = self.profile.modules.get(shown.where, ModuleTime()).source or ""
+            line = f" ({source.rpartition('/')[2]})" if source and "torch/nn/" not in source else ""
+            advice = f"The largest part is in {shown.where}{line}. {advice}"
         return Finding(cause, message, advice, min(stake, 0.99), step * stake if step else None, where, remedy.fix)
 
     def of_attention(self, files: RunFiles) -> Iterator[Finding | None]:

@@ -69,3 +69,11 @@ def test_a_step_that_waits_for_memory_is_judged_by_bandwidth(tmp_path):
     labels = [figure.label for figure in headline(result)[0].figures]
     assert labels.index("bandwidth use") < labels.index("MFU")
     assert waterfall(case).title == "From peak bandwidth to achieved"
+
+
+@pytest.mark.parametrize(("generated", "is_advised"), [(0.001, True), (0.04, False)])
+def test_a_job_is_told_to_compile_unless_its_kernels_show_that_it_does(generated, is_advised):
+    times = {"triton_poi_fused_add_0": generated, "elementwise_kernel": 0.05 - generated}
+    profile = {"kernels": [{"name": name, "seconds": seconds, "kind": "other"} for name, seconds in times.items()]}
+    advice = remedies("trace", compile=None, profile=profile).memory_bound_kernels().advice
+    assert ("torch.compile" in advice) == is_advised

@@ -1,6 +1,8 @@
 """Each cause planted in a real model at two sizes, beside a healthy twin. It needs an idle machine."""
 
+import io
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from tests.analysis import planted
@@ -13,7 +15,7 @@ def measure(device):
     not_first, false_alarms = [], []
     for cause in planted.ON_ANY_DEVICE + (planted.ON_AN_ACCELERATOR if device != "cpu" else ()):
         for width in WIDTHS[device]:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
                 jobs = enumerate(planted.twins(cause, width, slow_seconds=0.2))
                 sick, healthy = (planted.measure(job, device, Path(folder, str(number))) for number, job in jobs)
             first = sick["findings"][0]["cause"]
