@@ -102,6 +102,7 @@ class _Step:
             message = f"{takes} and runs with a dense mask"
             yield self.finding("dense_mask", message, self.remedies.dense_mask(), waste, masked)
         elif of_flops and self.achieved and not is_memory_bound(self.case):
+            waste = beyond_fused(fused) if fused.flops else waste
             message = f"{takes} for {of_flops:.0%} of its FLOPs"
             yield self.finding("slow_attention", message, self.remedies.slow_attention(), waste, fused)
 
@@ -114,7 +115,9 @@ class _Step:
         elif share and self.achieved:
             reached = self.achieved * (executed_ratio(case) - attention_share(case)) / share
             if 0 < reached < GOOD_MATMULS[self.roof]:
-                stake = share * (1 - reached) - sum(each.weight for each in (unaligned, wide) if each)
+                stake = share * (1 - reached / GOOD_MATMULS[self.roof]) - sum(
+                    each.weight for each in (unaligned, wide) if each
+                )
                 message = f"Matmuls reach {reached:.0%} of the {self.roof}"
                 yield self.finding("slow_matmul", message, self.remedies.slow_matmul(), stake, self._worst_matmul())
 

@@ -1,6 +1,7 @@
 """What every recorder and reader gives: kernels, and the host's events that launched them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +9,12 @@ from msgspec import Struct
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 Category = Literal["operator", "range", "python", "runtime", "kernel"]
 Dims = list[int]
+
+
+@lru_cache(maxsize=1 << 14)
+def is_telling(name: str) -> bool:
+    """Of Python's frames and the runtime's calls, which far outnumber the rest: a module's call, or a wait."""
+    return name.startswith("nn.Module: ") or name.endswith(("): forward", "Synchronize"))
 
 
 class Transfer(Struct, array_like=True, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw, Struct, ValidationError, convert, field, json
 
 from runner.profiles.collectives import collective_in, transfer_of
-from runner.profiles.events import Category, Label, Transfer
+from runner.profiles.events import Category, Label, Transfer, is_telling
 from runner.profiles.json_events import Events
 from runner.profiles.kinds import FLOPS_RANGE, Words, kind_by
 from runner.profiles.timeline import HostRow, KernelRow, LaunchRow, Timeline
@@ -77,7 +77,7 @@ class Header(Struct, rename="camel"):
 
 
 def read(path: Path, timeline: Timeline, progress: Progress, in_detail: bool = False) -> None:
-    """`in_detail` keeps Python's frames and the calls of the GPU's runtime among the host's events."""
+    """`in_detail` keeps the calls of modules and the runtime's waits among the host's events."""
     events, reader = Events(path, Event, progress), Reader(timeline, HOST | IN_DETAIL if in_detail else HOST)
     operators = gaps = 0
     for batch in events:
@@ -116,7 +116,8 @@ class Reader:
             if event.dur < 0:
                 continue
             cat = event.cat or ""
-            if (category := categories.get(cat)) is None and cat not in RUNTIME and cat not in KERNELS:
+            category = categories.get(cat) if cat not in IN_DETAIL or is_telling(event.name) else None
+            if category is None and cat not in RUNTIME and cat not in KERNELS:
                 continue
             args, start = event.args or NO_ARGUMENTS, round((event.ts - origin) * 1000)
             if cat in KERNELS:

@@ -55,7 +55,7 @@ class Source:
 def read_source(
     source: Source, progress: Progress = lambda share: None, marker: str | None = None, in_detail: bool = False
 ) -> Iterator[Timeline]:
-    """`in_detail` keeps Python's frames and the calls of the device's runtime, where they were recorded."""
+    """`in_detail` keeps the calls of modules and the runtime's waits, where they were recorded."""
     with Timeline(marker) as timeline:
         try:
             if source.form == "torch":

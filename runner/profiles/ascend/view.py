@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from runner.profiles.ascend.labels import FLOPS_DOMAIN, kernel_label, kernel_name, operator_label
 from runner.profiles.ascend.table import nanoseconds
 from runner.profiles.collectives import transfer_of
-from runner.profiles.events import Label, Transfer
+from runner.profiles.events import Label, Transfer, is_telling
 from runner.profiles.json_events import Events
 from runner.profiles.timeline import HostRow, KernelRow, LaunchRow, Timeline
 from runner.profiles.walk import Progress
@@ -83,7 +83,7 @@ def _label(event: Event, name: str, args: Arguments, in_detail: bool) -> Label |
     if event.cat == "cpu_op":
         return operator_label(name, args.dims, args.types)
     if event.cat == "python_function":
-        return Label(name, "python") if in_detail else None
+        return Label(name, "python") if in_detail and is_telling(name) else None
     if args.domain == FLOPS_DOMAIN and args.task_type is None:
         return Label(name, "range")
     if name.startswith("hcom_") and args.task_type is None:
