@@ -19,7 +19,10 @@ def merge_shards(shards: list[Result]) -> Result:
 
 
 def merge_ranks(ranks: list[Result]) -> Result:
-    return replace(_merge_cases(ranks, _across_ranks), device=replace(ranks[0].device, count=len(ranks)))
+    merged = replace(_merge_cases(ranks, _across_ranks), device=replace(ranks[0].device, count=len(ranks)))
+    # The first rank to refuse a layout ends the others, which would have refused it too.
+    refused = next((rank for rank in ranks if rank.status == "skipped"), None)
+    return replace(merged, status=refused.status, error=refused.error) if refused else merged
 
 
 def merge_repeats(repeats: list[Result]) -> Result:
@@ -102,7 +105,7 @@ def _slowest(ranks: list[Timing]) -> Timing | None:
 
 
 def _summed(ranks: list[Count]) -> Count:
-    """Each rank works on its own share of the batch. `by_operator` stays rank 0's, like the profile."""
+    """Each rank has counted its own share of the job. `by_operator` stays rank 0's, like the profile."""
     return replace(
         ranks[0],
         model=_sum(rank.model for rank in ranks),

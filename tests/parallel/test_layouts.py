@@ -8,11 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.dtypes import DType
 from runner.errors import ImpossibleError, InputError
+from runner.launch import exit_status
 from runner.layout import Layout, Share
 from runner.parallel.alone import join_fake_group, traced_rank
 from runner.parallel.meshes import Meshes
 from runner.parallel.sharding import shard
 from runner.parallel.structure import structure_of
+from runner.results.merge import merge_ranks
+from runner.results.result import Error, Result
 from runner.tensors import local_part
 from runner.torch_private import collectives
 from runner.undo import UndoLog
@@ -224,3 +227,10 @@ def test_every_suggestion_divides_the_ranks():
 
 def test_shares_sum_to_the_whole():
     assert [sum(Share(index, parts).of(1000) for index in range(parts)) for parts in (1, 3, 7, 2048)] == [1000] * 4
+
+
+def test_a_refusal_is_the_outcome_though_it_ends_the_other_ranks():
+    refused = Result(status="skipped", error=Error("does not divide", bad_input=True), cases=[])
+    stopped = Result(status="interrupted", error=Error("Stopped because rank 1 ended."), cases=[])
+    merged = merge_ranks([stopped, refused])
+    assert (merged.status, merged.error, exit_status(merged)) == ("skipped", refused.error, 2)

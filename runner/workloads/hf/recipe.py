@@ -163,8 +163,8 @@ class HfRecipe(Recipe):
         with torch.device(device):
             model = (model_class.from_config if is_auto else model_class._from_config)(config, **options)
         # A few old models make parameters with torch.Tensor(), which ignores the default device and dtype.
-        is_astray = any(not (weight.is_meta or weight.device == torch.device(device)) for weight in model.parameters())
-        return model.to(device) if is_astray else model
+        places = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta}
+        return model if places <= {torch.device(device)} else model.to(device)
 
 
 def _make_steps_alike(config: Any) -> Any:

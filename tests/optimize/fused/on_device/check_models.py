@@ -77,7 +77,8 @@ def test_llama_is_fused_checked_and_counted(run_model, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     outcome = run_model(stages="workload,custom_ops,flops,compile")
     assert ops_that_ran(outcome) == LAYER_OPS + LOSS
-    assert all(op["check"]["passed"] and op["check"]["opcheck"] for op in outcome.facts("custom_ops")["ops"])
+    loaded = outcome.facts("custom_ops")["ops"]
+    assert [op["name"] for op in loaded if op["check"]["passed"] and op["check"]["opcheck"]] == LAYER_OPS + LOSS
     assert outcome.case["compile"]["breaks"] == []
     plain = run_model(provider="default", stages="workload,flops").case["flops"]
     assert outcome.case["flops"]["hardware"] == plain["hardware"]
