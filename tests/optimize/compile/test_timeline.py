@@ -13,7 +13,7 @@ from runner.pipeline import UndoLog
 from runner.stages.compile import CompileStage
 from runner.stages.compile.set_up import compiling
 from runner.torch_private import find
-from runner.torch_private.intercept import CALLS
+from runner.torch_private.intercept import CALLS, can_intercept
 from tests.optimize.compile.helpers import WORKLOADS, events, on, succeeded, timeline
 
 
@@ -78,10 +78,12 @@ def test_the_structured_trace_can_be_left_out(run_here):
 
 
 def test_without_the_trace_only_what_proof_and_a_sound_cache_need_is_patched(make_run, tmp_path):
+    here = list(filter(can_intercept, CALLS))
+
     def patched(**settings):
         run = make_run()
         with compiling(CompileStage(backend="eager", cache="cold", **settings), run, tmp_path):
-            found = {name for name, (path, *_) in CALLS.items() if find(path).__code__.co_name == "intercepted"}
+            found = {name for name in here if find(CALLS[name][0]).__code__.co_name == "intercepted"}
         run.undo.unwind()
         return found
 
