@@ -1,12 +1,12 @@
 """What measuring adds to a job. The peer is the same job, unmeasured, and both are timed by the job itself."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext, redirect_stderr
-from io import StringIO
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -15,6 +15,7 @@ from tests.benchmarks.harness import Comparison
 
 TRAINER_STEPS, SETTLED = 40, 14
 """Measuring counts and profiles some of the first steps. That cost is in the whole job's time."""
+TURNS, STEPS_A_TURN = 12, 30
 
 
 def train_llama(device):
@@ -53,7 +54,7 @@ def train_llama(device):
 def whole_job(device, *before):
     """Seconds from the command's start to its end, those inside the training loop, and those of the median step."""
     began = time.perf_counter()
-    command = [sys.executable, *before, "-m", __name__, device]
+    command = [sys.executable, *before, "-m", __name__, "train_llama", device]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     seconds, ends = time.perf_counter() - began, json.loads(done.stdout.splitlines()[-1])
     return seconds, ends[-1] - ends[0], median(end - start for start, end in pairwise(ends[SETTLED:]))
@@ -76,41 +77,65 @@ def of_the_trainer(device, folder, target):
     yield Comparison("  in steps that are counted or profiled", result["cases"][0]["job"]["parts"]["measuring"])
 
 
-def of_a_short_step(device, folder, target):
-    """In one process and in turns. The profiler may leave a cost behind, so the bare steps come before any profile."""
+def take_turns(device):
+    """For each line of input, it prints the mean of some steps. Each waits for its loss, which hides nothing."""
+    import psutil
     import torch
 
-    from runner import api
-
-    width, rows, steps = (1024, 8, 150) if device != "cpu" else (64, 2, 60)
+    width, rows = (1024, 8) if device != "cpu" else (64, 2)
     layers = (torch.nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, batch_first=True) for _ in range(4))
     model = torch.nn.Sequential(*layers).to(device, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     batch = torch.randn(rows, width, width, device=device, dtype=torch.bfloat16)
 
-    def step_seconds(context):
-        """Each step waits for its loss, so the device hides none of our time between two steps."""
-        ends = []
-        with redirect_stderr(StringIO()), context:
-            for _ in range(steps):
-                loss = model(batch).square().mean()
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                loss.item()
-                ends.append(time.perf_counter())
-        return median((end - start) / 10 for start, end in pairwise(ends[steps // 3 :: 10]))
+    def seconds(steps):
+        began = time.perf_counter()
+        for _ in range(steps):
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+        return (time.perf_counter() - began) / steps
 
-    step_seconds(nullcontext())
-    turns = [
-        (step_seconds(nullcontext()), step_seconds(api.measure(f"{folder}/{turn}", ["workload.profile=false"])))
-        for turn in range(5)
-    ]
-    bare, unprofiled = map(median, zip(*turns, strict=True))
-    ours = median(step_seconds(api.measure(f"{folder}/profiled{turn}")) for turn in range(3))
+    seconds(2 * STEPS_A_TURN)
+    # The host sets this step's pace, so every job gets the same cores.
+    cores = sorted(os.sched_getaffinity(0))[-4:]
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+    print(flush=True)
+    for _ in sys.stdin:
+        seconds(2)
+        print(seconds(STEPS_A_TURN), flush=True)
+
+
+def of_a_short_step(device, folder, target):
+    """Two jobs of each kind take turns, since the host's speed drifts by more than the target."""
+    starts = [[], ["workload.profile=true"], ["workload.profile=false"]] * 2
+    with ExitStack() as stack:
+        jobs = []
+        for number, start in enumerate(starts):
+            before = ["-m", "runner", "measure", f"hydra.run.dir={folder}/{number}", *start, "--"] if start else []
+            command = [sys.executable, *before, "-m", __name__, "take_turns", device]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            jobs.append(stack.enter_context(subprocess.Popen(command, text=True, **pipes)))
+        for job in jobs:
+            job.stdout.readline()
+
+        def turn(job):
+            print(file=job.stdin, flush=True)
+            return float(job.stdout.readline())
+
+        steps = [median(each) for each in zip(*(list(map(turn, jobs)) for _ in range(TURNS)), strict=True)]
+        for job in jobs:
+            job.stdin.close()
+    assert json.loads(Path(folder, "1/result.json").read_text())["cases"][0]["profile"]
+    bare, ours, unprofiled = (fmean(steps[kind::3]) for kind in range(3))
     yield Comparison("a short step", ours, bare, "bare")
     yield Comparison("  added to it", 100 * (ours / bare - 1), unit="%", target=target(2))
     yield Comparison("  with workload.profile=false", 100 * (unprofiled / bare - 1), unit="%")
+    yield Comparison("  between the two bare jobs' steps", 100 * abs(steps[3] / steps[0] - 1), unit="%")
 
 
 def measure(device):
@@ -120,4 +145,4 @@ def measure(device):
 
 
 if __name__ == "__main__":
-    train_llama(sys.argv[1])
+    globals()[sys.argv[1]](sys.argv[2])
