@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,10 @@ def enter_records(ledger: Ledger, repeat: int, records: Sequence[Result]) -> Non
     by_rank = {job_of(each).rank: each for each in records if job_of(each).ranks == ranks}
     ledger.records = {part: record for part, record in ledger.records.items() if part.repeat != repeat}
     for rank, record in (by_rank or {0: new_record(ledger.plan)}).items():
+        if len(by_rank) < ranks and record.cases and (count := record.cases[0].flops):
+            note = f"The figures are of {len(by_rank)} of the job's {ranks} ranks. The others' did not arrive here."
+            case = replace(record.cases[0], flops=replace(count, notes=[*count.notes, note]))
+            record = replace(record, cases=[case])
         ledger.records[Part(repeat, rank=rank, ranks=len(by_rank))] = record
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from runner.torch_private import taps
+
 Mark = tuple[float, Any]
 """The host's time, and on an accelerator an event in the job's stream."""
 
@@ -13,9 +15,17 @@ class Clock:
     def __init__(self) -> None:
         self.place = torch.device("cpu")
         self._api: Any = None
+        self._stream: Any = None
+        self._index, self._stream_id = 0, -1
 
     def use(self, place: torch.device) -> None:
-        self.place, self._api = place, None if place.type == "cpu" else getattr(torch, place.type)
+        """The first accelerator stays, since the events of two cannot be set against each other."""
+        if self._api is None:
+            self.place, self._api, self._index = place, getattr(torch, place.type), place.index or 0
+
+    @property
+    def is_free(self) -> bool:
+        return self._api is None
 
     def is_capturing(self) -> bool:
         """While a device graph is captured, an event would become part of it, and asking about one would spoil it."""
@@ -25,7 +35,10 @@ class Clock:
         if self._api is None or self.is_capturing():
             return perf_counter(), None
         event = self._api.Event(enable_timing=True)
-        event.record(self._api.current_stream(self.place))
+        # The public `current_stream` takes longer than all the rest, so it is asked only once the stream has changed.
+        if (current := taps.current_stream(self._index).stream_id) != self._stream_id:
+            self._stream, self._stream_id = self._api.current_stream(self.place), current
+        event.record(self._stream)
         return perf_counter(), event
 
 
@@ -35,6 +48,6 @@ def is_reached(mark: Mark) -> bool:
 
 def between(start: Mark, end: Mark) -> float:
     """Seconds. Both must have been reached."""
-    if start[1] is None or end[1] is None or start[1].device != end[1].device:
+    if start[1] is None or end[1] is None:
         return end[0] - start[0]
     return max(0.0, float(start[1].elapsed_time(end[1])) / 1e3)

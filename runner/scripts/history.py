@@ -24,6 +24,11 @@ VARIES = (
 ONLY_COUNTED = "The job was too short, so the times are of steps that were slowed by counting. Run more steps."
 
 
+def is_among(number: int, share: float) -> bool:
+    """That share of the steps, evenly and alike on all ranks. A fixed stride could fall in with a job's period."""
+    return number * GOLDEN % 1 < share
+
+
 @dataclass(slots=True)
 class Stretch:
     """A step, or the time between two steps."""
@@ -34,7 +39,8 @@ class Stretch:
     number: int | None = None
     """Of a step, from 1."""
     segments: list[Segment] = field(default_factory=list)
-    fetches: list[tuple[Mark, Mark]] = field(default_factory=list)
+    fetches: list[tuple[Mark, Mark]] | None = field(default_factory=list)
+    """None where they were not timed."""
     is_only_counted: bool = False
     """Whether it would have been timed, but for being counted."""
 
@@ -45,7 +51,7 @@ class Read(NamedTuple):
     number: int
     kind: str
     seconds: float
-    wait: float
+    wait: float | None
     tokens: int
     padding: int
     pieces: list[Piece]
@@ -60,6 +66,7 @@ class Sums:
     seconds: float = 0.0
     flops: float = 0.0
     wait: float = 0.0
+    steps_with_wait: int = 0
     tokens: int = 0
     padding: int = 0
     error: float = 0.0
@@ -71,7 +78,9 @@ class Sums:
     def add(self, step: Read, flops: list[float], error: float) -> None:
         total = sum(flops)
         self.steps, self.seconds, self.flops = self.steps + 1, self.seconds + step.seconds, self.flops + total
-        self.wait, self.tokens = self.wait + step.wait, self.tokens + step.tokens
+        self.tokens += step.tokens
+        if step.wait is not None:
+            self.wait, self.steps_with_wait = self.wait + step.wait, self.steps_with_wait + 1
         self.padding, self.error = self.padding + step.padding, max(self.error, error)
         for piece, amount in zip(step.pieces, flops, strict=True):
             if piece.kind:
@@ -86,8 +95,7 @@ class Sums:
             self.kept = [each for each in self.kept if self._keeps(each.number or 0)]
 
     def _keeps(self, number: int) -> bool:
-        """Evenly, and alike on every rank. A fixed stride could fall in with a job's own period."""
-        return number * GOLDEN % 1 < self.share_kept
+        return is_among(number, self.share_kept)
 
     def mean_count(self) -> Count:
         """Each kind's counts are scaled to the FLOPs of its segments."""
@@ -141,7 +149,7 @@ class History:
         for piece in pieces if stretch.kind != WARMUP else ():
             self.knowledge.review(piece)
         self.operators = sum(piece.kind.operators for piece in pieces if piece.kind)
-        wait = min(seconds, sum(between(*fetch) for fetch in stretch.fetches))
+        wait = None if stretch.fetches is None else min(seconds, sum(between(*fetch) for fetch in stretch.fetches))
         tokens, padding = sum(each[1] for each in read), sum(each[2] for each in read)
         return Read(number, stretch.kind, seconds, wait, tokens, padding, pieces, stretch.is_only_counted)
 
@@ -177,7 +185,7 @@ class History:
         count.notes += [VARIES.format(sums.error)] if sums.error > ESTIMATED_WITHIN else []
         count.notes += [ONLY_COUNTED] if sums is ended.counted else []
         job.flops = round(ended.flops + (job.steps - ended.steps_with_flops) * count.model)
-        job.input_wait, job.estimate_error = sums.wait / sums.steps, sums.error
+        job.input_wait, job.estimate_error = sums.wait / max(1, sums.steps_with_wait), sums.error
         job.padding = sums.padding / sums.tokens if sums.tokens else None
         samples = [step.seconds for step in steps]
         timing = Timing(median(samples), samples, mean=sums.seconds / sums.steps, count=sums.steps)

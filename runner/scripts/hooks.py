@@ -153,13 +153,13 @@ class Hooks:
         self._is_fetching = True
         if live := watcher.counting.live:
             live.pause()
-        return partial(self._end_fetch, watcher.clock.mark(), live)
+        return partial(self._end_fetch, watcher.before_fetch(), live)
 
     def _after_fetch(self, start: Any, live: Any, _: bool) -> None:
         self._is_fetching = False
         if live:
             live.resume()
-        self.watcher.fetched(start)
+        self.watcher.after_fetch(start)
 
     def _before_save(self, *_: Any, **__: Any) -> None:
         watcher = self.watcher

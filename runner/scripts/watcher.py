@@ -14,7 +14,7 @@ from runner.results.records import StepRecord
 from runner.scripts.calls import Model, describe_call
 from runner.scripts.clock import Clock, Mark
 from runner.scripts.counting import Counting
-from runner.scripts.history import MEASURING, TIMED, WARMUP, History, Stretch
+from runner.scripts.history import MEASURING, TIMED, WARMUP, History, Stretch, is_among
 from runner.scripts.optimizers import Optimizers
 from runner.scripts.profiling import Profiling
 from runner.scripts.segments import Segment
@@ -27,6 +27,7 @@ STEPS_READ_AT_ONCE = 40
 MOST_UNREAD = 256
 MOST_IN_A_STEP = 100_000
 SPARE_STEPS_OF_RANKS = 20
+SHORT_SECONDS, SHARE_WITH_WAITS = 0.05, 0.125
 
 
 class EnoughSteps(SystemExit):
@@ -70,13 +71,19 @@ class Watcher:
         self._routine: set[Hashable] = set()
         self._first_node, self._nodes = 0, None  # type: int, int | None
         self._gap_start: Mark | None = None
-        self._gaps: list[tuple[Mark, Mark]] = []
+        """Since when the job may have been fetching, if it has no loader that shows that."""
+        self._waits: list[tuple[Mark, Mark]] = []
+        self._times_waits, self._began_step = True, 0.0
         self._was_paused = self._was_paused_before = self._is_settling = self._is_compiling = False
         self._read_at, self._accumulates = 0.0, False
 
     @property
     def device(self) -> Device:
         return device_class(self.clock.place.type)(self.clock.place.index or 0)
+
+    @property
+    def _times_gaps(self) -> bool:
+        return self._times_waits and not self.has_fetches
 
     def end_steps_at(self, ender: str) -> None:
         """The job turns out to train, so the calls so far were no steps."""
@@ -112,8 +119,7 @@ class Watcher:
             self.segment.calls.append(call)
             self._require_steps(len(self.segment.calls))
             return
-        if self._gap_start and not self.has_fetches:
-            self._gaps.append((self._gap_start, self.clock.mark()))
+        self.after_fetch(self._gap_start)
         self._accumulates |= self.has_work
         self._cut("call", Segment(call.head, [call]))
         self.has_work = True
@@ -150,7 +156,7 @@ class Watcher:
             self.counting.shadows.run_backward()
         if accumulates:
             self._cut("backward", Segment("backward"))
-            self._gap_start = self.clock.mark() if self._accumulates and not self.has_fetches else None
+            self._gap_start = self.clock.mark() if self._accumulates and self._times_gaps else None
         if self.ends_after_backward or (accumulates and self.ender == "backward"):
             self.end_step()
 
@@ -172,10 +178,14 @@ class Watcher:
         if not self.segment:
             self._cut("call", Segment("step"))
 
-    def fetched(self, start: Mark) -> None:
-        self.has_fetches = True
-        if self.segment and len(self.stretch.fetches) < MOST_IN_A_STEP:
-            self.stretch.fetches.append((start, self.clock.mark()))
+    def before_fetch(self) -> Mark | None:
+        if not self.has_fetches:
+            self.has_fetches, self._waits, self._gap_start = True, [], None
+        return self.clock.mark() if self.segment and self._times_waits else None
+
+    def after_fetch(self, start: Mark | None) -> None:
+        if start and self.segment and len(self._waits) < MOST_IN_A_STEP:
+            self._waits.append((start, self.clock.mark()))
 
     def pause(self, kind: str) -> None:
         """An evaluation or a checkpoint. It ends at the next step's first work."""
@@ -186,7 +196,7 @@ class Watcher:
         if self.has_work:
             self.stretch.kind = kind
         elif self.segment:
-            self.segment, self.stretch = None, Stretch(kind, self.stretch.start)
+            self.segment, self.stretch, self._waits = None, Stretch(kind, self.stretch.start), []
         else:
             self._next_stretch(kind)
 
@@ -244,10 +254,10 @@ class Watcher:
         if self.number == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._classify(step, was_counted, was_profiled)
-        step.number, step.fetches = self.number, step.fetches if self.has_fetches else self._gaps
+        step.number, step.fetches = self.number, self._waits if self._times_waits else None
         self._next_stretch(TIMED)
         self.number += 1
-        self._routine, self._without_gradients, self._gaps = self._without_gradients, set(), []
+        self._routine, self._without_gradients, self._waits = self._without_gradients, set(), []
         self.has_work = self.ends_after_backward = False
         has_read = self._read_now_and_then()
         if self._has_enough():
@@ -300,7 +310,11 @@ class Watcher:
             self.history.watched.setdefault(self.number, None)
         self.counting.begin_step(self.number, after_warmup > 0 and not is_profiled)
         self.segment = Segment("step")
-        self._nodes, self._gap_start = None, self.stretch.start
+        # An event costs tens of microseconds. Short steps are many, so some of them give the mean wait.
+        is_short, self._began_step = self.stretch.start[0] - self._began_step < SHORT_SECONDS, self.stretch.start[0]
+        is_sampled = is_short and not self.clock.is_free and after_warmup > STEPS_READ_AT_ONCE
+        self._times_waits = not is_sampled or is_among(self.number, SHARE_WITH_WAITS)
+        self._nodes, self._gap_start = None, self.stretch.start if self._times_gaps else None
         self.counting.begin(self.segment, self.history.knowledge, self.clock.place.type)
         self._first_node = self._node_number()
 

@@ -21,6 +21,7 @@ PATHS = {
     "include_key": "torch._C:_dispatch_tls_set_dispatch_key_included",
     "is_key_included": "torch._C:_dispatch_tls_is_dispatch_key_included",
     "functions_off": "torch._C:DisableTorchFunction",
+    "current_stream": "torch._C:_accelerator_getStream",
     "is_profiling": "torch.autograd:_profiler_enabled",
 }
 __getattr__ = on_first_use(globals(), PATHS)

@@ -50,7 +50,7 @@ def test_steps_have_the_devices_time_and_nothing_waits_for_it(tmp_path, step, mo
             patch.setattr(owner, "synchronize", None)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            for _ in DataLoader(range(40), collate_fn=briefly):
+            for _ in DataLoader(range(70), collate_fn=briefly):
                 take(optimizer)
         finally:
             torch.cuda.set_sync_debug_mode("default")
