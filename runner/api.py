@@ -50,7 +50,7 @@ def measure(
     config_dir: Path | str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Measure the steps that the block takes. The dict that it gives gets the content of result.json at its end."""
-    from runner.measuring import measure_block
+    from runner.measuring.block import measure_block
 
     with composer_apart(config_dir) as composer:
         axes = composer.axes(["workload=script", *overrides])

@@ -188,3 +188,28 @@ def test_a_script_is_swept_repeated_and_compared(python):
 def test_bad_input_is_refused_before_anything_runs(python, words, said):
     done = python(*MEASURE, *words)
     assert done.returncode == 2 and said in done.stderr and not Path("out").exists()
+
+
+def test_a_formula_and_a_callback_by_name_and_a_sharded_checkpoint(python):
+    Path("mine.py").write_text(
+        "def kernel(x): return x\ndef formula(x): return 1000\ndef log(figures): print('step', figures['step'])"
+    )
+    saving = "    mine.kernel(torch.ones(1))\n    if step == 9: dcp.save(model.state_dict(), checkpoint_id='saved')"
+    Path("job.py").write_text(f"import mine, torch.distributed.checkpoint as dcp\n{CALLS}{saving}")
+    settings = ["flops.hooks=[{target:'mine:kernel',formula:'mine:formula'}]", "workload.callback=mine:log"]
+    done = python(*MEASURE, *settings, "workload.every=0", "--", "job.py", "14")
+    assert done.returncode == 0 and "step 14" in done.stdout, done.stderr
+    assert stored().case["flops"]["model"] == 128 + 1000 and stored().case["job"]["parts"]["checkpoint"]
+
+
+def test_a_timeout_ends_the_job(python):
+    assert python(*MEASURE, "timeout=0.5", "--", "-c", "import time; time.sleep(100)").returncode == 1
+    assert stored().result["status"] == "timeout"
+
+
+def test_a_job_keeps_a_module_of_its_own_named_runner(python):
+    Path("job").mkdir()
+    Path("job/runner.py").write_text("print('theirs')")
+    Path("job/train.py").write_text("import torch, runner")
+    done = python(*MEASURE, "--", "job/train.py")
+    assert (done.returncode, done.stdout) == (0, "theirs\n") and "module of its own named runner" in done.stderr

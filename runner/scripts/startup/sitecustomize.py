@@ -28,7 +28,7 @@ def _watch() -> None:
             raise ImportError("the job has a module of its own named runner: " + found.origin)
         if "runner" not in sys.modules:
             _load("runner", "/__init__.py")
-        importlib.import_module("runner.measuring").watch_this_process()
+        importlib.import_module("runner.measuring.process").watch_this_process()
     except Exception as error:
         print("mfu-runner: this process is not measured: " + str(error), file=sys.stderr)
 

@@ -1,17 +1,13 @@
 """Inside the process of a user's job: from the watcher's figures to a run's record, and to lines of progress."""
 
-import atexit
-import multiprocessing.util
 import os
-import pickle
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import wraps
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +18,14 @@ from runner.analysis.peaks import at_peak
 from runner.devices.detect import find_kind
 from runner.errors import InputError, describe
 from runner.pipeline import Run, Stage
-from runner.pipeline.order import ORDER, VARIABLE, Order
 from runner.pipeline.plan import Plan
 from runner.pipeline.record import new_record, record_chip
 from runner.results import provenance
 from runner.results.records import Ceiling, StepRecord
-from runner.results.result import CaseResult, Error, Result, device_from_json, result_to_json
-from runner.results.steps import thinned
+from runner.results.result import CaseResult, Error, Result, device_from_json
 from runner.results.store import as_json
 from runner.scripts.hooks import Hooks
-from runner.scripts.watcher import EnoughSteps, Watcher
+from runner.scripts.watcher import Watcher
 from runner.stages.flops import FlopsStage
 from runner.stages.inductor import InductorStage
 from runner.targets import load_target
@@ -42,9 +36,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 MOST_SECONDS_BETWEEN_RECORDS, MOST_SHARE_FOR_RECORDS = 30, 0.002
 FIRST_STEPS = 8
-STEPS_WHILE_A_BLOCK_RUNS = 100
 SHARE_THAT_A_KILL_LOSES = 0.1
-BLOCKS = count()
 
 
 class Session:
@@ -122,7 +114,7 @@ class Session:
             return
         message = f"Measuring ended at step {self.watcher.number:,}, and the job went on. {describe(error)}"
         self.result.error = Error(message, "workload")
-        _say(self.plan.secrets.mask(message))
+        say(self.plan.secrets.mask(message))
         with suppress(Exception), (self.folder / "runner.log").open("a") as log:
             log.write(self.plan.secrets.mask("".join(traceback.format_exception(error))))
         try:
@@ -179,14 +171,14 @@ class Session:
         if not watcher.rank:
             words = [f"step {watcher.number - 1:,}", *([f"MFU {units.percent(mfu)}"] if mfu else [])]
             words += [units.flop_rate(flops / seconds), f"{units.seconds(seconds / steps)} a step"]
-            _say(", ".join(words + ([f"{units.count(tokens / seconds)} tokens/s"] if tokens else [])))
+            say(", ".join(words + ([f"{units.count(tokens / seconds)} tokens/s"] if tokens else [])))
         try:
             if self.script.callback and not self.callback:
                 self.callback = load_target(self.script.callback)
             if self.callback:
                 self.callback(figures)
         except Exception as error:
-            _say(self.plan.secrets.mask(f"The callback failed, and is not called again. {describe(error)}"))
+            say(self.plan.secrets.mask(f"The callback failed, and is not called again. {describe(error)}"))
             self.callback = lambda _: None
 
     def after_fork(self) -> None:
@@ -228,94 +220,9 @@ class Session:
         return f"The job took {units.plural(watcher.number - 1, 'step')}, and none could be timed. Run more steps."
 
 
-def _with_few_steps(case: CaseResult) -> CaseResult:
-    """A block writes result.json itself, on the job's own time."""
-    steps = thinned(case.steps, STEPS_WHILE_A_BLOCK_RUNS)
-    timing = replace(case.seconds, samples=[step.seconds for step in steps]) if case.seconds else None
-    return replace(case, steps=steps, seconds=timing)
-
-
-def _say(message: str) -> None:
+def say(message: str) -> None:
     with suppress(OSError, ValueError):
         print(f"mfu-runner: {message}", file=sys.stderr, flush=True)
 
 
 os.register_at_fork(after_in_child=lambda: Session.current.after_fork() if Session.current else None)
-
-
-def watch_this_process() -> None:
-    """Called in each process of a script, once it has imported torch."""
-    scratch = Path(os.environ.get(VARIABLE, ""))
-    if VARIABLE not in os.environ or not (scratch / ORDER).exists():
-        return
-    order: Order = pickle.loads((scratch / ORDER).read_bytes())
-    finalized: set[int] = set()
-
-    def publish(record: Result) -> None:
-        draft = scratch / f"{os.getpid()}.draft"
-        draft.write_bytes(pickle.dumps(record))
-        draft.replace(draft.with_suffix(".record"))
-        if multiprocessing.parent_process() and os.getpid() not in finalized:
-            # A forked process of multiprocessing leaves without calling `atexit`.
-            finalized.add(os.getpid())
-            multiprocessing.util.Finalize(None, session.finish, exitpriority=0)
-
-    began = time.perf_counter() - (time.time() - order.began)
-    session = Session(order.plan, order.folder, began, publish, None)
-    session.start()
-    atexit.register(session.finish)
-
-
-@contextmanager
-def measure_block(
-    plan: Plan, folder: Path, overrides: Sequence[str], callback: Callback | None
-) -> Iterator[dict[str, Any]]:
-    from rich.console import Console
-
-    from runner.isolation import ranks_store
-    from runner.isolation.launchers import launched_rank
-    from runner.isolation.ledger import Ledger, claim
-    from runner.isolation.scripts import end_records, enter_records
-    from runner.report.html import write_report
-    from runner.report.terminal import print_run
-
-    if Session.current:
-        raise InputError("This process is being measured already. Leave out one of the two.")
-    launched = launched_rank(plan.settings)
-    rank, name, records = launched.rank if launched else None, f"block{next(BLOCKS)}", list[Result]()
-    if not rank:
-        claim(folder)
-    ledger, result, ending = Ledger(plan, folder, overrides), dict[str, Any](), None
-
-    def publish(record: Result) -> None:
-        records[:] = [record]
-        if not rank and not session.watcher.has_stopped:
-            enter_records(ledger, 0, [replace(record, cases=list(map(_with_few_steps, record.cases)))])
-            ledger.write()
-
-    session = Session(plan, folder, time.perf_counter(), publish, callback)
-    try:
-        plan.set_environment(session.undo)
-        session.undo.set_environment("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))
-        session.start(may_have_compiled=True)
-        yield result
-    except EnoughSteps:
-        pass
-    except BaseException as error:
-        ending = None if isinstance(error, SystemExit) and not error.code else error
-        raise
-    finally:
-        session.finish()
-        session.undo.unwind()
-        try:
-            if rank:
-                ranks_store.hand_over(name, records)
-            else:
-                enter_records(ledger, 0, records + (ranks_store.collect(name, bool(ending)) if rank == 0 else []))
-                status: Any = "interrupted" if isinstance(ending, KeyboardInterrupt) else "failed" if ending else "ok"
-                end_records(ledger, 0, status, f"The block ended with {describe(ending)}." if ending else None)
-                result.update(result_to_json(closed := ledger.close()))
-                write_report(folder)
-                print_run(closed, folder, Console(stderr=True))
-        except Exception as error:
-            _say(f"The result was not written. {describe(error)}")
