@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from runner.profiles.events import HostEvent, Kernel
 from runner.profiles.walk import BACKWARD_NODE
@@ -27,11 +26,13 @@ class ModuleMap:
     attentions: set[str] = field(default_factory=set)
 
     def narrowest(self, owner: str, candidates: set[str]) -> str:
-        """The innermost module that holds all of those candidates that lie in `owner`."""
+        """The longest path that holds all of those candidates that lie in `owner`, with `*` where they differ."""
         holds_all = owner in (self.root, OUTSIDE)
         inside = [path.split(".") for path in candidates if holds_all or f"{path}.".startswith(f"{owner}.")]
-        shared = takewhile(lambda names: len(set(names)) == 1, zip(*inside, strict=False))
-        return ".".join(names[0] for names in shared) or owner
+        shared = [names[0] if len(set(names)) == 1 else None for names in zip(*inside, strict=False)]
+        while shared and shared[-1] is None:
+            shared.pop()
+        return ".".join(name or "*" for name in shared) or owner
 
 
 class Owners:

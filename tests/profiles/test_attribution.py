@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from runner.devices.cpu import Cpu
 from runner.profiles.attribution import Attribution
 from runner.profiles.marks import map_of, marking, marking_in_a_job, modules_of
+from runner.profiles.owners import ModuleMap
 from runner.profiles.recording import profile_step
 from runner.timing.memory import peak_memory
 from runner.timing.memory_picture import memory_picture
@@ -110,6 +111,13 @@ def test_what_a_compiled_function_runs_belongs_to_its_model(tmp_path):
     profile = profiled(model, step, tmp_path)
     assert flops_of(profile).keys() == {"layers.*.mlp", "head"}
     assert profile.modules["Net"].by_phase.keys() == {"forward", "backward"}
+
+
+def test_an_encoder_and_a_decoder_share_the_path_of_their_like_layers():
+    found, weights = ModuleMap("T5"), {"encoder.block.*.ff.wi", "encoder.block.*.ff.wo", "decoder.block.*.ff.wi"}
+    assert found.narrowest("T5", weights) == "*.block.*.ff"
+    assert found.narrowest("encoder", weights) == "encoder.block.*.ff"
+    assert found.narrowest("T5", {*weights, "lm_head"}) == "T5"
 
 
 def test_the_memory_picture_by_hand():
