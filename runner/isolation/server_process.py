@@ -32,7 +32,7 @@ class ServerProcess:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
         self._exit_codes: dict[int, int] = {}
-        self.workers = 0
+        self.workers, self._is_closed = 0, False
         passed = (theirs.fileno(), read_end)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", BOOT, json.dumps(sys.path), *map(str, passed)],
@@ -62,6 +62,9 @@ class ServerProcess:
                         self.close()
                         raise InterruptedRunError
             except (EOFError, OSError) as error:
+                # Another thread ended it, as the command does when it exits.
+                if self._is_closed:
+                    raise InterruptedRunError from error
                 raise RunError(f"Importing torch and the stages killed the process: {self._last_words()}") from error
         if isinstance(reply, RunError):
             raise reply
@@ -89,7 +92,8 @@ class ServerProcess:
         return lines[-1] if lines else f"exit code {self.process.wait()}"
 
     def close(self) -> None:
-        if not self.control.closed:
+        if not self._is_closed:
+            self._is_closed = True
             kill_group(self.process.pid)
             self.process.wait()
             os.close(self._lifeline)
