@@ -7,11 +7,13 @@ from runner.errors import InputError, require_range
 
 SELECTIVE = "selective"
 MOST_MICRO_BATCHES = 4096
+# OmegaConf reads these for a plain flag, but not for a setting that also takes a word.
+WORDS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 
 
 @dataclass
 class Training:
-    checkpointing: bool | str = False
+    checkpointing: Any = False
     """true recomputes each repeated block in the backward pass. `selective` keeps its matmuls and attention."""
     accumulation: int = 1
     """Micro-batches in one step. Their gradients are averaged."""
@@ -19,6 +21,7 @@ class Training:
     """Clip the norm of all gradients to this before the optimizer's step."""
 
     def check_training(self, step: str) -> None:
+        self.checkpointing = WORDS.get(str(self.checkpointing).lower(), self.checkpointing)
         if self.checkpointing not in (True, False, SELECTIVE):
             raise InputError(f"workload.checkpointing is true, false or {SELECTIVE}, not {self.checkpointing!r}.")
         require_range("workload.accumulation", self.accumulation, 1, MOST_MICRO_BATCHES)

@@ -16,6 +16,7 @@ from runner.results.records import Compilation
 from runner.stages.compile import CompileStage
 from runner.stages.compile.check import RECOMPUTE_ABOVE_BYTES, check_case
 from runner.workloads.instance import Instance
+from runner.workloads.recipe import Recipe
 from tests.optimize.compile import workloads
 from tests.optimize.compile.helpers import WORKLOADS, on, succeeded
 
@@ -80,7 +81,7 @@ def test_dropout_is_turned_off_for_the_check(run_here, backend, passes):
 
 
 @dataclass
-class Shrinking:
+class Shrinking(Recipe):
     """Eager runs out of memory above two layers."""
 
     layers: int
@@ -140,7 +141,7 @@ class Router(nn.Module):
 
 
 @dataclass
-class Routed:
+class Routed(Recipe):
     chooses: bool
 
     def build(self, device, undo):
