@@ -74,6 +74,15 @@ def test_one_rank_alone_has_its_share_and_says_what_it_leaves_out(run_here):
     assert not torch.distributed.is_initialized()
 
 
+def test_one_rank_alone_gets_back_as_many_tokens_as_it_sends_to_experts(run_here):
+    layout = ("distributed.one_rank=true", "distributed.ranks=8", "distributed.expert=4", "distributed.replicas=2")
+    timed = ("pipeline=[workload,flops,benchmark]", "benchmark.iters=2", "benchmark.metrics=[latency]")
+    outcome = run_here("workload.model_type=mixtral", "workload.clip_norm=1", *layout, *timed)
+    assert outcome.exit_status == 0, outcome.result["error"]
+    dimensions = {row["dimension"] for row in outcome.case["profile"]["collectives"]}
+    assert dimensions == {"shards", "expert", "replicas", "all"}
+
+
 def test_one_rank_of_ddp_reduces_its_gradients_once_a_step(run_here):
     layout = ("distributed.one_rank=true", "distributed.ranks=8", "distributed.strategy=ddp")
     case = run_here("pipeline=[workload,benchmark]", "workload.accumulation=2", *layout, *TIMED).case

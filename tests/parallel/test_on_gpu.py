@@ -12,7 +12,8 @@ QUICK = ("compile.check=false", "benchmark.warmup=1", "benchmark.iters=2", "benc
     ("settings", "dimensions"),
     [
         ("distributed.tensor=2 distributed.context=2 workload.checkpointing=selective", {"tensor", "context"}),
-        ("distributed.expert=4 distributed.replicas=2 workload.model_type=mixtral", {"expert", "replicas"}),
+        # The gradients' norm is summed over all ranks. With no replicas, those are the shards.
+        ("distributed.expert=4 distributed.replicas=2 workload.model_type=mixtral", {"expert", "replicas", "all"}),
     ],
 )
 def test_one_rank_takes_compiled_steps(run_here, settings, dimensions):
