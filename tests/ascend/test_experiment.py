@@ -77,3 +77,18 @@ def test_two_ranks_meet_over_hccl(run_command, tmp_path):
     assert outcome.exit_status == 0, outcome.output
     assert (outcome.result["device"]["count"], outcome.result["teardown"]["leaks"]) == (2, [])
     assert ("HcclAllGather", "") in logged(log, "collective")
+
+
+def test_a_second_run_builds_no_kernel_again(run_command, tmp_path):
+    small = ("workload=tiny", "workload.config.num_hidden_layers=2", "workload.step=backward", "custom_ops=fused")
+    # Sizes of the kernels' own examples, so that the check and the step use the same builds.
+    small += ("custom_ops.fuse_from=1", "workload.config.vocab_size=336", "workload.batch=1", "workload.seq=144")
+    compiled = ("pipeline=[workload,custom_ops,compile]", "compile.backend=eager", "compile.check=false")
+    env = environment() | {"PYTORCH_NO_NPU_MEMORY_CACHING": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    built = []
+    for _ in range(2):
+        outcome = run_command(*small, *compiled, env=env)
+        assert outcome.exit_status == 0, outcome.output
+        built.append(set(tmp_path.glob("cache/**/triton/*")))
+    assert {op["check"].get("remembered") for op in outcome.facts("custom_ops")["ops"]} >= {True}
+    assert built[1] == built[0]

@@ -96,21 +96,29 @@ class Registry:
     def check_on(self, name: str, example: Example, remember: bool = False) -> None:
         """`remember` is for our own ops, all of whose source is known: one pass serves every later run like this."""
         if not self.factor or name in self.checks:
-            return None
-        if record := self._record_of(name) if remember else None:
+            return
+        record, call = self._record_of(name) if remember else None, self.loaded[name].call
+        if record:
             with suppress(OSError, msgspec.DecodeError):
                 self.checks[name] = replace(msgspec.json.decode(record.read_bytes(), type=Check), remembered=True)
-                return record.touch()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            arguments = example(self.device.torch_device, getattr(torch, self.dtype.autocast or self.dtype.weights))
-        self.check_calls({name: (self.loaded[name].call, Sample(arguments))})
+                record.touch()
+        if name in self.checks:
+            if self.device.is_accelerator:
+                # Load the kernels from the cache in which the check left them. The compile stage uses another.
+                with torch.enable_grad():
+                    self._sample_of(example).copied().observe(call, torch.Tensor.detach)
+            return
+        self.check_calls({name: (call, self._sample_of(example))})
         if record:
             with suppress(OSError):
                 record.parent.mkdir(parents=True, exist_ok=True)
                 write_json(record, msgspec.to_builtins(self.checks[name]))
                 keep_newest_files(record.parent, MOST_REMEMBERED_CHECKS)
-        return None
+
+    def _sample_of(self, example: Example) -> Sample:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return Sample(example(self.device.torch_device, getattr(torch, self.dtype.autocast or self.dtype.weights)))
 
     def check_calls(self, calls: Calls) -> None:
         """Ops against their references, and swaps against their targets. A wrong one raises `RunError`."""
