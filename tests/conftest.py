@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -41,6 +42,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # nohup and `&` ignore these, and so would each command that a test signals.
+    for number, usual in {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}.items():
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, usual)
     # One compile cache for the session and all its workers, apart from the user's own.
     if not hasattr(config, "workerinput"):
         os.environ["XDG_CACHE_HOME"] = os.environ.get("MFU_RUNNER_TEST_CACHE") or str(ROOT / ".test_cache")
