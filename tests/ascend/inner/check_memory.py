@@ -1,9 +1,12 @@
 """The main job at its full size, on torch_npu's own allocator. The stand-in's memory costs nothing until written."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from runner import api
+from runner.errors import NoCompilerError
 
 GIB = 2**30
 # torch sees 29.5 GiB of a 910B4's 32, by users' out-of-memory messages. This leaves 2.5 for CANN's workspaces.
@@ -43,7 +46,9 @@ def test_mfu_910b_fits_a_910b4_in_every_stage(main_job):
 @pytest.mark.parametrize(("room", "batch"), [(ROOM, 1), (58 * GIB, 2)], ids=["910B4", "910B2"])
 def test_without_triton_it_takes_the_batch_that_fits_and_says_so(main_job, monkeypatch, caplog, room, batch):
     monkeypatch.setattr("runner.optimize.providers.fused.find_spec", lambda name: None)
-    case = main_job(room, "pipeline=[workload,custom_ops,flops,benchmark]", "benchmark.profile=false")
+    monkeypatch.setattr("runner.devices.npu.Npu.load_compiler", Mock(side_effect=NoCompilerError("It is absent.")))
+    case = main_job(room, "benchmark.profile=false")
+    assert case["compile"]["compiled"] is False
     assert (case["work"]["batch"], case["tokens"], case["swaps"]) == (batch, batch * 4096, [])
     assert case["flops"]["model"] == batch * FLOPS_OF_A_SEQUENCE
     assert f"has a batch of {batch}, since 4 does not fit" in caplog.text
