@@ -11,6 +11,7 @@ from runner.pipeline import Case
 from runner.stages.flops import FlopsStage
 from runner.torch_private import autograd
 from runner.workloads.instance import Instance
+from runner.workloads.recipe import Recipe
 from tests.flops import workloads
 
 ONLY_COUNT = "pipeline=[workload,flops]"
@@ -91,7 +92,7 @@ def test_literals_and_a_ctc_loss_need_no_device(run_here):
 def test_a_bound_only_case_is_never_built_on_the_device(make_run, tmp_path):
     import torch
 
-    class Recipe:
+    class OnAnyDevice(Recipe):
         def describe(self):
             return {"kind": "hf"}
 
@@ -100,7 +101,7 @@ def test_a_bound_only_case_is_never_built_on_the_device(make_run, tmp_path):
             return Instance(function, function, device, args=args)
 
     run = make_run()
-    run.add_cases([Case("large", Recipe(), "bound_only"), Case("small", Recipe())])
+    run.add_cases([Case("large", OnAnyDevice(), "bound_only"), Case("small", OnAnyDevice())])
     workloads.BUILT_ON.clear()
     FlopsStage(where="device").run(run, tmp_path)
     assert workloads.BUILT_ON == ["meta", "cpu"]
