@@ -41,8 +41,10 @@ class Submitter:
     def run(self, entries: list[Entry]) -> Iterator[Ending]:
         queue, left = self.queue, {entry.folder for entry in entries}
         # These were claimed before, and their folders have been set aside so that they run again.
-        for point in left & queue.claimed():
-            if not (self.sweep_folder / point).exists() and queue.holders().get(point) not in self.jobs:
+        claimed = left & queue.claimed()
+        running = {point for point, job in queue.holders().items() if job in self.jobs}
+        for point in claimed - running:
+            if not (self.sweep_folder / point).exists():
                 queue.release(point)
         pilot = Pilot(queue, queue.offer(entries), self.launcher, Singleton.get_state())
         try:
