@@ -98,7 +98,7 @@ class Pool:
                 raise
             if not survey.ever_forks:
                 self._never_fork.add(key)
-                self._spares.top_up(key, _environment_of(job), job.plan, job.followers)
+                self._spares.top_up(key, job.environment(FORK_FRIENDLY), job.plan, job.followers)
             return survey
 
     def start(self, job: Job, log_file: Path) -> Worker:
@@ -119,7 +119,7 @@ class Pool:
             return Worker(pid, ours, server, log, self._spares)
 
     def _server_for(self, job: Job) -> tuple[str, ServerProcess]:
-        environment = _environment_of(job)
+        environment = job.environment(FORK_FRIENDLY)
         traits = json.dumps([environment, job.plan.settings.device, str(Path.cwd()), sys.path], sort_keys=True)
         # A digest, so that no error can quote the environment's secrets.
         key = sha256(traits.encode()).hexdigest()
@@ -138,11 +138,6 @@ class Pool:
         self._spares.close()
         while self._servers:
             self._servers.popitem()[1].close()
-
-
-def _environment_of(job: Job) -> dict[str, str]:
-    wanted = {**FORK_FRIENDLY, **job.exported, **job.plan.environment()}
-    return {name: value for name, value in wanted.items() if value is not None}
 
 
 @cache

@@ -136,9 +136,7 @@ class ScriptSupervisor:
         (scratch / ORDER).write_bytes(pickle.dumps(Order(job.plan, folder, time.time())))
         paths = os.pathsep.join(filter(None, [str(STARTUP), job.exported.get("PYTHONPATH")]))
         # From torch 2.13 the profiler prints a line at each start and stop.
-        wanted = {"KINETO_LOG_LEVEL": "6", **job.exported, **job.plan.environment()}
-        environment = {name: value for name, value in wanted.items() if value is not None}
-        environment |= {"PYTHONPATH": paths, VARIABLE: str(scratch)}
+        environment = job.environment({"KINETO_LOG_LEVEL": "6"}) | {"PYTHONPATH": paths, VARIABLE: str(scratch)}
         if self.is_attached:
             script = subprocess.Popen(job.plan.script.argv(), env=environment, close_fds=False)
             return script, stack.enter_context(relaying(script))

@@ -44,6 +44,11 @@ class Job:
     followers: int = 0
     """At least how many workers the command will start after this one."""
 
+    def environment(self, defaults: dict[str, str]) -> dict[str, str]:
+        """For its process. The user's variables win over `defaults`, and the stages' over both."""
+        wanted = {**defaults, **self.exported, **self.plan.environment()}
+        return {name: value for name, value in wanted.items() if value is not None}
+
 
 def warm_up(plan: Plan, watch: Watch, *, stages_too: bool = True) -> None:
     """The imports and set-up that no model affects. Touches no device."""
