@@ -109,10 +109,6 @@ def _moved(sizes: Iterable[tuple[Group, float | None]]) -> tuple[float | None, f
     return (moved, moved / _total(group for group, _ in known)) if known else (None, None)
 
 
-def split_time(kernels: Sequence[Kernel], step_seconds: float) -> dict[str, float]:
-    return split_of(parts_of(kernels), step_seconds)
-
-
 def break_down(kernels: Sequence[Kernel], step_seconds: float, counted: Mapping[str, OperatorCount]) -> Profile:
     breakdown = Breakdown(parts=parts_of(kernels))
     for kernel in kernels:

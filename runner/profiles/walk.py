@@ -40,10 +40,6 @@ def walk(timeline: Timeline, progress: Progress = lambda share: None) -> Iterato
     return _with_host_kernels(items) if timeline.facts.kind == "cpu" else items
 
 
-def kernels_of(timeline: Timeline) -> list[Kernel]:
-    return sorted((item for item in walk(timeline) if type(item) is Kernel), key=lambda kernel: kernel.start)
-
-
 def _is_operator(name: str, kind: str) -> bool:
     if not OPERATOR_NAME.fullmatch(name):
         return False

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from runner.profiles.breakdown import break_down, split_time
+from runner.profiles.breakdown import break_down
 from runner.profiles.events import Kernel
 from runner.profiles.kinds import kind_of
 from runner.results.records import OperatorCount
@@ -30,7 +30,8 @@ def test_kinds(name, operator, kind):
 
 def test_communication_counts_only_where_it_is_exposed():
     kernels = [Kernel("gemm", 0, 4), Kernel("all_reduce", 3, 3), Kernel("add", 7, 1)]
-    assert split_time(kernels, 10) == {"matmul": 4, "attention": 0, "other": 1, "communication": 2, "idle": 3}
+    split = break_down(kernels, 10, {}).split
+    assert split == {"matmul": 4, "attention": 0, "other": 1, "communication": 2, "idle": 3}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -39,7 +40,7 @@ def test_the_split_sums_to_the_step_however_kernels_overlap(seed):
     starts = sorted(draw.randrange(90) for _ in range(20))
     kernels = [Kernel(draw.choice(["gemm", "attn", "add", "allreduce"]), at, draw.randint(1, 9)) for at in starts]
     busy = {moment for kernel in kernels for moment in range(kernel.start, kernel.start + kernel.seconds)}
-    split = split_time(kernels, 100)
+    split = break_down(kernels, 100, {}).split
     assert split["idle"] == 100 - len(busy) and sum(split.values()) == 100
 
 

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from runner.profiles.breakdown import split_time
+from runner.profiles.breakdown import break_down
 from runner.profiles.npu import read_output
 from runner.profiles.sources import Recorded
 from tests.profiles.outside import outside
@@ -25,7 +25,7 @@ def recorded():
 def test_the_split_is_that_of_step_trace_time(recorded):
     (theirs,) = rows_of("step_trace_time.csv")
     span = max(kernel.start + kernel.seconds for kernel in recorded.kernels) - recorded.kernels[0].start
-    ours = {kind: seconds * 1e6 for kind, seconds in split_time(recorded.kernels, span).items()}
+    ours = {kind: seconds * 1e6 for kind, seconds in break_down(recorded.kernels, span, {}).split.items()}
     assert ours.pop("communication") == pytest.approx(float(theirs["Communication(Not Overlapped)"]), abs=0.1)
     assert ours.pop("idle") == pytest.approx(float(theirs["Free"]), abs=0.1)
     assert sum(ours.values()) == pytest.approx(float(theirs["Computing"]), abs=0.1)
@@ -33,7 +33,7 @@ def test_the_split_is_that_of_step_trace_time(recorded):
 
 def test_conversions_and_fills_are_no_matmuls(recorded):
     theirs = {row["OP Type"]: float(row["Total Time(us)"]) / 1e6 for row in rows_of("op_statistic.csv")}
-    ours = split_time(recorded.kernels, 0)
+    ours = break_down(recorded.kernels, 0, {}).split
     assert ours["format_conversion"] == pytest.approx(theirs["TransData"], rel=1e-4)
     in_matmuls = sum(seconds for name, seconds in theirs.items() if name.startswith(("MatMul", "Conv2D")))
     assert ours["matmul"] == pytest.approx(in_matmuls, rel=1e-4)

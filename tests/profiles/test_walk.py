@@ -1,8 +1,8 @@
 import pytest
 
-from runner.profiles.events import Label
+from runner.profiles.events import Kernel, Label
 from runner.profiles.timeline import Timeline
-from runner.profiles.walk import kernels_of
+from runner.profiles.walk import walk
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("npu", "aten::mm"), ("cuda", "ours::layer")])
@@ -14,4 +14,5 @@ def test_a_launch_belongs_to_an_operator_around_it(kind, expected):
         timeline.add_launches([(1, 5, 0), (2, 10, 0)])
         kernel = timeline.number_of(Label("kernel", "kernel"))
         timeline.add_kernels([(2, 30, 40, kernel, 0), (1, 20, 30, kernel, 0)])
-        assert [kernel.operator for kernel in kernels_of(timeline)] == [expected, None]
+        kernels = sorted((item for item in walk(timeline) if type(item) is Kernel), key=lambda kernel: kernel.start)
+        assert [kernel.operator for kernel in kernels] == [expected, None]
