@@ -1,0 +1,1 @@
+"""Predicts a step's time and memory on a chip that need not be here."""
