@@ -132,6 +132,7 @@ class Executor:
             exported=job.exported,
             importing=watch.importing,
             progress=self._report_progress,
+            plan=job.plan,
         )
 
     def _run_stages(self) -> None:

@@ -18,6 +18,7 @@ from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from runner.devices.base import Device
+    from runner.pipeline.plan import Plan
     from runner.results.presets import Preset
     from runner.results.result import DeviceInfo
 
@@ -63,6 +64,8 @@ class Run:
     """Where the times were taken, if not on `device`. The workload that sets it also sets `chip`."""
     dimension_of: Callable[[str], str] | None = None
     """In a distributed run, the layout's dimension for the name of a process group."""
+    plan: Plan | None = None
+    """For a stage that hands some of its work to other processes."""
 
     def record_source(self, file: Path | str) -> None:
         """Call it on reading a local file that decides what is measured. An imported module needs no call."""

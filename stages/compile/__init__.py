@@ -9,7 +9,7 @@ from runner.accuracy.tolerances import CHECK_FACTOR
 from runner.errors import InputError, NoCompilerError, require_choice, require_range
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.resolvers import EVENTS, Call
-from runner.pipeline import Facts, Run, Stage
+from runner.pipeline import Case, Facts, Run, Stage
 
 __all__ = ["Call", "CompileStage"]
 
@@ -28,6 +28,8 @@ class CompileStage(CompileOptions, Stage):
     """The most that the shared cache keeps once a run has ended."""
     forked_workers: int = 8
     """The most kernel-compile workers to fork, on a device that allows it. 0 leaves the pool to Inductor."""
+    processes: int = 8
+    """The most processes that compile a suite's cases side by side."""
     check: bool = True
     """Compare outputs and gradients with the eager reference."""
     check_factor: float = CHECK_FACTOR
@@ -44,6 +46,7 @@ class CompileStage(CompileOptions, Stage):
         require_range("compile.check_factor", self.check_factor, 1, 100)
         require_range("compile.cache_gib", self.cache_gib, 0, 2**20)
         require_range("compile.forked_workers", self.forked_workers, 0, 256)
+        require_range("compile.processes", self.processes, 1, 256)
         for event, targets in self.resolver_targets().items():
             require_choice("event in compile.resolvers", event, EVENTS)
             if not all(isinstance(target, str) and ":" in target for target in targets):
@@ -53,21 +56,29 @@ class CompileStage(CompileOptions, Stage):
         return {event: given if isinstance(given, list) else [given] for event, given in self.resolvers.items()}
 
     def warm_up(self) -> None:
-        from runner.stages.compile import cases, set_up  # noqa: F401
+        from runner.stages.compile import ahead, cases, set_up  # noqa: F401
 
         set_up.warm_up(self)
 
     def run(self, run: Run, folder: Path) -> Facts | None:
+        from runner.stages.compile.ahead import Ahead
         from runner.stages.compile.cases import compile_case, leave_eager
         from runner.stages.compile.set_up import compiling
 
         try:
             with compiling(self, run, folder) as (compiler, is_fresh):
-                run.for_each_case(lambda case: compile_case(case, self, run, compiler))
+                ahead = Ahead(self, run, compiler)
+
+                def compile_one(case: Case) -> None:
+                    compile_case(case, self, run, compiler)
+                    ahead.after(case)
+
+                run.for_each_case(compile_one)
         except NoCompilerError as error:
             if self.without_compiler == "fail":
                 raise InputError(f"{error}\ncompile.without_compiler=eager measures eager code instead.") from error
             run.for_each_case(partial(leave_eager, reason=str(error)))
             return {"cache": None, "cache_folder": None, "fresh_process": None}
         shared = str(compiler.cache.folder) if compiler.cache.is_shared else None
-        return {"cache": "shared" if shared else "cold", "cache_folder": shared, "fresh_process": is_fresh}
+        facts = {"cache": "shared" if shared else "cold", "cache_folder": shared, "fresh_process": is_fresh}
+        return facts | ({"compiled_ahead": ahead.facts} if ahead.facts else {})

@@ -1,0 +1,144 @@
+"""Compiles a suite's cases side by side. Other processes fill the shared cache, and the run then finds them there."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, fields, replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+from torch.fx import GraphModule
+
+from runner.errors import RunError
+from runner.isolation.pool import Pool, Worker
+from runner.optimize.compile.graphs import Compiler, Runnable
+from runner.optimize.compile.model import CompiledModel
+from runner.pipeline import Case, Facts, Run
+from runner.pipeline.executor import Job
+from runner.scratch import scratch_folder
+from runner.stages.compile import CompileStage
+from runner.stages.compile.check import applying
+from runner.stages.compile.set_up import compiling
+from runner.tensors import tensors_in
+from runner.torch_private.compiler import needs_kernels_at_once
+
+COLD_CASES_TO_SEE = 3
+SECONDS_TO_START = 12
+"""About what the processes need for their imports and their first graph."""
+HOST_BYTES_A_PROCESS = 2 * 2**30
+COPIES_OF_THE_INPUTS = 4
+
+log = logging.getLogger(__name__)
+
+
+class Ahead:
+    """Call `after` with each compiled case. It starts the processes once, when the cases so far show that it pays."""
+
+    def __init__(self, settings: CompileStage, run: Run, compiler: Compiler) -> None:
+        self._settings, self._run = settings, run
+        cores, room = len(os.sched_getaffinity(0)), psutil.virtual_memory().available // HOST_BYTES_A_PROCESS
+        # Autotuning times kernels as it compiles, and so needs the device to itself.
+        may_share = compiler.cache.is_shared and not needs_kernels_at_once()
+        is_only_part = run.part.shards == run.part.ranks == 1
+        self._processes = min(settings.processes, cores, room) if run.plan and may_share and is_only_part else 1
+        self._cold_seconds: list[float] = []
+        self.facts: Facts | None = None
+
+    def after(self, case: Case) -> None:
+        record = case.record.compile
+        if self.facts or self._processes < 2 or not (record and record.cache_misses and record.first_step_seconds):
+            return
+        self._cold_seconds.append(record.first_step_seconds)
+        # The first case also starts the compiler.
+        seconds = self._cold_seconds[1:]
+        if len(seconds) < COLD_CASES_TO_SEE:
+            return
+        left = [each for each in self._run.cases if _awaits_compile(each)]
+        if sum(seconds) / len(seconds) * len(left) * (1 - 1 / self._processes) > SECONDS_TO_START:
+            self._compile(left)
+
+    def _compile(self, cases: Sequence[Case]) -> None:
+        run, started = self._run, time.perf_counter()
+        run.device.empty_cache()
+        most_bytes = run.device.free_memory() / (COPIES_OF_THE_INPUTS * self._processes)
+        names = [case.name for case in cases if _input_bytes(case) <= most_bytes]
+        shares = [names[first :: self._processes] for first in range(min(self._processes, len(names)))]
+        run.progress(f"{len(names)} cases, in {len(shares)} processes")
+        try:
+            self._fill_cache(shares)
+        except (RunError, OSError):
+            log.info("The cases compile one after another, since other processes could not start.", exc_info=True)
+        self.facts = {"cases": len(names), "processes": len(shares), "seconds": time.perf_counter() - started}
+
+    def _fill_cache(self, shares: list[list[str]]) -> None:
+        """Whatever fails in those processes fails again in the run, which reports it."""
+        run, settings, pool = self._run, self._settings, Pool()
+        assert run.plan
+        earlier = {name: stage for name, stage in run.plan.stages.items() if name in (*settings.needs, *settings.after)}
+        same = {each.name: getattr(settings, each.name) for each in fields(settings)}
+        same |= {"forked_workers": 1, "trace": False, "resolvers": {}}
+        with scratch_folder() as scratch, ExitStack() as ending:
+            ending.callback(pool.close)
+            workers = []
+            for number, share in enumerate(shares):
+                plan = replace(run.plan, stages=earlier | {"compile": _CompileOnly(**same, names=share)})
+                job = Job(plan, scratch / str(number), device_index=run.device.index, exported=run.exported)
+                workers.append(pool.start(replace(job, followers=len(shares) - number - 1), scratch / "log"))
+                ending.callback(workers[-1].end)
+            while workers := [worker for worker in workers if _is_working(worker)]:
+                wait([worker.events for worker in workers], 0.1)
+
+
+def _is_working(worker: Worker) -> bool:
+    """What it sends is read and dropped, or it would wait on a full pipe."""
+    try:
+        while worker.events.poll():
+            if worker.events.recv() == ("timing", True):
+                worker.note_timing(True)
+    except EOFError:
+        return False
+    return not worker.has_died()
+
+
+def _awaits_compile(case: Case) -> bool:
+    return case.status == "ok" and case.role != "bound_only" and not (case.record.compile or case.record.candidate)
+
+
+def _input_bytes(case: Case) -> int:
+    with case.open("meta", "reference") as instance:
+        return sum(tensor.nbytes for tensor in tensors_in((instance.args, instance.kwargs, instance.parameters())))
+
+
+class _CompiledError(Exception):
+    """Ends a step at its first graph."""
+
+
+@dataclass
+class _CompileOnly(CompileStage):
+    """It runs no kernel. A kernel's first run tunes it and caches the choice, which a busy device would spoil."""
+
+    names: list[str] = field(default_factory=list)
+
+    def run(self, run: Run, folder: Path) -> None:
+        with compiling(self, run, folder) as (compiler, _):
+
+            def compile_and_stop(graph: GraphModule, inputs: list[Any]) -> Runnable:
+                compiler.backend(graph, inputs)
+                return _stop
+
+            def compile_only(case: Case) -> None:
+                case.add_transform("compile", applying(CompiledModel(replace(compiler, backend=compile_and_stop))))
+                with suppress(_CompiledError), case.open(run.device.torch_device, "candidate") as instance:
+                    instance.step()
+
+            names = set(self.names)
+            run.cases = [case for case in run.cases if case.name in names]
+            run.for_each_case(compile_only)
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _CompiledError
