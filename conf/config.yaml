@@ -40,12 +40,25 @@ hydra:
   help:
     template: |
       How much of a chip's peak a PyTorch model or operator reaches (MFU).
+      `mfu-runner` and `python -m runner` are the same command.
 
-        python -m runner +experiment=mfu_910b              one run
-        python -m runner -m dtype=bf16,fp16 soc=910b2,h200  a sweep
-        python -m runner --config-dir DIR +experiment=mine  your own YAML
-        python -m runner measure -- train.py ARGS           your own script, unchanged
-        python -m runner VERB --help                        trace, improve, compare, report, archive, resume, rerun, operators, doctor, first_contact
+      == Runs ==
+        mfu-runner +experiment=mfu_910b                 one run
+        mfu-runner -m dtype=bf16,fp16 soc=910b2,h200    a sweep
+        mfu-runner --config-dir DIR +experiment=mine    a run from your own YAML
+
+      == Verbs: each has its own --help ==
+        mfu-runner measure -- train.py --lr 3e-4        measure your script, unchanged
+        mfu-runner trace traces/                        read a profiler's trace
+        mfu-runner improve outputs/run                  try the fixes that a run suggests
+        mfu-runner compare outputs/before outputs/after tell whether a change helped
+        mfu-runner report outputs/run                   write the HTML report
+        mfu-runner archive outputs/run                  pack a run or a sweep into one file
+        mfu-runner rerun outputs/run repeats=5          run a stored run again
+        mfu-runner resume outputs/sweep                 finish a sweep that was stopped
+        mfu-runner operators blas                       list operators and their shapes
+        mfu-runner doctor                               check the installation and the device
+        mfu-runner first_contact                        test an Ascend chip, and pack the results
 
       == Groups: choose with group=option ==
       $APP_CONFIG_GROUPS

@@ -4,7 +4,11 @@ import pkgutil
 import resource
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NoReturn
 
 import runner.verbs
 from runner.encoding import PLAIN
@@ -42,7 +46,16 @@ def _print_error(error: Exception, argv: list[str]) -> None:
     print(f"error: {Secrets().learn_arguments(argv).mask(describe(error))}", file=sys.stderr)
 
 
-if __name__ == "__main__":
+def command() -> NoReturn:
+    """The installed `mfu-runner`. Like `python -m runner`, it finds the user's modules in the current folder."""
+    with suppress(FileNotFoundError):
+        here = str(Path.cwd())
+        # Workers import this package by the same path, so a user's own runner.py must not come first.
+        sys.path.insert(len(sys.path) if PathFinder.find_spec("runner", [here]) else 0, here)
+    run_and_exit()
+
+
+def run_and_exit() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors=PLAIN)  # type: ignore[union-attr]
     if (status := main()) < 0:
@@ -52,3 +65,7 @@ if __name__ == "__main__":
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.raise_signal(-status)
     sys.exit(status)
+
+
+if __name__ == "__main__":
+    run_and_exit()

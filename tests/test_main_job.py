@@ -54,7 +54,7 @@ def bare_python(folder, *first):
 def installed(tmp_path):
     source, target = copy_of_repository(tmp_path / "source", "text"), tmp_path / "site"
     pip("install", "--no-deps", "--target", target, source)
-    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"runner"}
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"runner", "bin"}
     return bare_python(tmp_path / "venv", target)
 
 
@@ -98,7 +98,8 @@ def test_the_main_job_from_a_wheel_with_no_accelerator_and_no_network(installed,
         (work / name).mkdir(parents=True)
         (work / name / "__init__.py").write_text("raise SystemExit('the user\\'s own package was imported')")
     environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "COLUMNS": "120"}
-    command = [python, "-m", "runner", "+experiment=mfu_910b"]
+    (work / "runner.py").write_text("raise SystemExit('the user\\'s own runner.py was imported')")
+    command = [python, tmp_path / "site/bin/mfu-runner", "+experiment=mfu_910b"]
     done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     (path,) = work.glob("outputs/*/result.json")

@@ -19,7 +19,7 @@ from runner.report.blocks import Notes, table_of, text
 from runner.report.terminal import print_blocks
 from runner.results.reader import StoredRun, open_stored
 from runner.results.result import Result
-from runner.verbs import users_path
+from runner.verbs import own_arguments, users_path
 
 GROUPS = ("device", "dtype", "soc", "inductor", "workload", "custom_ops", "flops", "compile", "benchmark")
 EXPERIMENT = Path("experiment", "improved.yaml")
@@ -88,7 +88,7 @@ def _rerun(options: Namespace, folder: Path, fixes: list[str]) -> StoredRun:
     print(f"Measuring {' '.join(fixes) or 'the run as it is'}", file=sys.stderr, flush=True)
     settings = [*fixes, f"repeats={options.repeats}", *options.settings, f"hydra.run.dir={quote(str(folder))}"]
     where = ["--config-dir", options.config_dir] if options.config_dir else []
-    command = [sys.executable, "-m", "runner", "rerun", str(options.path.absolute()), *settings, *where]
+    command = [sys.executable, *own_arguments(), "rerun", str(options.path.absolute()), *settings, *where]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if not (folder / "result.json").exists():
         raise InputError(done.stderr.strip().removeprefix("error: ") or f"A trial ended with {done.returncode}.")

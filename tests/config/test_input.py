@@ -1,10 +1,12 @@
+import pkgutil
+import re
 import subprocess
 import sys
 from dataclasses import asdict
 
 import pytest
 
-from runner import conf
+from runner import conf, verbs
 from runner.__main__ import main
 from runner.config.composer import Composer
 from runner.config.plan import build_section
@@ -114,6 +116,19 @@ assert "torch" not in sys.modules
     assert done.returncode == 0, done.stderr
     assert "mfu_910b" in done.stdout
     assert "num_hidden_layers: 16" in done.stdout
+
+
+def test_help_gives_an_example_of_every_verb(capsys):
+    assert main(["--help"]) == 0
+    shown = set(re.findall(r"^  mfu-runner ([a-z_]+) ", capsys.readouterr().out, re.MULTILINE))
+    assert shown == {module.name for module in pkgutil.iter_modules(verbs.__path__)}
+
+
+def test_the_installed_command_finds_modules_in_the_current_folder(tmp_path):
+    (tmp_path / "mine.py").write_text("from runner.stages.flops import FlopsStage as Mine")
+    script = "from runner.__main__ import command; command()"
+    command = [sys.executable, "-P", "-c", script, "flops._target_=mine.Mine", "--cfg=job"]
+    assert "mine.Mine" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 @pytest.mark.parametrize("typed", ["bf16", "bfloat16", "BF16", "torch.bfloat16"])
