@@ -7,11 +7,12 @@ from typing import Literal
 ITEM_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 MemoryClass = Literal[
-    "pointwise", "strided", "cast", "copy", "fill", "concat", "reduction", "norm", "norm_backward", "softmax",
-    "index", "scatter", "sort", "pool", "optimizer", "fused",
+    "pointwise", "strided", "transpose", "cast", "copy", "fill", "concat", "reduction", "column_reduction", "norm",
+    "norm_backward", "softmax", "index", "scatter", "sort", "pool", "optimizer", "fused",
 ]  # fmt: skip
 """`pointwise` and `copy` have dense operands of one shape and dtype. With a broadcast or a view they are `strided`,
-and with mixed dtypes `cast`. `fused` is a kernel that a compiler made, or one of ours."""
+with rows that run different ways `transpose`, and with mixed dtypes `cast`. `fused` is a kernel that a compiler made,
+or one of ours."""
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send"]
 HostMode = Literal["eager", "compiled", "graph"]
 
@@ -145,6 +146,10 @@ class MemoryBound:
     """Of the largest operand. Without it, they are guessed from the bytes."""
     operator: str = ""
     """Such as `_log_softmax_backward_data`. Where the chip has figures for it, they win over those of its class."""
+    dtype: str = ""
+    """Of the result."""
+    row: int = 0
+    """How many elements each result is reduced or normalised over."""
 
     @property
     def flops(self) -> float:
