@@ -17,6 +17,7 @@ from runner.errors import NoCompilerError, RunError, first_cause, unknown
 from runner.optimize.compile import keys
 from runner.optimize.compile.cache import KEYING, Cache
 from runner.optimize.compile.options import CompileOptions
+from runner.optimize.compile.passes import GraphPass
 from runner.optimize.compile.untraced import graph_hides_code
 from runner.optimize.compile.watch import Watcher
 from runner.targets import load_target
@@ -78,6 +79,7 @@ class Compiler:
     cache: Cache
     save_piece: Callable[[int, GraphModule, Sample], Path | None] = lambda *_: None
     """Writes a script that reproduces a piece's difference from eager."""
+    passes: tuple[GraphPass, ...] = ()
 
     def __post_init__(self) -> None:
         self.timeline = self.watcher.timeline
@@ -104,8 +106,14 @@ class Compiler:
         """The same when a graph is traced again, as it is at each build of a class defined inside a function."""
         return self._indexes.setdefault((identity, piece), len(self._indexes))
 
+    def rewrite(self, graph: GraphModule) -> None:
+        for graph_pass in self.passes:
+            with self.timeline.phase("trace"):
+                graph_pass(graph)
+
     def whole_graph(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
         """A back end for torch.compile."""
+        self.rewrite(graph)
         index = self.index_of(identity_of(graph))
         return self.as_configured(index, graph, lambda owned: self.compile(index, owned, inputs))
 

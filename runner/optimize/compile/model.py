@@ -20,6 +20,7 @@ from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import call_through, new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
 from runner.optimize.compile.options import CompileOptions
+from runner.optimize.compile.passes import passes_of
 from runner.optimize.compile.pieces import compile_in_pieces
 from runner.optimize.compile.regions import Regions, compile_regions, find_regions
 from runner.optimize.compile.side_outputs import with_side_outputs_detached
@@ -76,6 +77,8 @@ class CompiledModel:
             self._choose(model, decodes)
         self._compiler.timeline.write_to(self._lines, self._labels, undo)
         self._configure_dynamo(undo)
+        # An artifact is loaded without tracing, so no pass could check or report what it did.
+        self._compiler.passes = () if self._choice.strategy == "aot" else passes_of(model)
         if self._regions and isinstance(model, nn.Module):
             detaching = self._regions.final_head if only_loss_trains else None
             compile_regions(model, self._regions, partial(self._compiled, detaching=detaching), self._called, undo)

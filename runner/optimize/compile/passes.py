@@ -1,0 +1,23 @@
+"""What must be done to a model's traced graphs. Whoever compiles the model later finds it here."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.fx import GraphModule
+
+from runner.undo import UndoLog
+
+GraphPass = Callable[[GraphModule], object]
+"""Changes one of Dynamo's graphs in place, before the caches are asked about it."""
+
+_PASSES: WeakKeyDictionary[Any, tuple[GraphPass, ...]] = WeakKeyDictionary()
+
+
+def add_pass(model: nn.Module, graph_pass: GraphPass, undo: UndoLog) -> None:
+    undo.set_item(_PASSES, model, (*passes_of(model), graph_pass))
+
+
+def passes_of(model: object) -> tuple[GraphPass, ...]:
+    return _PASSES.get(model, ()) if isinstance(model, nn.Module) else ()
