@@ -49,6 +49,8 @@ def pytest_configure(config):
     # One compile cache for the session and all its workers, apart from the user's own.
     if not hasattr(config, "workerinput"):
         os.environ["XDG_CACHE_HOME"] = os.environ.get("MFU_RUNNER_TEST_CACHE") or str(ROOT / ".test_cache")
+    # Tests run side by side, and a thread that spins while it waits would take the core of another test.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
