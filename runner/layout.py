@@ -23,6 +23,8 @@ class Layout:
     """It takes no ranks of its own: each group of this many neighbours divides the experts."""
     one_rank: bool = False
     """Whether rank 0 runs alone, with nothing sent or received."""
+    pipeline: int = 1
+    """Stages, each a grid of its own. Only a prediction has more than one."""
 
     @property
     def sequence_parts(self) -> int:
@@ -31,7 +33,7 @@ class Layout:
 
     @property
     def state_shards(self) -> int:
-        return self.ranks // self.replicas
+        return self.ranks // self.pipeline // self.replicas
 
     @property
     def is_split(self) -> bool:
@@ -39,10 +41,10 @@ class Layout:
         return self.sequence_parts * self.expert > 1
 
     def why_not_the_ranks(self) -> str | None:
-        grid = ("replicas", "context", "tensor")
-        for names in (grid, ("replicas", "expert")):
+        grid = ("pipeline", "replicas", "context", "tensor")
+        for names in (grid, ("pipeline", "replicas", "expert")):
             sizes = {name: size for name in names if (size := getattr(self, name)) > 1}
-            needed = self.replicas * (self.sequence_parts if names == grid else self.expert)
+            needed = self.pipeline * self.replicas * (self.sequence_parts if names == grid else self.expert)
             if self.ranks % needed:
                 product = " x ".join(f"distributed.{name}={size}" for name, size in sizes.items())
                 return f"{product} does not divide {self.ranks} rank{'s' * (self.ranks > 1)}"
@@ -52,7 +54,7 @@ class Layout:
         """Refuse it unless it divides the ranks and the model, and name the nearest layouts that do."""
         if not (reason := self.why_not_the_ranks() or why_not_the_model(self)):
             return
-        unit = self.replicas * lcm(self.sequence_parts, self.expert)
+        unit = self.pipeline * self.replicas * lcm(self.sequence_parts, self.expert)
         others = {*self._on_these_ranks(), replace(self, ranks=unit * max(1, round(self.ranks / unit)))}
         fitting = [each for each in others if not (each.why_not_the_ranks() or why_not_the_model(each))]
         nearest = sorted(fitting, key=self._distance_to)[:MOST_SUGGESTED]

@@ -33,10 +33,10 @@ def _routed(
     order = chosen.float().argsort(stable=True)  # Ascend sorts integers on its slow CPU cores.
     leaving = chosen.new_zeros(axis.size * own_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
     arriving = send_rows(leaving, [own_experts] * axis.size, [own_experts] * axis.size, axis)
-    if torch.distributed.get_backend() == "fake":
+    if chosen.is_meta or torch.distributed.get_backend() == "fake":
         # From torch 2.13 on, it answers with counts that no set of ranks could have sent.
         arriving = leaving
-    if isinstance(chosen, dispatch.FakeTensor):
+    if chosen.is_meta or isinstance(chosen, dispatch.FakeTensor):
         sent = received = [-(-len(chosen) // axis.size)] * axis.size
         order = order.new_empty(sum(sent))
     else:

@@ -19,6 +19,16 @@ class Axis:
     index: int
 
 
+class Axes:
+    """The groups of rank 0 with no process group behind them, each named after its dimension. They serve on meta."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.tensor, self.context, self.expert = (
+            Axis(name, getattr(layout, name), 0) for name in ("tensor", "context", "expert")
+        )
+
+
 class Meshes:
     """Of the default process group. Keep one for a run: compiled code names its groups, and each takes buffers.
 

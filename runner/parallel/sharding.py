@@ -14,7 +14,7 @@ from runner.layout import Share
 from runner.parallel.experts import split_experts
 from runner.parallel.filling import fill
 from runner.parallel.gradients import Gradients
-from runner.parallel.meshes import Meshes
+from runner.parallel.meshes import Axes, Meshes
 from runner.parallel.sequence import split_sequence
 from runner.parallel.structure import Structure, structure_of
 from runner.parallel.tensor import split_matrices
@@ -45,7 +45,7 @@ def shard(instance: Instance, meshes: Meshes) -> None:
     if isinstance(model, Holder) and (loose := [name for name, _ in model.named_parameters(recurse=False)]):
         raise InputError(f"FSDP2 shards the weights of modules, and {loose[0]} is in none. Move it into the model.")
     found = structure_of(instance, layout)
-    part_numbers = _split(model, found, meshes)
+    part_numbers = split_layers(model, found, meshes)
     # FSDP2 averages over the ranks that divide the context, as it does over those of other batches.
     loss_weight = layout.context * split_sequence(instance, found.layers[0], instance.share) if found.layers else 1.0
     mesh_of = _shard_fully(instance, found, meshes)
@@ -68,7 +68,7 @@ def _module_of(instance: Instance) -> nn.Module:
     return instance.module
 
 
-def _split(model: nn.Module, found: Structure, meshes: Meshes) -> dict[str, int]:
+def split_layers(model: nn.Module, found: Structure, meshes: Meshes | Axes) -> dict[str, int]:
     """By name, which part of each split weight this rank has."""
     layout, numbers = meshes.layout, dict[nn.Parameter, int]()
     if layout.tensor > 1:
@@ -89,7 +89,7 @@ def _shard_fully(instance: Instance, found: Structure, meshes: Meshes) -> dict[s
     model, layout = _module_of(instance), meshes.layout
     units = [(each, meshes.experts) for each in found.experts if layout.tensor * layout.expert > 1]
     units += [(block, meshes.blocks) for block in blocks_of(model)]
-    units += [(each, meshes.whole) for each in (*_own_embedding(model), model)]
+    units += [(each, meshes.whole) for each in (*own_embedding(model), model)]
     is_mixed = instance.master_weights and instance.needs_gradients
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     paths = {module: path for path, module in model.named_modules()}
@@ -114,7 +114,7 @@ def _shard_fully(instance: Instance, found: Structure, meshes: Meshes) -> dict[s
     return mesh_of
 
 
-def _own_embedding(model: Any) -> list[nn.Module]:
+def own_embedding(model: Any) -> list[nn.Module]:
     """A language model's table of tokens, which need not stay gathered for the whole step unless its head shares it."""
     if not (type(model).__name__.endswith("ForCausalLM") and hasattr(model, "get_input_embeddings")):
         return []

@@ -10,7 +10,7 @@ from torch import nn
 from runner.errors import ImpossibleError
 from runner.layout import Layout
 from runner.torch_private import MissingNameError, collectives, find, needed_for
-from runner.workloads.blocks import blocks_of, unwrapped
+from runner.workloads.blocks import blocks_of, has_weights, unwrapped
 from runner.workloads.instance import Instance
 
 COLUMNS = ("colwise", "colwise_gather_output")
@@ -109,7 +109,7 @@ def _read(instance: Instance, layout: Layout) -> Structure:
 
 def _read_decoder(model: Any, found: Structure) -> None:
     """Each rank gets some of the tokens, so nothing but attention may mix them."""
-    found.layers = list(getattr(model.base_model, "layers", ()))
+    found.layers = list(filter(has_weights, getattr(model.base_model, "layers", ())))
     if not (type(model).__name__.endswith("ForCausalLM") and found.layers and found.layers == blocks_of(model)):
         raise _Unsuited("it is no causal language model with one list of layers")
     mixes_otherwise = not set(getattr(model.config, "layer_types", None) or ()) <= ATTENTION_LAYERS

@@ -394,6 +394,48 @@ class MemoryPicture:
 
 
 @dataclass(slots=True)
+class Prediction:
+    """A step as a model of a chip would run it. None of it was measured."""
+
+    soc: str = ""
+    chips: Whole = 1
+    seconds: Amount | None = None
+    low: Amount | None = None
+    high: Amount | None = None
+    """With `low`, the range that holds the true time nine times in ten."""
+    mfu: Amount | None = None
+    peak_memory: Whole | None = None
+    """The tensors of the chip that holds most, as a measured `peak_memory` counts them."""
+    fits: bool | None = None
+    """Whether `needed_memory` is within `chip_memory`."""
+    needed_memory: Whole | None = None
+    """The peak, with the allocator's slack and what the runtime takes."""
+    chip_memory: Whole | None = None
+    largest_batch: Whole | None = None
+    """The largest `workload.batch` that fits. It is 0 where none does."""
+    memory: MemoryPicture | None = None
+    tokens: Whole | None = None
+    flops: Whole | None = None
+    """The tokens and the model FLOPs of one step, on all chips together."""
+    split: dict[str, Amount] = field(default_factory=dict)
+    """As in a profile, and pipeline_bubble."""
+    losses: dict[str, Amount] | None = None
+    layout: Layout | None = None
+    compiled: bool = False
+    fused: bool = False
+    basis: str | None = None
+    """Which measurements the model of the chip rests on."""
+    borrowed_from: str | None = None
+    """The chip that those are of, if not this one."""
+    is_of_this_run: bool = False
+    """Whether it has the layout and the code with which the run was timed."""
+    error: float | None = None
+    memory_error: float | None = None
+    """Predicted over measured, less 1, where this chip ran the step."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class Rank:
     rank: Whole
     seconds: Amount | None = None
@@ -442,5 +484,6 @@ class StepRecord:
     """The values of `workload.attention` that the model supports, beside the one that it ran."""
     ranks: list[Rank] = field(default_factory=list)
     """Where several shared the step."""
+    prediction: Prediction | None = None
     notes: list[str] = field(default_factory=list)
     """What a reader of the figures should know. The analysis adds its own."""

@@ -1,0 +1,184 @@
+"""Predicts a workload's step on a chip: `predict` for one job, and `Predictor` for many of the same workload."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Self
+
+from runner.analysis.predictions import rate_prediction
+from runner.dtypes import DType
+from runner.flops.counter import on_meta
+from runner.layout import Layout, Share
+from runner.predict.chip import chip_model
+from runner.predict.footprint import Footprint, needed_for
+from runner.predict.job import Job
+from runner.predict.kernels import Collective, Kernel, Matmul
+from runner.predict.schedule import Prices, step_time
+from runner.predict.sharded import update_kernels
+from runner.predict.stages import stages_of
+from runner.predict.traced import Traced
+from runner.predict.tracer import WITH_A_CACHE, Tracer, Transform, fusing
+from runner.results.presets import Preset
+from runner.results.records import Count, MemoryPicture, Prediction
+from runner.undo import UndoLog
+from runner.workloads.counting import count_steady_step
+from runner.workloads.recipe import BuildOptions, Recipe
+
+SHARES = {"host": "idle", "link": "communication"}
+CEILING_SIZE = 8192
+MOST_BATCH, MOST_TRIES = 2**20, 6
+
+
+def predict(recipe: Recipe, preset: Preset, job: Job | None = None) -> Prediction:
+    """With its MFU, its losses and the largest batch that fits."""
+    job = job or Job()
+    with Predictor(recipe, preset) as predictor:
+        return predictor.in_full(job, count_batch(recipe))
+
+
+def count_batch(recipe: Recipe) -> Count:
+    """The step of one batch, however many ranks share it."""
+    with on_meta(), UndoLog() as undo:
+        instance = recipe.build("meta", undo)
+        instance.share = Share()
+        return count_steady_step(instance)
+
+
+class Predictor:
+    """It keeps its traces, so jobs that differ only in their sharding, accumulation or pipeline cost almost nothing.
+
+    While it is open, operators on meta are being watched. `transform` changes each build before it is traced.
+    """
+
+    def __init__(
+        self, recipe: Recipe, preset: Preset, transform: Transform | None = None, device: str = "meta"
+    ) -> None:
+        self._recipe, self._preset, self._transform, self._device = recipe, preset, transform, device
+        self._chip = chip_model(preset)
+        self._open: tuple[Job, Tracer] | None = None
+        self._traces: dict[tuple[Job, int | None], Traced] = {}
+        self._prices: dict[tuple[Traced, bool, bool], Prices] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+    def traced(self, job: Job) -> Traced:
+        layout = job.layout
+        build = Job(Layout(1, 1, layout.context, layout.tensor, layout.expert), job.compiled, job.fused)
+        key = build, job.batch or self._recipe.describe().get("batch")
+        if key not in self._traces:
+            if not self._open or self._open[0] != build:
+                self.__exit__()
+                self._open = build, Tracer(self._recipe, self._preset, job, self._transforming(job), self._device)
+            self._traces[key] = self._open[1].trace(key[1])
+        return self._traces[key]
+
+    def _transforming(self, job: Job) -> Transform | None:
+        dtype: DType = getattr(self._recipe, "options", BuildOptions()).dtype
+        return self._transform or (fusing(dtype, job.layout) if job.fused else None)
+
+    def kernels(self, job: Job) -> Counter[Kernel]:
+        """Of one micro-batch and the update, without those of FSDP2."""
+        traced = self.traced(job)
+        kernels = Counter[Kernel]()
+        for segment, count in Counter(place.segment for place in traced.places).items():
+            for kernel in (each for call in segment.calls for each in call.kernels if not isinstance(each, Collective)):
+                kernels[kernel] += count
+        kernels.update(update_kernels(stages_of(traced, job, 1)[0][0].counted, traced))
+        return kernels
+
+    def memory(self, job: Job) -> MemoryPicture:
+        """Of the chip that holds most."""
+        traced = self.traced(job)
+        footprint, micro_batches = Footprint(traced, job, self._preset), job.accumulation or traced.accumulation
+        for stage, _ in stages_of(traced, job, micro_batches):
+            footprint.add(stage, micro_batches)
+        return footprint.peak
+
+    def needed(self, job: Job) -> int:
+        return needed_for(sum(self.memory(job).parts.values()), self._preset, job)
+
+    def predict(self, job: Job) -> Prediction:
+        """Time and memory alone."""
+        traced, picture, preset = self.traced(job), self.memory(job), self._preset
+        micro_batches, prices = job.accumulation or traced.accumulation, self._prices_of(traced, job)
+        time = step_time(stages_of(traced, job, micro_batches), traced, job, prices, micro_batches)
+        shares = {f"{name}_share": time.split[kind] / time.seconds for name, kind in SHARES.items() if time.seconds}
+        low, high = prices.chip.interval(time.seconds, compiled=job.compiled, **shares)
+        peak = sum(picture.parts.values())
+        needed, room = needed_for(peak, preset, job), round(preset.memory.value) if preset.memory else None
+        return Prediction(
+            soc=preset.name,
+            chips=job.layout.ranks,
+            seconds=time.seconds,
+            low=low,
+            high=high,
+            peak_memory=peak,
+            fits=needed <= room if room else None,
+            needed_memory=needed,
+            chip_memory=room,
+            memory=picture,
+            split={kind: seconds for kind, seconds in time.split.items() if seconds},
+            layout=job.layout if job.layout.ranks > 1 else None,
+            compiled=job.compiled,
+            fused=job.fused and any(call.is_opaque for place in traced.places for call in place.segment.calls),
+            basis=self._chip.basis,
+            borrowed_from=self._chip.borrowed_from,
+            notes=traced.notes,
+        )
+
+    def in_full(self, job: Job, count: Count | None, tokens: int | None = None) -> Prediction:
+        """`count` and `tokens` are of one batch's step, at the workload's own size."""
+        prediction = self.predict(job)
+        prediction.largest_batch = self.largest_batch(job)
+        if count and count.by_dtype:
+            self.rate(prediction, job, count, tokens or self._recipe.tokens)
+        return prediction
+
+    def rate(self, prediction: Prediction, job: Job, count: Count, tokens: int | None) -> None:
+        traced, layout, own = self.traced(job), job.layout, self._recipe.describe().get("batch")
+        batches = layout.ranks / layout.sequence_parts / layout.pipeline
+        batches *= (job.batch / own if job.batch and own else 1) * (job.accumulation or traced.accumulation)
+        batches /= traced.accumulation
+        prediction.tokens = round(tokens * batches) if tokens else None
+        dtype = max(count.by_dtype, key=count.by_dtype.__getitem__)
+        large = Matmul(CEILING_SIZE, CEILING_SIZE, CEILING_SIZE, dtype)
+        ceiling = large.flops / self._chip.sustained({large: 1}).seconds(large) if dtype in self._preset.peak else None
+        rate_prediction(prediction, count, batches, self._preset, ceiling)
+
+    def largest_batch(self, job: Job) -> int | None:
+        """0 where not even one sequence fits. Memory grows almost in a line, so a few traces find the batch."""
+        traced, room = self.traced(job), self._preset.memory and self._preset.memory.value
+        if not (room and traced.batch):
+            return None
+        parts, batch = self.memory(job).parts, traced.batch
+        fixed = sum(parts.get(name, 0) for name in ("weights", "optimizer", "communication"))
+        known = {0: needed_for(fixed, self._preset, job), batch: self.needed(job)}
+        if known[0] > room:
+            return 0
+        for _ in range(MOST_TRIES):
+            fitting = max(size for size, needed in known.items() if needed <= room)
+            too_large = min((size for size, needed in known.items() if needed > room), default=None)
+            low, high = (fitting, too_large) if too_large else sorted(known)[-2:]
+            if known[high] <= known[low]:
+                return None
+            guess = int(low + (room - known[low]) * (high - low) / (known[high] - known[low]))
+            if traced.kind in WITH_A_CACHE:  # Its cache would have to be filled again, and all grows in a line.
+                return min(guess, MOST_BATCH)
+            if (guess := min(max(guess, fitting + 1), MOST_BATCH)) in known:
+                break
+            known[guess] = self.needed(replace(job, batch=guess))
+        return max(size for size, needed in known.items() if needed <= room)
+
+    def _prices_of(self, traced: Traced, job: Job) -> Prices:
+        """At the clock that the chip holds under this load. On many chips, the update is too short to change it."""
+        if (key := (traced, job.graphed, job.layout.ranks == 1)) not in self._prices:
+            first = Prices(self._chip, job)
+            priced = [first.segment(place.segment) for place in traced.places]
+            idle = sum(each.host_ends[0] for each in priced) - sum(each.split.total() for each in priced)
+            self._prices[key] = Prices(self._chip.sustained(self.kernels(job), max(0.0, idle)), job)
+        return self._prices[key]

@@ -1,0 +1,239 @@
+"""Traces a workload's step with no memory, as one rank of a layout would run it on a chip."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.devices.cpu import Cpu
+from runner.devices.precision import uses_tf32
+from runner.dtypes import DType
+from runner.errors import InputError
+from runner.flops.counter import counting, on_meta
+from runner.flops.values import storage_id
+from runner.garbage import collections_paused
+from runner.layout import Layout, Share
+from runner.optimize.fused import FUSE_FROM
+from runner.parallel.meshes import Axes
+from runner.parallel.sequence import split_sequence
+from runner.parallel.sharding import own_embedding, split_layers
+from runner.parallel.structure import structure_of
+from runner.predict import fused
+from runner.predict.fusion import compile_calls
+from runner.predict.job import Job
+from runner.predict.recorder import Recorder
+from runner.predict.segments import allocated, segments_of
+from runner.predict.target import Target
+from runner.predict.thinning import CannotThin, Skipped, Watched, thin
+from runner.predict.traced import Traced, Unit, Weight
+from runner.reach import tensors_reached
+from runner.results.presets import Preset
+from runner.tensors import bytes_of, plain_parts, tensors_in
+from runner.undo import UndoLog
+from runner.workloads.blocks import blocks_of, unwrapped
+from runner.workloads.instance import Instance
+from runner.workloads.recipe import Recipe
+
+Transform = Callable[[Instance, UndoLog], None]
+WITH_A_CACHE = ("prefill", "decode", "generate")
+
+log = logging.getLogger(__name__)
+
+
+class Tracer:
+    """Holds one build, split as the job's layout says, and traces it at any batch size."""
+
+    def __init__(
+        self, recipe: Recipe, preset: Preset, job: Job, transform: Transform | None = None, device: str = "meta"
+    ) -> None:
+        self._recipe, self._preset, self._job, self._transform, self._device = recipe, preset, job, transform, device
+        self._undo, self._may_thin = UndoLog(), True
+        self._instance: Instance | None = None
+        self._recorder: Recorder | None = None
+
+    def close(self) -> None:
+        self._instance = self._recorder = None
+        self._undo.unwind()
+
+    def trace(self, batch: int | None) -> Traced:
+        try:
+            return self._trace(batch)
+        except InputError:
+            raise
+        except Exception:
+            if not (self._may_thin and getattr(self, "_skipped", None)):
+                raise
+            log.debug("The model does not run with blocks left out, so all of them are traced", exc_info=True)
+        self.close()
+        self._may_thin = False
+        return self._trace(batch)
+
+    @collections_paused()
+    def _trace(self, batch: int | None) -> Traced:
+        if self._instance is None:
+            self._instance = self._build()
+        own = self._recipe.describe().get("batch")
+        with UndoLog() as undo:
+            instance = self._instance.twin()
+            if batch and batch != own:
+                instance.kwargs = {name: _resized(value, own, batch) for name, value in instance.kwargs.items()}
+            recorder = self._record(instance, undo)
+        if self._job.compiled:
+            compile_calls(recorder.calls, recorder.buffers)
+        return replace(
+            self._outline,
+            places=segments_of(recorder.calls, recorder.buffers),
+            held=self._held(instance, recorder),
+            batch=batch or own,
+            boundary_bytes=max((each.input_bytes for each in self._watched), default=0),
+            notes=list(recorder.notes),
+        )
+
+    def _build(self) -> Instance:
+        undo, layout = self._undo, self._job.layout
+        undo.enter(on_meta() if self._device == "meta" else counting())
+        instance = self._recipe.build(self._device, undo)
+        instance.on_outputs, instance.share = lambda _: None, Share(0, layout.sequence_parts)
+        model = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
+        self._modules = [*own_embedding(model), *(blocks := blocks_of(model))]
+        self._watched = [Watched(number) for number in range(len(self._modules))]
+        may_thin = self._may_thin and not instance.runs_own_backward
+        self._skipped = thin(model, self._modules, self._watched, undo) if may_thin else list[Skipped]()
+        if self._job.fused:
+            fused.import_kernels(undo)
+            fused.use_kernels_of(self._preset, self._launch, undo)
+        if self._transform:
+            self._transform(instance, undo)
+        found = structure_of(instance, layout)
+        split_layers(model, found, Axes(layout))
+        if found.layers:
+            split_sequence(instance, found.layers[0], instance.share)
+        self._outline = self._outline_of(instance, model, set(blocks), found.experts)
+        instance.accumulation = 1
+        return instance
+
+    def _outline_of(self, instance: Instance, model: nn.Module, blocks: set[nn.Module], experts: list[Any]) -> Traced:
+        layout, twins = self._job.layout, {each.unit: each.twin.unit for each in self._skipped}
+        of_experts = {weight for each in experts for weight in each.parameters()} if layout.is_split else set()
+        self._weights: set[int] = set()
+
+        def unit_of(module: nn.Module) -> Unit:
+            weights = []
+            for weight in module.parameters():
+                if (storages := set(map(storage_id, plain_parts(weight)))) - self._weights:
+                    self._weights |= storages
+                    spread = "expert" if weight in of_experts else "tensor" if module in blocks else ""
+                    is_trained = weight.requires_grad and instance.needs_gradients
+                    weights.append(Weight(weight.numel(), bytes_of([weight]), is_trained, spread))
+            return Unit(tuple(weights), module in blocks)
+
+        own = {number: unit_of(module) for number, module in enumerate(self._modules) if number not in twins}
+        return Traced(
+            [],
+            [own[twins.get(number, number)] for number in range(len(self._modules))],
+            unit_of(model),
+            {},
+            instance.kind,
+            accumulation=instance.accumulation,
+            adds_optimizer=instance.adds_optimizer,
+            master_weights=instance.master_weights,
+            scales_loss=instance.in_fp16,
+            clips=bool(instance.clip_norm),
+        )
+
+    def _launch(self, *arguments: Any) -> None:
+        if self._recorder:
+            self._recorder.launch(*arguments)
+
+    def _record(self, instance: Instance, undo: UndoLog) -> Recorder:
+        from torch.utils.checkpoint import set_checkpoint_early_stop
+
+        if self._device == "meta":
+            Target(self._preset.kind, undo)
+            if instance.autocast:
+                undo.set_attribute(instance, "call", torch.autocast("cpu", instance.autocast)(instance.call))
+        if self._job.compiled and not any(unwrapped(each) is not each for each in self._modules):
+            undo.enter(set_checkpoint_early_stop(False))  # A compiled block saves its tensors only as it ends.
+        optimizers = getattr(instance, "optimizers", [])
+        for group in (group for each in optimizers for group in each.param_groups if self._device == "meta"):
+            if "foreach" in group:  # It is the default on an accelerator, and meta has no fused form.
+                group.update(foreach=True, fused=False)
+        # The first call may fill a cache, or an optimizer's state.
+        for _ in range(1 if instance.calls_are_alike else 2):
+            recorder = Recorder(self._device, self._job.layout, tf32=uses_tf32(self._device))
+            instance.rewind()
+            if not instance.runs_own_backward:
+                instance.drop_gradients()
+            with self._recording(recorder, optimizers):
+                result = instance.evaluate()
+            recorder.close([leaf.grad for leaf in instance.leaves if leaf.grad is not None])
+            del result
+        if not all(each.was_called for each in self._skipped):
+            raise CannotThin
+        return recorder
+
+    @contextmanager
+    def _recording(self, recorder: Recorder, optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
+        with UndoLog() as undo:
+            undo.set_attribute(self, "_recorder", recorder)
+            for each in self._skipped:
+                each.recorder = recorder
+            for module, watched in zip(self._modules, self._watched, strict=True):
+                watched.watch(module, recorder, undo)
+            for optimizer in optimizers:
+                undo.enter(optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "is_updating", True)))
+                undo.enter(optimizer.register_step_post_hook(lambda *_: setattr(recorder, "is_updating", False)))
+            if self._job.fused:
+                fused.follow_operators(recorder)
+            with recorder:
+                yield
+
+    def _held(self, instance: Instance, recorder: Recorder) -> dict[str, int]:
+        instance.rewind()
+        given = tensors_in((instance.args, instance.kwargs))
+        modules = [instance.module, *(vars(each)["block"] for each in self._skipped)]
+        parts = {
+            "optimizer": tensors_in([list(each.state.values()) for each in getattr(instance, "optimizers", [])]),
+            "inputs": given,
+            "cache": tensors_reached(instance.kwargs) if instance.kind in WITH_A_CACHE else [],
+            "other": [
+                *instance.held_inputs,
+                *(each for module in modules if isinstance(module, nn.Module) for each in module.buffers()),
+            ],
+        }
+        seen, held = set(self._weights), dict.fromkeys(parts, 0)
+        for name, tensors in parts.items():
+            for part in (part for tensor in tensors for part in plain_parts(tensor)):
+                if part.device.type == torch.device(self._device).type and storage_id(part) not in seen:
+                    seen.add(storage_id(part))
+                    held[name] += allocated(bytes_of([part]))
+        lasting = (each for key, each in recorder.older.items() if key not in seen and each.freed > len(recorder.calls))
+        held["other"] += sum(allocated(each.bytes) for each in lasting)
+        return held
+
+
+def _resized(value: Any, batch: int | None, wanted: int) -> Any:
+    if not (isinstance(value, Tensor) and value.dim() and len(value) == batch):
+        return value
+    return value[:1].repeat(wanted, *[1] * (value.dim() - 1))
+
+
+def fusing(dtype: DType, layout: Layout, fuse_from: int = FUSE_FROM) -> Transform:
+    """Installs the fused layers on a machine that could not run them, and so cannot check them."""
+    return partial(_fuse, dtype, layout.tensor > 1, fuse_from)
+
+
+def _fuse(dtype: DType, splits_matrices: bool, fuse_from: int, instance: Instance, undo: UndoLog) -> None:
+    from runner.optimize.fused.install import Installer
+    from runner.optimize.llama import why_logits_stay
+    from runner.optimize.ops.registry import Registry
+    from runner.optimize.ops.witness import Witness
+
+    tokens = instance.kwargs.get("input_ids")
+    installer = Installer(Registry(Cpu(), dtype, undo, factor=None), Witness(), fuse_from, splits_matrices)
+    installer.install(instance.module, undo, why_logits_stay(instance), None if tokens is None else tokens.numel())
