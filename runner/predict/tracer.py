@@ -209,7 +209,7 @@ class Tracer:
         seen, held = set(self._weights), dict.fromkeys(parts, 0)
         for name, tensors in parts.items():
             for part in (part for tensor in tensors for part in plain_parts(tensor)):
-                if part.device.type == torch.device(self._device).type and storage_id(part) not in seen:
+                if part.device.type == self._device.partition(":")[0] and storage_id(part) not in seen:
                     seen.add(storage_id(part))
                     held[name] += allocated(bytes_of([part]))
         lasting = (each for key, each in recorder.older.items() if key not in seen and each.freed > len(recorder.calls))
