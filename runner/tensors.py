@@ -2,11 +2,31 @@
 
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
+from runner.formats import WeightFormat
 from runner.torch_private import dispatch
 from runner.torch_private.tensors import sparse_parts
+
+_STORED_AS: WeakKeyDictionary[torch.UntypedStorage, WeightFormat] = WeakKeyDictionary()
+
+
+def mark_stored(weight: torch.Tensor, format: WeightFormat) -> None:
+    """Have a weight on meta, and its views, counted and sized in a quantised format."""
+    _STORED_AS[weight.untyped_storage()] = format
+
+
+def stored_format(tensor: torch.Tensor) -> WeightFormat | None:
+    is_marked = _STORED_AS and tensor.is_meta and tensor.layout is torch.strided
+    return _STORED_AS.get(tensor.untyped_storage()) if is_marked else None
+
+
+def as_stored(tensor: torch.Tensor, nbytes: int) -> int:
+    """What so many bytes of the tensor take in the format that it is marked with."""
+    format = stored_format(tensor)
+    return round(nbytes // tensor.itemsize * format.bits / 8) if format else nbytes
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
@@ -46,9 +66,9 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """The memory that they take at least. Views of one storage count for no more than it holds."""
-    viewed: dict[torch.UntypedStorage, int] = {}
+    viewed: dict[torch.UntypedStorage, tuple[torch.Tensor, int]] = {}
     for tensor in tensors:
         for part in plain_parts(tensor):
             storage = part.untyped_storage()
-            viewed[storage] = viewed.get(storage, 0) + part.nbytes
-    return sum(min(nbytes, storage.nbytes()) for storage, nbytes in viewed.items())
+            viewed[storage] = part, viewed.get(storage, (part, 0))[1] + part.nbytes
+    return sum(as_stored(part, min(nbytes, storage.nbytes())) for storage, (part, nbytes) in viewed.items())

@@ -2,6 +2,7 @@
 
 from runner.analysis.bound import roofline
 from runner.analysis.frameworks import framework_mfus
+from runner.analysis.latency import add_latencies
 from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
 from runner.analysis.peaks import at_clock, at_peak, unsourced
@@ -24,6 +25,11 @@ def derive(result: Result) -> None:
                 f"This is one rank of {case.layout.ranks}, run alone. Its times leave out communication, so the "
                 "real job is slower. Its tokens and FLOPs are this rank's share."
             )
+        if (weights := case.quantisation) and case.seconds and weights.format != weights.timed_as:
+            case.notes.append(
+                f"The FLOPs, bytes and sizes are of {weights.format}. The time is of {weights.timed_as}, the nearest "
+                "format that we can run."
+            )
         if case.flops and asked and case.role != "stand_in" and not case.flops.is_upper_bound:
             bound = roofline(case.flops, asked, chips, case.is_one_rank)
             case.bound = bound and with_memory_needed(bound, case, result)
@@ -45,6 +51,7 @@ def derive(result: Result) -> None:
                     _bandwidth_use(case, detected)
                     _utilisation(case, case.flops, seconds * chips, detected)
                     _withdraw_if_beaten(case, seconds, detected)
+                add_latencies(case, detected)
                 case.losses = losses_of(case)
                 rate_shapes(case, detected)
     result.peak = _peak(result, detected) if detected else None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from runner.results.mappings import lookup
-from runner.results.records import Size
+from runner.results.records import INFERENCE_STEPS, Size
 from runner.results.result import Bound, CaseResult, Result
 
 
@@ -36,7 +36,7 @@ def _may_fuse_loss(case: CaseResult, result: Result) -> bool:
 
 def has_no_room_to_grow(case: CaseResult, result: Result) -> bool:
     """Whether twice the batch is known not to fit: on the chip of the bound, or on the device that ran it."""
-    if case.does_not_fit or (case.work.get("step") == "decode" and (case.size or Size()).cache_bytes is None):
+    if case.does_not_fit or (case.work.get("step") in INFERENCE_STEPS and (case.size or Size()).cache_bytes is None):
         return True
     state, least = _needed(case, result, batches=2)
     if least and case.bound and case.bound.memory_bytes and least > case.bound.memory_bytes:

@@ -6,7 +6,7 @@ from runner.results.records import Size, is_operator
 from runner.results.result import CaseResult
 
 # What may differ between two runs of one model.
-SHAPE_OF_A_STEP = ("batch", "seq", "arguments")
+SHAPE_OF_A_STEP = ("batch", "seq", "new_tokens", "arguments")
 
 
 def fair_measure(a: CaseResult, b: CaseResult, *, counted_alike: bool) -> Measure | None:

@@ -201,12 +201,15 @@ def on_meta() -> Iterator[None]:
         yield
 
 
-def count(step: Callable[[], object]) -> Count:
-    """Call `step()` once, uncompiled, and count its matrix work on whichever device it runs, `meta` included."""
+def count(step: Callable[[], object], *, tokens: int | None = None) -> Count:
+    """Call `step()` once, uncompiled, and count its matrix work on whichever device it runs, `meta` included.
+
+    `tokens` is how many the step routes. With it, the bytes are of all the experts that they choose, and not of one.
+    """
     if not callable(step):
         raise TypeError(f"count takes a function to call, as in count(lambda: model(x)), not {type(step).__name__}.")
     with counting() as observer, hooks_installed(on_every_thread=False), UndoLog() as undo:
-        tally = Tally(STATE.tally)
+        tally = Tally(STATE.tally, tokens)
         undo.set_attribute(STATE, "tally", tally)
         undo.defer("the range of a backward pass that raised", leave_whole_backward)
         undo.set_attribute(observer.meta, "used_assumption", False)

@@ -17,7 +17,7 @@ from runner.flops.location import Locator
 from runner.flops.traffic import Traffic
 from runner.flops.work import DENSE_MASK, Entry, Work
 from runner.results.records import Count, OperatorCount, Shapes, Uncounted
-from runner.tensors import tensors_in
+from runner.tensors import stored_format, tensors_in
 
 MOST_SHAPES_LISTED = 5
 FAMILIES = {"float8": "fp8", "float4": "fp4", "complex64": "fp32", "complex128": "fp64"}
@@ -28,6 +28,9 @@ RESULTS = "(results)"
 
 def format_of(tensors: list[torch.Tensor]) -> str:
     """The name that presets give to the format of a call's multiplications."""
+    for tensor in tensors:
+        if (stored := stored_format(tensor)) and stored.math:
+            return stored.math
     for tensor in tensors:
         if tensor.is_floating_point() or tensor.is_quantized or tensor.is_complex():
             return format_name(tensor.dtype)
@@ -41,10 +44,10 @@ def format_name(dtype: torch.dtype) -> str:
 
 
 class Tally:
-    def __init__(self, outer: Tally | None = None) -> None:
+    def __init__(self, outer: Tally | None = None, tokens: int | None = None) -> None:
         self.outer = outer
         """The count that this one is nested in, which gets everything too."""
-        self.traffic = Traffic()
+        self.traffic = Traffic(tokens)
         self.flow: Dataflow = outer.flow if outer else Dataflow()
         self.notes: dict[str, None] = {}
         self.entries = 0
@@ -119,7 +122,8 @@ class Tally:
         unavoidable = self.traffic.unavoidable(unread) + Counter({RESULTS: self.traffic.new_bytes(results)})
         for name, moved in unavoidable.items():
             operators[name].unavoidable_bytes = moved
-        notes = [*self.notes, *self.flow.notes, *(entry.work.note for entry in self._entries if entry.work.note)]
+        notes = [*self.notes, *self.flow.notes, *self.traffic.notes]
+        notes += [entry.work.note for entry in self._entries if entry.work.note]
         return Count(
             unused=unused,
             full_square=full_square,

@@ -1,13 +1,17 @@
 """Bytes: those that each operator moves when run alone, and those that no fusion could save."""
 
 from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
 from math import prod
 from typing import Any
 
 import torch
 
 from runner.flops.operators import Operator, plain_tensors
-from runner.flops.values import storage_id
+from runner.flops.values import storage_id, values_of
+from runner.flops.work import EXPECTED_EXPERTS
+from runner.tensors import as_stored
 
 # These touch only the elements of their first argument that the others select.
 GATHERS = {
@@ -27,21 +31,37 @@ SCATTERS = {
 }
 OVERWRITES = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::normal_", "aten::uniform_", "aten::bernoulli_"}
 GROUPED = {"aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2"}
+GROUPED |= {"transformers::grouped_mm_fallback"}
+# From so many tokens for each expert, all are read.
+TOKENS_THAT_FILL_AN_EXPERT = 64
 PAGED = {"aten::_flash_attention_forward", "aten::_flash_attention_forward_no_dropout_inplace"}
 
 
 def size(tensor: torch.Tensor) -> int:
     """The bytes of its distinct elements: a broadcast dimension takes none."""
     if tensor.is_contiguous():
-        return tensor.nbytes
+        return as_stored(tensor, tensor.nbytes)
     distinct = prod(length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
-    return min(distinct * tensor.itemsize, tensor.nbytes, tensor.untyped_storage().nbytes())
+    return as_stored(tensor, min(distinct * tensor.itemsize, tensor.nbytes, tensor.untyped_storage().nbytes()))
+
+
+def _picks_matrices(table: torch.Tensor, indices: list[torch.Tensor | None]) -> bool:
+    return table.dim() == 3 and len(indices) == 1 and indices[0] is not None and indices[0].dtype != torch.bool
+
+
+def _groups_with_rows(ends: list[int]) -> list[int]:
+    return [group for group, (start, end) in enumerate(pairwise([0, *ends])) if end > start]
 
 
 class Traffic:
     """Whatever is uncertain counts for nothing here, since a bound rests on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int | None = None) -> None:
+        """With the step's `tokens`, the experts that they choose count: on meta, as many as on average."""
+        self.notes: dict[str, None] = {}
+        self._tokens = tokens
+        self._experts: dict[tuple[int, int], set[int]] = {}
+        """By storage and size, the offsets of the matrices that were read out of a stack."""
         self._made: set[int] = set()
         self._read: dict[int, tuple[int, str]] = {}
         self._written: dict[int, tuple[int, str]] = {}
@@ -61,26 +81,67 @@ class Traffic:
             written = self._touch(self._written, name, operator.written(args, kwargs))
         if not operator.reads_values:
             return written
+        if name == "aten::index" and _picks_matrices(*args):
+            self._read_experts(name, inputs[0], inputs[-1], inputs[-1].numel(), lambda chosen: chosen)
         if name in OVERWRITES or name in GATHERS:
             gathered = min(written, size(inputs[0])) if inputs and name in GATHERS else 0
             return written + gathered + self._touch(self._read, name, inputs[1:])
         if name in GROUPED:
             # Every token may go to one expert.
-            self._touch(self._read, name, [each[0] if each.dim() == 3 else each for each in inputs if each.numel()])
+            for each in (each for each in inputs if each.numel() and storage_id(each) not in self._made):
+                self._keep_larger(self._read, storage_id(each), size(each[0] if each.dim() == 3 else each), name)
+            if [each.dim() for each in inputs[:2]] == [2, 3] and inputs[-1].dtype == torch.int32:
+                self._read_experts(name, inputs[1], inputs[-1], len(inputs[0]), _groups_with_rows)
         elif name.startswith("aten::") and name not in PAGED:
             if "out" in kwargs:
                 inputs = [tensor for tensor in inputs if tensor is not kwargs["out"]]
             return written + self._touch(self._read, name, inputs)
         return written + sum(map(size, inputs))
 
+    def _read_experts(
+        self,
+        name: str,
+        stack: torch.Tensor,
+        routing: torch.Tensor,
+        choices: int,
+        chosen: Callable[[list[int]], list[int]],
+    ) -> None:
+        # Only a step that asks for it waits for the device to tell the routing.
+        if not (tokens := self._tokens) or not stack.numel() or storage_id(stack) in self._made:
+            return
+        if (known := values_of(routing)) is not None:
+            self._touch(self._read, name, [stack[expert] for expert in set(chosen(known.flatten().tolist()))])
+        else:
+            experts = len(stack)
+            missed = (1 - min(1, choices / tokens / experts)) ** tokens
+            self._keep_larger(self._read, storage_id(stack), round(size(stack) * (1 - missed)), name)
+            if 1 < tokens < TOKENS_THAT_FILL_AN_EXPERT * experts:
+                self.notes[EXPECTED_EXPERTS] = None
+
     def _touch(self, touched: dict[int, tuple[int, str]], name: str, tensors: list[torch.Tensor]) -> int:
         total = 0
         for tensor in tensors:
             total += (moved := size(tensor))
-            # Views of one storage may overlap, so only the largest is certain.
-            if (storage := storage_id(tensor)) not in self._made and moved > touched.get(storage, (0,))[0]:
-                touched[storage] = moved, name
+            if (storage := storage_id(tensor)) not in self._made:
+                matrices = self._matrices_read(tensor, storage) if touched is self._read else 1
+                self._keep_larger(touched, storage, moved * matrices, name)
         return total
+
+    def _matrices_read(self, tensor: torch.Tensor, storage: int) -> int:
+        """Of a dense matrix out of a stack: how many of that size have been read, this one included."""
+        if tensor.dim() != 2 or not (elements := tensor.numel()) or tensor.storage_offset() % elements:
+            return 1
+        if not (tensor.is_contiguous() or tensor.stride() == (1, len(tensor))):
+            return 1
+        offsets = self._experts.setdefault((storage, tensor.nbytes), set())
+        offsets.add(int(tensor.storage_offset()) * tensor.itemsize)
+        return len(offsets)
+
+    @staticmethod
+    def _keep_larger(touched: dict[int, tuple[int, str]], storage: int, moved: int, name: str) -> None:
+        """Views of one storage may overlap, so only the largest is certain."""
+        if moved > touched.get(storage, (0,))[0]:
+            touched[storage] = moved, name
 
     def unavoidable(self, unread: set[int]) -> Counter[str]:
         """By operator: one read of what was there before the step, and one write of what the step changed of it."""

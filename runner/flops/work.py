@@ -74,6 +74,10 @@ ASSUMED_KEYS = (
     "Which keys a sparse attention chooses could not be known on meta, so any of the visible ones were taken."
 )
 UNKNOWN_ROUTING = "Which experts a token is routed to could not be known on meta, so all that ran are counted."
+EXPECTED_EXPERTS = "The bytes are of as many experts as the tokens would choose at random, on average."
 IGNORED_AUTOCAST = "The step turns autocast on, which does nothing on meta, so the formats are those without it."
-GUESSES = (UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, ASSUMED_KEYS, UNKNOWN_ROUTING, IGNORED_AUTOCAST)
+GUESSES = (
+    *(UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, ASSUMED_KEYS, UNKNOWN_ROUTING, IGNORED_AUTOCAST),
+    EXPECTED_EXPERTS,
+)
 """The notes that a count on a real device would settle."""

@@ -86,6 +86,8 @@ def _read(instance: Instance, layout: Layout) -> Structure:
         raise _Unsuited("only workload=hf has the plans for that")
     if instance.kind == "decode":
         raise _Unsuited("a decode step has no sequence to divide")
+    if instance.kind == "prefill":
+        raise _Unsuited("a prefill step keeps a cache and takes only the last position")
     # transformers' interface for experts marks each module that holds them all in one tensor.
     found = Structure(config=model.config, experts=[each for each in model.modules() if hasattr(each, "has_gate")])
     if layout.expert > 1 and not found.experts:

@@ -64,6 +64,8 @@ class Case:
     """For a user's stage: each key becomes a field of the case in result.json."""
     transforms: list[tuple[Phase, Transform]] = field(default_factory=list)
     undo: UndoLog = field(default_factory=UndoLog)
+    has_decoder: bool = False
+    """Whether the candidate brings a KV cache of its own."""
 
     @property
     def checks_itself(self) -> bool:
@@ -89,7 +91,8 @@ class Case:
         """Build the case afresh on a torch device. Its tensors are let go on the way out."""
         with self.undo.scope() as undo:
             is_unfilled = self.recipe.is_never_whole and device != "meta"
-            reference = (self.recipe.build_unfilled if is_unfilled else self.recipe.build)(device, undo)
+            build = self.recipe.build_without_cache if self.has_decoder and form == "candidate" else self.recipe.build
+            reference = (self.recipe.build_unfilled if is_unfilled else build)(device, undo)
             undo.defer("an open case", lambda: _release(reference))
             with self.transformed(reference, form, shard=is_unfilled) as instance:
                 yield instance

@@ -8,6 +8,7 @@ from runner.analysis.facts import input_share, short_operator, time_shares, why_
 from runner.analysis.measures import BOUND, FLOP_RATE, METRICS, MFU, SPEEDUP, Measure
 from runner.analysis.rooflines import is_memory_bound
 from runner.report.blocks import Cell, Figure, Figures, Notes, Table, Tone, grouped_notes, number, table_of, text
+from runner.report.inference import latency_figures, path_figures
 from runner.results.records import Compilation, Timing
 from runner.results.result import Bound, CaseResult, Error, Result
 from runner.units import some
@@ -65,10 +66,12 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     sign, repeats, peak = _bound_sign(case), len(timing.repeats), result.peak
     median_of = f"{repeats} processes" if repeats > 1 else units.plural(len(timing.samples), "sample")
     how = (f", {timing.mode} mode" if timing.mode else "") + STOPPED.get(timing.stopped or "", "")
-    yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
-    yield from _figure("tokens/s", case.tokens_per_second, units.count)
     if is_memory_bound(case):
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent, "the step's work is bound by memory")
+    yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
+    yield from latency_figures(case)
+    yield from _figure("tokens/s", case.tokens_per_second, units.count)
+    if is_memory_bound(case):
         yield from _figure("memory traffic", case.bytes_per_second, units.byte_rate, "what the step must move")
     yield from _figure("achieved", case.flops_per_second, units.flop_rate, "model FLOPs", sign)
     if case.mfu is not None:
@@ -101,6 +104,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     yield from _figure("speed-up", case.speedup, units.times, "over the eager reference")
     yield from _figure("peak memory", case.peak_memory, units.size)
     yield from _figure("energy", case.energy, units.joules, "a step")
+    yield from path_figures(case)
 
 
 def _of_a_job(case: CaseResult, sign: str) -> Iterator[Figure]:
@@ -142,7 +146,7 @@ def _bound(case: CaseResult, bound: Bound) -> Figures:
 
 
 def describe_work(work: Mapping[str, object]) -> str:
-    keys = ("step", "dtype", "batch", "seq", "inputs", "accumulation", "clip_norm", "lora_rank", "share")
+    keys = ("step", "dtype", "batch", "seq", "new_tokens", "inputs", "accumulation", "clip_norm", "lora_rank", "share")
     return ", ".join(f"{key} {work[key]}" for key in keys if work.get(key) is not None)
 
 
@@ -208,6 +212,8 @@ def _case_warnings(case: CaseResult, run_error: str) -> Iterator[tuple[str, Tone
     # A timed case says this in its own notes.
     if case.uncounted and not case.mfu_is_lower_bound:
         yield f"The FLOPs are a lower bound. Uncounted: {some(case.uncounted)}.", "warning"
+    if case.decoding and case.decoding.reason:
+        yield f"not the fastest path: {case.decoding.reason}", "muted"
     if case.cpu_fallbacks:
         yield f"fell back to the CPU, which spoils the time: {some(case.cpu_fallbacks)}", "warning"
     if why := why_not_compiled(case):

@@ -7,7 +7,7 @@ from statistics import fmean, median, median_low
 from typing import Any, get_args
 
 from runner.results.provenance import changed_files
-from runner.results.records import Count, Rank, Repeat, StepRecord, Timing
+from runner.results.records import Count, Rank, Repeat, StepRecord, Timing, TokenTimes
 from runner.results.result import CaseResult, Error, Result, Status
 from runner.results.steps import shared_steps, timing_of
 from runner.results.sums import summed
@@ -136,8 +136,14 @@ def _across_repeats(cases: list[CaseResult]) -> CaseResult:
         cases[0],
         seconds=_repeated([case.seconds for case in cases if case.seconds]),
         baseline_seconds=_repeated([case.baseline_seconds for case in cases if case.baseline_seconds]),
+        token_times=_pooled([case.token_times for case in cases if case.token_times]),
         peak_memory=median_low(peak_memories) if peak_memories else None,
     )
+
+
+def _pooled(repeats: list[TokenTimes]) -> TokenTimes | None:
+    first = [seconds for repeat in repeats for seconds in repeat.first]
+    return TokenTimes(first, sorted(seconds for repeat in repeats for seconds in repeat.between)) if first else None
 
 
 def _repeated(timings: list[Timing]) -> Timing | None:

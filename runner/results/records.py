@@ -11,6 +11,8 @@ from msgspec import Meta
 
 from runner.layout import Layout
 
+INFERENCE_STEPS = ("prefill", "decode", "generate")
+
 Shapes = list[list[int | None]]
 # The limits are checked when a record is read, so that no arithmetic on a damaged one overflows.
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
@@ -30,7 +32,7 @@ class Size:
     """Weights, gradients and optimizer state, before any sharding."""
     input_bytes: Whole | None = None
     cache_bytes: Whole | None = None
-    """The KV cache of a decode step."""
+    """The KV cache at the end of a prefill, decode or generate step."""
     output_bytes: Whole | None = None
     """What the step returns, such as logits."""
     embedding_parameters: Whole | None = None
@@ -51,6 +53,16 @@ class OperatorCount:
     hardware: Whole = 0
     bytes: Whole = 0
     unavoidable_bytes: Whole = 0
+
+
+@dataclass(slots=True)
+class Pass:
+    """One forward pass of a request."""
+
+    by_dtype: dict[str, Whole] = field(default_factory=dict)
+    """Its model FLOPs."""
+    unavoidable_bytes: Whole | None = None
+    times: Whole = 1
 
 
 @dataclass(slots=True)
@@ -88,6 +100,8 @@ class Count:
     by_call: list[Whole] | None = None
     """The model FLOPs of each call, where they keep changing."""
     trace: str | None = None
+    passes: dict[str, Pass] = field(default_factory=dict)
+    """Of a generate step: its `prefill`, and its mean `decode`."""
 
 
 @dataclass(slots=True)
@@ -140,6 +154,41 @@ class NotSwapped:
 class Float8Layers:
     converted: Whole = 0
     left: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Quantisation:
+    format: str = ""
+    """What the weights are counted, sized and predicted in."""
+    timed_as: str = ""
+    """The nearest format that we can run: w8, w4 or w8a8."""
+    bits: Amount | None = None
+    """For each quantised weight, with the scales."""
+    converted: Whole = 0
+    left: list[str] = field(default_factory=list)
+    """The layers that stay as they are."""
+
+
+@dataclass(slots=True)
+class Decoding:
+    """The code that a prefill, decode or generate step ran."""
+
+    path: str = "plain"
+    """triton, torch_npu or torch: our loop. static_cache: transformers' own. plain: its growing cache."""
+    reason: str | None = None
+    """Why it was not a faster one."""
+    has_graph: bool = False
+    """Whether a token is one device graph."""
+
+
+@dataclass(slots=True)
+class TokenTimes:
+    """Of the timed requests of a generate step. Each list is evenly thinned past 2,000 for a process."""
+
+    first: list[Amount] = field(default_factory=list)
+    """From the start of a request to its first token."""
+    between: list[Amount] = field(default_factory=list)
+    """The shortest first."""
 
 
 @dataclass(slots=True)
@@ -458,6 +507,8 @@ class StepRecord:
     candidate: str | None = None
     """The user's function that is timed in an operator's place."""
     fp8: Float8Layers | None = None
+    quantisation: Quantisation | None = None
+    decoding: Decoding | None = None
     swaps: list[Swapped] = field(default_factory=list)
     not_swapped: list[NotSwapped] = field(default_factory=list)
     flops: Count | None = None
@@ -467,6 +518,7 @@ class StepRecord:
     """Of an operator's candidate."""
     ceiling: Ceiling | None = None
     seconds: Timing | None = None
+    token_times: TokenTimes | None = None
     steps: list[Step] = field(default_factory=list)
     """A job's timed steps in order, evenly thinned past 2,000. `flops` and `tokens` are then of the mean step."""
     job: JobTime | None = None

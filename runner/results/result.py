@@ -74,6 +74,17 @@ class Straggler:
 
 
 @dataclass(slots=True)
+class Latency:
+    """Percentiles of the time that a user waits for a token, and how well the chip is used meanwhile."""
+
+    median: Amount
+    p90: Amount
+    p99: Amount
+    mfu: Amount | None = None
+    bandwidth_use: Amount | None = None
+
+
+@dataclass(slots=True)
 class FrameworkMfu:
     """What a training framework would print for the same step in the same time."""
 
@@ -118,6 +129,10 @@ class CaseResult(StepRecord, CaseIdentity):
     bytes_per_second: Amount | None = None
     bandwidth_use: Amount | None = None
     tokens_per_second: Amount | None = None
+    time_to_first_token: Latency | None = None
+    """Of a prefill or generate step."""
+    time_between_tokens: Latency | None = None
+    """Of a decode or generate step."""
     speedup: Amount | None = None
     straggler: Straggler | None = None
     losses: dict[str, Amount] | None = None

@@ -13,6 +13,7 @@ PATHS = {
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
     "scaled_mm": "torch:_scaled_mm",
+    "int_mm": "torch:_int_mm",
     "foreach_mul_": "torch:_foreach_mul_",
     "foreach_copy_": "torch:_foreach_copy_",
     "update_loss_scale": "torch:ops.aten._amp_update_scale_.default",

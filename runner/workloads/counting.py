@@ -15,6 +15,8 @@ from runner.flops.tally import RESULTS, format_name
 from runner.results.records import Count, OperatorCount
 from runner.tensors import tensors_in
 from runner.undo import UndoLog
+from runner.workloads.hf.decode import cache_of
+from runner.workloads.inference import tokens_of, watch_expansions, without_expanding_again
 from runner.workloads.instance import Instance
 
 MOST_CALLS, SECONDS_FOR_MORE_CALLS, STEADY_WITHIN = 12, 0.2, 0.01
@@ -54,12 +56,13 @@ def _count_step(instance: Instance) -> Count:
         result = instance.evaluate()
         if instance.kind == "backward":
             gradients.extend(leaf.grad for leaf in instance.leaves if leaf.grad is not None)
-        return [*tensors_in(result), *gradients]
+        return [*tensors_in(result), *gradients, *(cache_of(result) if instance.kind == "prefill" else ())]
 
     with UndoLog() as undo:
         micro_batches = instance.accumulation
         undo.set_attribute(instance, "accumulation", 1)
-        counted = count(step)
+        expansions = watch_expansions(instance, undo)
+        counted = without_expanding_again(count(step, tokens=tokens_of(instance)), expansions)
     if micro_batches > 1:
         # Weights that stay in a cache need not be read again.
         once = counted.unavoidable_bytes

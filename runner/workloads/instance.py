@@ -72,7 +72,7 @@ class Instance:
     """What the step calls: `module`, until a transform wraps it."""
     device: str
     kind: str = "forward"
-    """forward, backward, train or decode."""
+    """forward, backward, train, prefill, decode or generate."""
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     loss: Callable[[Any], torch.Tensor] = sum_of_floating_outputs
@@ -101,6 +101,11 @@ class Instance:
     """Of this unsharded step's work, the part that this rank will do."""
     once_filled: Callable[["Instance"], None] = _nothing
     """The rest of a build that left its weights to be sharded first."""
+    prompt: torch.Tensor | None = None
+    """Of a prefill, decode or generate step: all its token ids, those in the cache included."""
+    new_tokens: int = 0
+    requests: list[list[float]] = field(default_factory=list)
+    """For each generate step so far, the seconds from its start to each token."""
 
     @property
     def needs_gradients(self) -> bool:

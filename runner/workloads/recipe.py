@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from runner.devices.base import Device
 from runner.dtypes import DType
 from runner.layout import Layout, Share
-from runner.results.records import Size
+from runner.results.records import Quantisation, Size
 from runner.undo import UndoLog
 
 if TYPE_CHECKING:
     from runner.workloads.instance import Instance
+    from runner.workloads.quantised import Convert
 
 
 class Recipe(ABC):
@@ -23,6 +24,7 @@ class Recipe(ABC):
 
     size: Size | None = None
     tokens: int | None = None
+    quantisation: Quantisation | None = None
     is_never_whole = False
     """Whether a device holds only its shard. It is then built by `build_unfilled`, and every form is sharded."""
 
@@ -33,6 +35,14 @@ class Recipe(ABC):
     def build_unfilled(self, device: str, undo: UndoLog) -> Instance:
         """For sharding, which brings the weights to the device. Until then they are on meta or on the host."""
         return self.build(device, undo)
+
+    def build_without_cache(self, device: str, undo: UndoLog) -> Instance:
+        """For a candidate that brings a KV cache of its own. It cannot take a step until then."""
+        return self.build(device, undo)
+
+    def parts(self) -> list[tuple[Recipe, float]]:
+        """What to count in its place, and how many times. Of a request: its prefill, and a few decode steps."""
+        return [(self, 1)]
 
     def for_one_device(self) -> Recipe:
         """What a check builds. Of a model that is never whole, it is an excerpt."""
@@ -57,6 +67,10 @@ class BuildOptions:
     importing: Callable[[str], AbstractContextManager[object]] = nullcontext
     """Surrounds code that may import libraries and set them up."""
     rank: int = 0
+    convert: Convert | None = None
+    """Quantises one weight. A quantised model needs it on any device but meta."""
+    lacks_math: Callable[[str], bool] = lambda _: False
+    """Whether the chip cannot multiply in a format. Only the weights of such a checkpoint are then quantised."""
 
     @property
     def state_shards(self) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from runner.devices.base import Budget
+from runner.errors import ImpossibleError
 from runner.parallel.traffic import by_dimension, calls_made
 from runner.pipeline import Case, Run
 from runner.pipeline.case import Verifiable
@@ -27,6 +28,7 @@ from runner.timing.telemetry import Monitor
 from runner.timing.timer import Timer
 from runner.traces.costs import Costs
 from runner.workloads.hf.attentions import other_attentions
+from runner.workloads.inference import token_times
 from runner.workloads.instance import Instance
 from runner.workloads.timed import Timed, time_in_turn
 
@@ -44,7 +46,7 @@ class Bench:
         record.metrics = metrics = choose_metrics(wanted, settings.baseline)
         ceiling, sampler = self._ceiling(record, metrics), self._sampler(case)
         # The timer's buffer is taken first, so that it is no part of the case's peak memory.
-        timer = self.timer_for(settings.mode or case.needs.mode)
+        timer = self.timer_for(self._mode(case))
         allocated_before = allocated(device) if "peak_memory" in metrics else None
         with case.open(device.torch_device, "candidate") as instance, ExitStack() as lock:
             with ExitStack() as beside:
@@ -56,6 +58,8 @@ class Bench:
                 case.skip("It launches no kernel, so it has no kernel time. Try benchmark.mode=operator.")
                 return
             record.seconds, record.baseline_seconds = seconds, next((each for each in baseline if each.median), None)
+            if instance.requests:
+                record.token_times = token_times(instance.requests[-len(seconds.samples) :])
             record.ceiling, record.telemetry = ceiling, self.monitor.summary(sampler.began, perf_counter())
             only_launches = timer.mode == "wrapper" and device.is_accelerator
             if ceiling and record.flops and not record.flops.by_call and not only_launches:
@@ -66,6 +70,13 @@ class Bench:
                 usual_seconds = seconds.median if timer.mode in ("operator", "graph") else None
                 record.profile = self._profile(record, every[0], sampler.budget, usual_seconds)
                 record.memory = self._memory(every[0], record.peak_memory) if record.peak_memory else None
+
+    def _mode(self, case: Case) -> str:
+        mode, decoding = self.settings.mode or case.needs.mode, case.record.decoding
+        if mode != "operator" and case.recipe.describe().get("step") == "generate":
+            raise ImpossibleError(f"A generate step waits for its tokens, so it has no benchmark.mode={mode}.")
+        # One graph cannot be captured in another, and its replay is what graph mode would time.
+        return "operator" if mode == "graph" and decoding and decoding.has_graph else mode
 
     def _sampler(self, case: Case) -> Sampler:
         settings, agree = self.settings, self.run.agree if self.run.part.ranks > 1 else None

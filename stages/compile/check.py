@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 def applying(compiled: CompiledModel) -> Transform:
     def transform(instance: Instance, undo: UndoLog) -> None:
-        step = {"decodes": instance.kind == "decode", "only_loss_trains": instance.loss is not sum_of_floating_outputs}
+        step = {
+            "decodes": instance.prompt is not None,
+            "only_loss_trains": instance.loss is not sum_of_floating_outputs,
+        }
         instance.call = compiled.apply(instance.module, instance.call, undo, **step)
 
     return transform

@@ -109,4 +109,8 @@ def _fits(case: Case, run: Run) -> bool:
 def _why_no_layers(case: Case) -> str | None:
     if case.recipe.describe().get("step") == "decode":
         return "a decode step is too small for these kernels, and reads a cache"
+    if case.record.decoding:
+        return "these kernels keep no KV cache"
+    if case.record.quantisation:
+        return "its weights are quantised"
     return None if case.needs.fused_layers else "it is a single operator"

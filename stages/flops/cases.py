@@ -1,6 +1,7 @@
 """The stage's work: count each case, on meta where that gives the whole answer."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from runner.results.records import Count
 from runner.stages.flops import FlopsStage
 from runner.targets import load_module, load_target
 from runner.workloads.counting import count_steady_step
+from runner.workloads.inference import count_of_request
 
 log = logging.getLogger(__name__)
 
@@ -61,27 +63,35 @@ def register_formulas(stage: FlopsStage, run: Run, undo: UndoLog) -> None:
 
 
 def _count_case(stage: FlopsStage, run: Run, case: Case) -> None:
+    counts = [(_count(stage, run, replace(case, recipe=recipe)), times) for recipe, times in case.recipe.parts()]
+    case.record.flops = count_of_request(counts) if len(counts) > 1 else counts[0][0]
+
+
+def _count(stage: FlopsStage, run: Run, case: Case) -> Count:
     may_use_device = stage.where != "meta" and case.role != "bound_only"
     guessed: Count | None = None
     if stage.where != "device" or not may_use_device:
         try:
             with on_meta():
-                case.record.flops = guessed = _count_on("meta", case, needs_both_forms=may_use_device)
+                guessed = _count_on("meta", case, needs_both_forms=may_use_device)
         except InputError:
             raise
         except Exception as error:
             if not may_use_device:
                 raise RunError(f"It cannot be counted on meta. {describe(error)}") from error
             log.info("%s cannot be counted on meta, so it is counted on the device", case.name, exc_info=True)
-        if guessed and (case.recipe.is_never_whole or not (may_use_device and _is_worth_a_real_step(guessed, run))):
-            return
+        # On a device, a quantised model has the format that is timed, and may dequantise weights that it never uses.
+        is_final = case.recipe.is_never_whole or case.recipe.quantisation or not may_use_device
+        if guessed and (is_final or not _is_worth_a_real_step(guessed, run)):
+            return guessed
     try:
-        case.record.flops = _count_on(run.device.torch_device, case, needs_both_forms=False)
+        return _count_on(run.device.torch_device, case, needs_both_forms=False)
     except Exception as error:
         # The uncompiled step may not fit where the compiled one does.
         if not guessed or not (is_out_of_memory(error) or isinstance(error, RunError)):
             raise
         log.info("%s could not be counted on the device, so the count on meta stands", case.name, exc_info=True)
+        return guessed
 
 
 def _is_worth_a_real_step(counted: Count, run: Run) -> bool:

@@ -2,20 +2,22 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from runner.errors import require_choice
+from runner.errors import ImpossibleError, require_choice
 from runner.layout import Layout
 from runner.pipeline import Case, Facts, Run, Stage
+from runner.results.records import INFERENCE_STEPS
 from runner.workloads.recipe import BuildOptions
 
-STEPS = ("forward", "backward", "train", "decode")
+STEPS = ("forward", "backward", "train", *INFERENCE_STEPS)
 
 
 @dataclass
 class Workload(Stage):
     step: str = "forward"
-    """forward, under no_grad; backward, which is forward and backward; train, with the optimizer too; or decode."""
+    """forward, under no_grad; backward, with it; train, with the optimizer too; prefill, decode or generate."""
     on_cpu: str = "full"
     """With no accelerator: `full` measures the workload itself; `stand_in` its small stand-in, if it has one."""
 
@@ -42,6 +44,8 @@ class Workload(Stage):
         run.undo.enter(precision_restored())
         if layout := layout_of(run):
             layout.require()
+            if self.step == "generate":
+                raise ImpossibleError("A generate step runs on one device only. Leave distributed.strategy out.")
         run.add_cases(self.cases(run, folder))
         apply_precision(run)
         if layout:
@@ -57,4 +61,9 @@ def layout_of(run: Run) -> Layout | None:
 
 
 def build_options(run: Run) -> BuildOptions:
-    return BuildOptions(run.settings.dtype, run.settings.seed, run.device, layout_of(run), run.importing, run.part.rank)
+    from runner.stages.workload.precision import convert_weight, lacks_math
+
+    settings, quantising = run.settings, (partial(convert_weight, run), partial(lacks_math, run))
+    return BuildOptions(
+        settings.dtype, settings.seed, run.device, layout_of(run), run.importing, run.part.rank, *quantising
+    )

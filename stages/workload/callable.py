@@ -9,7 +9,7 @@ from omegaconf import MISSING
 
 from runner.errors import InputError, require_range
 from runner.pipeline import Case, Run
-from runner.results.records import StepRecord
+from runner.results.records import INFERENCE_STEPS, StepRecord
 from runner.stages.workload.base import Workload, build_options
 from runner.targets import load_target
 from runner.workloads.training import Training
@@ -26,10 +26,10 @@ class CallableWorkload(Training, Workload):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.step == "decode":
+        if self.step in INFERENCE_STEPS:
             raise InputError(
-                "workload.step=decode needs workload=hf, since we cannot fill a function's KV cache. "
-                "If your function is a decode step already, use workload.step=forward."
+                f"workload.step={self.step} needs workload=hf, since we cannot fill a function's KV cache. "
+                f"If your function is a {self.step} step already, use workload.step=forward."
             )
         self.check_training(self.step)
         require_range("workload.tokens", self.tokens, 1, 2**40)
@@ -53,4 +53,5 @@ class CallableWorkload(Training, Workload):
         set_matmul_precision(run.settings.dtype.matmul_precision)
         recipe = CallableRecipe(build, self.target, self.step, build_options(run), self.arguments, self)
         tokens = self.tokens and self.tokens * self.accumulation
-        return [Case(self.target.rpartition("/")[2], recipe, record=StepRecord(tokens=tokens))]
+        record = StepRecord(tokens=tokens, quantisation=recipe.quantisation)
+        return [Case(self.target.rpartition("/")[2], recipe, record=record)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.pipeline import Case, Run, UndoLog
 from runner.pipeline.case import Role
-from runner.results.records import StepRecord
+from runner.results.records import INFERENCE_STEPS, Decoding, StepRecord
 from runner.stages.workload.base import Workload, build_options
 from runner.versions import require_supported
 from runner.workloads.hf.settings import HfModel, refuse_dtype
@@ -63,7 +63,8 @@ def _case(name: str, model: HfModel, role: Role, run: Run, folder: Path) -> Case
     with run.importing(f"the model {name}"):
         recipe = HfRecipe(model, build_options(run))
     (folder / f"{role}_config.json").write_text(recipe.config.to_json_string(), encoding="utf-8")
-    case = Case(name, recipe, role, record=StepRecord(tokens=recipe.tokens))
+    case = Case(name, recipe, role, record=StepRecord(tokens=recipe.tokens, quantisation=recipe.quantisation))
+    case.record.decoding = Decoding() if model.step in INFERENCE_STEPS else None
     if model.attention:
         # A swap, so that the reference, and with it the model FLOPs, is the same for every back end.
         case.add_transform("swap", recipe.swap_attention)

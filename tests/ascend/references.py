@@ -88,15 +88,72 @@ def npu_swiglu_backward(grad, x, dim=-1):
     return torch.cat([grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid], dim).to(x.dtype)
 
 
+# The four quantising operators follow their manuals in torch_npu 2.13.0's _op_plugin_docs.py.
+HALVES, MOST_LENGTH = FLOATS[:2], 65_535
+NIBBLES = torch.arange(0, 32, 4)
+
+
+@operator("npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor")
+def npu_convert_weight_to_int4pack(weight, inner_k_tiles=0):
+    """The manual does not give the order of the eight numbers, and our code does not rely on it."""
+    assert weight.dtype == torch.int32 and weight.dim() == 2 and weight.is_contiguous() and weight.shape[1] % 8 == 0
+    assert weight.min() >= -8 and weight.max() <= 7
+    return ((weight.view(len(weight), -1, 8).long() & 15) << NIBBLES).sum(-1).to(torch.int32)
+
+
+@operator(
+    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, Tensor? antiquant_offset=None, "
+    "Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None, int antiquant_group_size=0, "
+    "int inner_precise=0, int? weight_dtype=None) -> Tensor"
+)
+def npu_weight_quant_batchmatmul(x, weight, scale, offset=None, _=None, __=None, bias=None, group=0):
+    """Only a transposed weight, which is what we use."""
+    assert x.dim() == 2 and x.dtype in HALVES and scale.dtype == x.dtype and bias is None
+    assert weight.T.is_contiguous() and scale.T.is_contiguous()
+    if weight.dtype == torch.int32:
+        weight = ((((weight.T[..., None] >> NIBBLES) & 15) ^ 8) - 8).flatten(1).T
+    inputs, outputs = weight.shape
+    assert x.shape[1] == inputs and max(weight.shape) <= MOST_LENGTH
+    assert not group or (group % 32 == 0 and group < inputs)
+    assert scale.shape == (inputs // group if group else 1, outputs)
+    assert offset is None or (offset.shape, offset.dtype) == (scale.shape, scale.dtype)
+    groups = weight.float().reshape(len(scale), -1, outputs) + (0 if offset is None else offset[:, None])
+    return (x.float() @ (groups * scale[:, None]).flatten(0, 1)).to(x.dtype)
+
+
+@operator("npu_dynamic_quant(Tensor input) -> (Tensor, Tensor)")
+def npu_dynamic_quant(x):
+    assert x.dtype in HALVES and x.dim() > 1
+    scale = x.float().abs().amax(-1) / 127
+    return (x / scale[..., None]).round().to(torch.int8), scale
+
+
+@operator(
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? pertoken_scale=None, "
+    "ScalarType? output_dtype=None) -> Tensor"
+)
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
+    assert x1.dtype == x2.dtype == torch.int8 and max(x2.shape) <= MOST_LENGTH and output_dtype in HALVES
+    assert scale.shape == x2.shape[1:] and scale.dtype in (torch.float32, output_dtype) and scale.dtype != torch.half
+    assert pertoken_scale.shape == x1.shape[:1] and pertoken_scale.dtype == torch.float32
+    return (x1.float() @ x2.float() * scale * pertoken_scale[:, None]).to(output_dtype)
+
+
 def example_calls(dtype):
-    """The arguments of one call of each, by name."""
+    """The arguments of one call of each, by name. A last one that is a dict holds keywords."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape):
         return torch.randn(shape, generator=generator).to(dtype)
 
     x, gamma, angles = random(6, 128), random(128), random(1, 3, 1, 64)
+    half, integers = dtype if dtype in HALVES else torch.float16, (random(32, 128) * 3).clamp(-8, 7).to(torch.int8)
+    by_token = {"pertoken_scale": random(32).float().abs(), "output_dtype": half}
     return {
+        "npu_convert_weight_to_int4pack": (integers.int(),),
+        "npu_weight_quant_batchmatmul": (x.to(half), integers.T, (random(32, 1) / 64).to(half).T),
+        "npu_dynamic_quant": (integers.to(half),),
+        "npu_quant_matmul": (integers, integers.T, random(32).float() / 512, by_token),
         "npu_rms_norm": (x, gamma),
         "npu_add_rms_norm": (x, random(6, 128), gamma),
         "npu_rms_norm_backward": (random(6, 128), x, gamma, normed(x, gamma, 1e-6)[1]),
@@ -109,6 +166,9 @@ def example_calls(dtype):
 def beside_the_real_operators(dtype):
     """For each operator: its name, the results of torch_npu on the host, and the reference's."""
     for name, arguments in example_calls(dtype).items():
-        real = getattr(torch.ops.npu, name)(*(each.to("npu") for each in arguments))
-        results = [each if isinstance(each, tuple) else (each,) for each in (real, globals()[name](*arguments))]
+        arguments, named = (arguments[:-1], arguments[-1]) if isinstance(arguments[-1], dict) else (arguments, {})
+        moved = {key: each.to("npu") if torch.is_tensor(each) else each for key, each in named.items()}
+        real = getattr(torch.ops.npu, name)(*(each.to("npu") for each in arguments), **moved)
+        ours = globals()[name](*arguments, **named)
+        results = [each if isinstance(each, tuple) else (each,) for each in (real, ours)]
         yield name, [each.cpu() for each in results[0]], list(results[1])

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.devices.precision import matmul_precision, precision_switches, set_matmul_precision
 from runner.errors import ImpossibleError, InputError, RunError
+from runner.formats import RUNNABLE
 from runner.tensors import bytes_of, tensors_in
 from runner.torch_private import MissingNameError, needed_for
 from runner.undo import UndoLog
@@ -20,6 +22,7 @@ from runner.workloads.callables.earlier import Earlier
 from runner.workloads.callables.holder import Held, find_held
 from runner.workloads.callables.trial import Trial, try_step
 from runner.workloads.instance import Instance, autocast_of
+from runner.workloads.quantised import quantise_weights, require_inference
 from runner.workloads.recipe import BuildOptions, Recipe
 from runner.workloads.sizes import measure, require_room, size_outputs
 from runner.workloads.training import SELECTIVE, Training
@@ -128,6 +131,12 @@ class CallableRecipe(Recipe):
             raise InputError(f"{target} must return (module or function, tuple of inputs).")
         function, inputs = built
         held = find_held(function, inputs, package)
+        if stored := RUNNABLE.get(options.dtype.name):
+            require_inference(f"dtype={stored.name}", self.step, options, "dtype=bf16")
+            if earlier.has_weights:
+                raise InputError(f"dtype={stored.name} would change for good a model that {target} made at import.")
+            models = held.models[0][1] if len(held.models) == 1 else nn.ModuleList(each for _, each in held.models)
+            self.quantisation = quantise_weights(models, stored, device, options.convert)
         preallocated = earlier.protect(held, device, undo)
         self._require_on(device, [*held.all_weights(), *tensors_in(inputs)])
         return function, inputs, held, preallocated

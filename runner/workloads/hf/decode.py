@@ -1,4 +1,4 @@
-"""One token on a filled KV cache, the same one at every step."""
+"""The KV cache: a prefill step fills it, and a decode step takes one token on it, the same one every time."""
 
 import copy
 import inspect
@@ -19,13 +19,27 @@ CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 
 def cache_bytes(instance: Instance) -> int:
     """Of the cache once it holds every token, as it does after the step. The instance must be on meta."""
-    _, ids = _token_input(instance)
+    _, ids = token_input(instance)
     return bytes_of(_tensors_of(_fill_cache(instance, [ids])))
+
+
+def cache_of(outputs: Any) -> list[torch.Tensor]:
+    return _tensors_of([outputs.get(name) for name in CACHE_NAMES])
+
+
+def prepare_prefill(instance: Instance) -> None:
+    """Each call then makes a new cache, and takes the logits of the last position alone."""
+    model: Any = instance.module
+    instance.kwargs["use_cache"] = True
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        instance.kwargs["logits_to_keep"] = 1
+    elif (head := model.get_output_embeddings()) is not None:
+        head.register_forward_pre_hook(lambda _, given: (given[0][:, -1:], *given[1:]))
 
 
 def prepare_decode(instance: Instance) -> None:
     """Fill the cache with all tokens but the last, which becomes the step's input."""
-    name, ids = _token_input(instance)
+    name, ids = token_input(instance)
     # In chunks, since the logits of a whole long prompt can outweigh the model.
     cache = _fill_cache(instance, ids[:, :-1].split(PREFILL_CHUNK, dim=1))
     instance.kwargs[name] = ids[:, -1:].clone()
@@ -48,17 +62,17 @@ def _fields(layer: object) -> dict[str, Any]:
     return {name: copy.copy(value) if isinstance(value, list | dict) else value for name, value in vars(layer).items()}
 
 
-def _token_input(instance: Instance) -> tuple[str, torch.Tensor]:
+def token_input(instance: Instance) -> tuple[str, torch.Tensor]:
     model: Any = instance.module
-    if not model.can_generate():
-        raise InputError(f"{type(model).__name__} generates no tokens, so it has no decode step. Try forward.")
     name = "decoder_input_ids" if "decoder_input_ids" in instance.kwargs else "input_ids"
+    if not model.can_generate() or name not in instance.kwargs:
+        raise InputError(f"{type(model).__name__} generates no tokens, so it has no {instance.kind} step. Try forward.")
     return name, instance.kwargs[name]
 
 
 def _fill_cache(instance: Instance, chunks: Iterable[torch.Tensor]) -> Any:
     model: Any = instance.module
-    name, _ = _token_input(instance)
+    name, _ = token_input(instance)
     instance.kwargs["use_cache"] = True
     accepted = inspect.signature(model.forward).parameters
     cache_name, cache = next(filter(accepted.__contains__, CACHE_NAMES), CACHE_NAMES[0]), None
@@ -70,7 +84,7 @@ def _fill_cache(instance: Instance, chunks: Iterable[torch.Tensor]) -> Any:
             encoded = (outputs.encoder_last_hidden_state,)
             instance.kwargs = {"encoder_outputs": encoded, "use_cache": True, cache_name: cache}
     if cache is None:
-        raise InputError(f"{type(model).__name__} keeps no KV cache, so it has no decode step. Try forward.")
+        raise InputError(f"{type(model).__name__} keeps no KV cache, so it has no {instance.kind} step. Try forward.")
     return cache
 
 

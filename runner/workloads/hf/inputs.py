@@ -37,7 +37,8 @@ class InputMaker:
         # On the CPU, so that every device gets the same values.
         self.generator = torch.Generator().manual_seed(seed)
 
-    def make(self, *, with_labels: bool) -> Inputs:
+    def make(self, *, with_labels: bool, decoded: int | None = None) -> Inputs:
+        """`decoded` is how many tokens an encoder-decoder's decoder gets, where the usual number will not do."""
         makers: dict[str, Callable[[], Inputs]] = {
             "input_ids": self._text,
             "pixel_values": self._image,
@@ -61,6 +62,9 @@ class InputMaker:
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.accepted:
             is_text = main == "input_ids"
             length = inputs.seq if is_text and inputs.seq else min(USUAL_DECODER_TOKENS, self._most_positions())
+            if decoded and decoded > self._most_positions() and self._has_position_table():
+                raise InputError(f"The decoder has embeddings for {self._most_positions()} positions, not {decoded}.")
+            length = decoded or length
             inputs.kwargs["decoder_input_ids"] = self._ids(length)
             inputs.tokens = (inputs.tokens or 0) + self.batch * length
         if with_labels and "labels" in self.accepted and (labels := self._labels(inputs)) is not None:

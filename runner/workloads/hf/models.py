@@ -43,7 +43,7 @@ def import_architecture(model_type: str) -> None:
 def load_config(workload: HfModel) -> Any:
     base = _named_config(workload) if workload.model else _default_config(str(workload.model_type))
     if not workload.config:
-        return _checked(base)
+        return base
     _require_known(base, workload.config, "workload.config")
     # The constructor derives some fields from others, so a changed config is built anew from what was given.
     given = _given_fields(workload) if workload.model else {}
@@ -56,9 +56,7 @@ def load_config(workload: HfModel) -> Any:
         }
     _fit_layer_lists(fields, base)
     try:
-        return _checked(type(base).from_dict(fields))
-    except InputError:
-        raise
+        return type(base).from_dict(fields)
     except Exception as error:
         raise InputError(f"workload.config does not suit {base.model_type}: {_one_line(error)}") from error
 
@@ -168,7 +166,7 @@ def _optional_fields(config: Any) -> set[str]:
     file = Path(inspect.getfile(type(config)))
     models = "".join(each.read_text(encoding="utf-8") for each in file.parent.glob("modeling_*.py"))
     found = {*READ_IF_PRESENT.findall(models), *TAKEN_IF_GIVEN.findall(file.read_text(encoding="utf-8"))}
-    return found | (ROPE_FIELDS if hasattr(config, "rope_parameters") else set())
+    return found | {"quantization_config"} | (ROPE_FIELDS if hasattr(config, "rope_parameters") else set())
 
 
 def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -196,13 +194,6 @@ def _check_sizes(fields: dict[str, Any], least: int = 1) -> None:
         elif isinstance(value, int):
             for most in (most for names, most in MOST_OF.items() if names.fullmatch(key)):
                 require_range(f"The model's {key}", value, min(least, 0) if key.endswith("experts") else least, most)
-
-
-def _checked(config: Any) -> Any:
-    # Random weights are never quantised, and the name would promise that they are.
-    if getattr(config, "quantization_config", None):
-        raise InputError("This config is of a quantised model. Add workload.config.quantization_config=null.")
-    return config
 
 
 def _one_line(error: Exception) -> str:

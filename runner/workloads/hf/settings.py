@@ -7,7 +7,7 @@ from runner.dtypes import short_name
 from runner.errors import InputError, require_range
 from runner.workloads.training import Training
 
-MOST_TOKENS = 2**27
+MOST_TOKENS, MOST_NEW_TOKENS = 2**27, 2**17
 
 
 @dataclass
@@ -26,6 +26,8 @@ class HfModel(Training):
     batch: int = 1
     seq: int | None = None
     """Tokens in a sequence, frames in a clip, or samples in a waveform. By default a usual length for the model."""
+    new_tokens: int = 128
+    """How many a generate step samples for each sequence, after a prompt of `seq`."""
     attention: str | None = None
     """transformers' attn_implementation: sdpa, eager, flex_attention, flash_attention_2 and so on."""
     lora: bool = False
@@ -47,6 +49,7 @@ class HfModel(Training):
         require_range("workload.lora_rank", self.lora_rank, 1, 4096)
         require_range("workload.batch", self.batch, 1, MOST_TOKENS)
         require_range("workload.seq", self.seq, 2 if self.step == "decode" else 1, MOST_TOKENS)
+        require_range("workload.new_tokens", self.new_tokens, 2, MOST_NEW_TOKENS)
         require_range("workload.batch times workload.seq", self.batch * (self.seq or 1), 1, MOST_TOKENS)
 
 

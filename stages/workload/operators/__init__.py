@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError, require_choice
+from runner.formats import RUNNABLE
 from runner.pipeline import Case, Run
 from runner.stages.workload.base import Workload
 from runner.workloads.operators import suite
@@ -71,8 +72,11 @@ class OperatorWorkload(Workload):
     def cases(self, run: Run, folder: Path) -> list[Case]:
         from runner.stages.workload.operators.cases import make_cases
 
-        if run.settings.dtype.math == "fp8":
-            raise InputError("dtype=fp8 converts a model's linear layers, so it does not apply to workload=operators.")
+        if run.settings.dtype.math == "fp8" or run.settings.dtype.name in RUNNABLE:
+            raise InputError(
+                f"dtype={run.settings.dtype.name} converts a model's linear layers, so it does not apply to "
+                "workload=operators."
+            )
         if self.shape_file is not None:
             run.record_source(self.shape_file)
         with run.importing("workload.modules") if self.modules else nullcontext():

@@ -13,6 +13,8 @@ from torch_npu.profiler import _flops_formulas as theirs
 from torch_npu.profiler._flops_registry import get_npu_flop_targets
 
 from runner.flops.formulas.ascend import FORMULAS, NO_MATRIX_WORK
+from runner.formats import RUNNABLE
+from runner.optimize.quantise import convert
 from runner.stages.flops import count
 from tests.ascend.test_attention_formulas import COMPRESSED, HEADS, KV_HEADS, LAYOUTS, PER_PAIR, tensors
 
@@ -179,3 +181,24 @@ def test_the_other_products_against_the_same_work_in_plain_torch():
     assert ours("npu_grouped_matmul_add_", empty(2, 8, 5), tokens, empty(12, 5)) == plain(
         torch.mm, tokens.T, empty(12, 5)
     )
+
+
+LAUNCHED = {
+    "w8": ["WeightQuantBatchMatmul"],
+    "w4": ["WeightQuantBatchMatmul"],
+    "w8a8": ["DynamicQuant", "QuantMatmul"],
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_a_quantised_layer_runs_on_the_chips_own_operators(npu, calls, name):
+    layer = torch.nn.Linear(256, 64, bias=False, device="npu", dtype=torch.bfloat16)
+    x = torch.ones(2, 3, 256, device="npu", dtype=torch.bfloat16)
+    with npu.watch_fallbacks() as fallbacks:
+        convert(layer, "weight", RUNNABLE[name].for_rows(256))
+        before = len(calls("kernel"))
+        y = layer(x)
+    launched = [kernel for kernel, _ in calls("kernel")[before:]]
+    assert (y.shape, y.dtype, fallbacks) == ((2, 3, 64), torch.bfloat16, [])
+    assert len(launched) == len(LAUNCHED[name]) and all(map(str.__contains__, launched, LAUNCHED[name]))
+    assert count(lambda: layer(x)).by_dtype == {"int8" if name == "w8a8" else "bf16": 2 * 6 * 256 * 64}

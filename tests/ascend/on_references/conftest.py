@@ -24,8 +24,8 @@ class Chip:
     """By operator, a change to its results."""
 
     def running(self, reference):
-        def call(*arguments):
-            name, results = reference.__name__, reference(*arguments)
+        def call(*arguments, **named):
+            name, results = reference.__name__, reference(*arguments, **named)
             self.calls[name] += 1
             return self.wrong[name](results) if name in self.wrong else results
 
