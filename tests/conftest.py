@@ -51,6 +51,8 @@ def pytest_configure(config):
         os.environ["XDG_CACHE_HOME"] = os.environ.get("MFU_RUNNER_TEST_CACHE") or str(ROOT / ".test_cache")
     # Tests run side by side, and a thread that spins while it waits would take the core of another test.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Container images often set it. Each of the tests' hundreds of processes would then compile our source again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
