@@ -37,7 +37,7 @@ class InputMaker:
         # On the CPU, so that every device gets the same values.
         self.generator = torch.Generator().manual_seed(seed)
 
-    def make(self, *, with_labels: bool, decoded: int | None = None) -> Inputs:
+    def make(self, *, with_labels: bool, decoded: int | None = None, images: int = 0) -> Inputs:
         """`decoded` is how many tokens an encoder-decoder's decoder gets, where the usual number will not do."""
         makers: dict[str, Callable[[], Inputs]] = {
             "input_ids": self._text,
@@ -69,7 +69,28 @@ class InputMaker:
             inputs.tokens = (inputs.tokens or 0) + self.batch * length
         if with_labels and "labels" in self.accepted and (labels := self._labels(inputs)) is not None:
             inputs.kwargs["labels"] = labels
+        if images:
+            self._add_images(inputs, images)
         return inputs
+
+    def _add_images(self, inputs: Inputs, count: int) -> None:
+        """At the start of each sequence, where they take the place of text and have no labels."""
+        each = getattr(self.config, "image_seq_length", None) or getattr(self.config, "mm_tokens_per_image", None)
+        token = getattr(self.config, "image_token_id", None)
+        # One that also takes the images' sizes cuts them into tiles in a way of its own.
+        is_tiled = "image_grid_thw" in self.accepted or hasattr(self.config, "image_grid_pinpoints")
+        if not (inputs.is_text_only and inputs.seq and each and token is not None) or is_tiled:
+            raise InputError(
+                f"workload.images needs a model that gives each image a fixed number of tokens, as LLaVA does. For "
+                f"{type(self.model).__name__}, make the inputs with workload=callable."
+            )
+        if count * each >= inputs.seq:
+            raise InputError(f"{count} images take {count * each} tokens. Set workload.seq above that.")
+        inputs.kwargs["input_ids"][:, : count * each] = token
+        if "labels" in inputs.kwargs:
+            inputs.kwargs["labels"][:, : count * each] = -100
+        inputs.kwargs["pixel_values"] = torch.cat([self._image().kwargs["pixel_values"] for _ in range(count)])
+        inputs.is_text_only = False
 
     def _labels(self, inputs: Inputs) -> torch.Tensor | None:
         """None where the task's labels are not simple. The loss is then the sum of the outputs."""

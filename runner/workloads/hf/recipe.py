@@ -75,6 +75,7 @@ class HfRecipe(Recipe):
             "layers": getattr(self.config.get_text_config(), "num_hidden_layers", None),
             "parameters": self.size and self.size.parameters,
             **({"inputs": "text only"} if self.is_text_only else {}),
+            **({"images": self.workload.images} if self.workload.images else {}),
             **({"lora_rank": self.workload.lora_rank} if self.workload.lora else {}),
             **self.workload.added_work(),
             **self.options.description(),
@@ -184,7 +185,7 @@ class HfRecipe(Recipe):
         elif workload.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         maker = InputMaker(model, workload.batch, workload.seq, device, seed + self.options.batch_number)
-        inputs = maker.make(with_labels=instance.needs_gradients, decoded=self._decoded)
+        inputs = maker.make(with_labels=instance.needs_gradients, decoded=self._decoded, images=workload.images)
         instance.kwargs = inputs.kwargs | ({"use_cache": False} if "use_cache" in maker.accepted else {})
         if workload.step in INFERENCE_STEPS:
             instance.prompt = token_input(instance)[1]

@@ -26,6 +26,8 @@ class HfModel(Training):
     batch: int = 1
     seq: int | None = None
     """Tokens in a sequence, frames in a clip, or samples in a waveform. By default a usual length for the model."""
+    images: int = 0
+    """In each sequence of a vision-language model. Their tokens are part of `seq`."""
     new_tokens: int = 128
     """How many a generate step samples for each sequence, after a prompt of `seq`."""
     attention: str | None = None
@@ -47,6 +49,9 @@ class HfModel(Training):
         refuse_dtype(self.config)
         self.check_training(self.step)
         require_range("workload.lora_rank", self.lora_rank, 1, 4096)
+        require_range("workload.images", self.images, 0, 1024)
+        if self.images and self.step in ("decode", "prefill", "generate"):
+            raise InputError(f"A {self.step} step takes no images. Set workload.images=0.")
         require_range("workload.batch", self.batch, 1, MOST_TOKENS)
         require_range("workload.seq", self.seq, 2 if self.step == "decode" else 1, MOST_TOKENS)
         require_range("workload.new_tokens", self.new_tokens, 2, MOST_NEW_TOKENS)
