@@ -1,17 +1,25 @@
-"""Run a pipeline, or measure your own code, from Python."""
+"""Run a pipeline, measure your own code or speed up your own model, from Python."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.config.composer import Composer, composer_apart
 from runner.devices.lock import lock_folder
 from runner.errors import InputError
 from runner.isolation.ledger import Ledger, claim
 from runner.isolation.scripts import ScriptSupervisor
+from runner.optimize.fused import FUSE_FROM
 from runner.pipeline.executor import Executor, Job
 from runner.results.result import Result, result_to_json
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from runner.optimize.call.model import Optimization
+
+Model = TypeVar("Model", bound="nn.Module")
 
 
 def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | None = None) -> dict[str, Any]:
@@ -61,3 +69,18 @@ def measure(
         raise InputError("measure watches the code in its block, so it takes no other workload and no command.")
     with measure_block(plan, Path(folder).expanduser().absolute(), ["workload=script", *overrides], callback) as result:
         yield result
+
+
+def optimize(model: Model, *, backend: str = "inductor", fuse_from: int = FUSE_FROM, quiet: bool = False) -> Model:
+    """Give the model our kernels and regional compiling, in place. Unless `quiet`, it says what it does on stderr."""
+    from runner.optimize.call.model import Optimization, tell
+
+    Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell)
+    return model
+
+
+def optimization_of(model: "nn.Module") -> "Optimization | None":
+    """What `optimize` did to the model: `.applied`, `.passed_over` and `.undo()`. None if it is not optimized."""
+    from runner.optimize.call import model as optimized
+
+    return optimized.optimization_of(model)

@@ -65,6 +65,9 @@ def _check_script(plan: Plan) -> None:
         raise InputError(
             f"The stage '{others[0]}' cannot act on a script. Use pipeline=[{','.join(STAGES_OF_A_SCRIPT)}]."
         )
+    ops = plan.config.get("custom_ops") or {}
+    if ops.get("modules") or ops.get("swaps") or set(ops.get("providers", ())) - {"fused"}:
+        raise InputError("Of custom_ops, a script takes only custom_ops=fused. Make other swaps in the script itself.")
     chosen = {
         "dtype": plan.settings.dtype.explicit,
         "seed": plan.settings.seed,

@@ -11,7 +11,7 @@ from runner.pipeline.plan import Plan
 def idle_stages(plan: Plan) -> set[str]:
     """Those that have settings and are not in the pipeline."""
     sections = {key for key, value in plan.config.items() if isinstance(value, dict) and "_target_" in value}
-    return sections - plan.stages.keys()
+    return sections - plan.stages.keys() - ({"custom_ops"} if plan.script else set())
 
 
 def require_stages_run(axes: Iterable[Axis], idle: Collection[str]) -> None:

@@ -17,6 +17,8 @@ from runner import units
 from runner.analysis.peaks import at_peak
 from runner.devices.detect import find_kind
 from runner.errors import InputError, describe
+from runner.measuring.optimizing import Optimizing
+from runner.optimize.fused import FUSE_FROM
 from runner.pipeline import Run, Stage
 from runner.pipeline.plan import Plan
 from runner.pipeline.record import new_record, record_chip
@@ -52,7 +54,10 @@ class Session:
         self.undo, self.result = UndoLog(), new_record(plan)
         self.stages = {stage.name: stage for stage in self.result.stages}
         self.watcher = Watcher(self.script, folder / self.stages["workload"].folder, self, began)
-        self.hooks = Hooks(self.watcher, self.undo)
+        self.optimizing = None
+        if plan.optimizes_script:
+            self.optimizing = Optimizing(plan.config["custom_ops"].get("fuse_from", FUSE_FROM), self.undo)
+        self.hooks = Hooks(self.watcher, self.undo, self.optimizing.before_call if self.optimizing else None)
         self._next_record_at, self._steps_published = 0.0, -1
         self._shown_at, self._shown = time.perf_counter(), (0, 0.0, 0.0, 0)
         self._has_finished = False
@@ -149,6 +154,8 @@ class Session:
         self._describe_device()
         record = self.watcher.record()
         record.ceiling = ceiling(record)
+        if self.optimizing:
+            record.swaps, record.not_swapped = self.optimizing.witness.swaps, self.optimizing.witness.not_swapped
         known = {each.name: getattr(record, each.name) for each in fields(record)}
         trains = self.watcher.ender in ("optimizer", "backward")
         work = {"kind": "script", "script": self.script.name} | ({"step": "train"} if trains else {})

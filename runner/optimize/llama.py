@@ -23,6 +23,7 @@ from runner.torch_private.operators import has_hooks
 from runner.workloads.instance import Instance, sum_of_floating_outputs
 
 IGNORED_LABEL = -100
+LOGITS_NEEDED = "the step needs the logits"
 # They differ in a window that they pass on to the attention function, and Qwen3 in a norm on each head.
 ATTENTIONS = (modeling_llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention)
 
@@ -79,8 +80,10 @@ def attention_kind(module: nn.Module) -> type | None:
 def why_logits_stay(instance: Instance) -> str | None:
     """None where nothing but the loss needs the logits."""
     model: Any = instance.module
-    if not (instance.needs_gradients and "labels" in instance.kwargs and instance.loss is not sum_of_floating_outputs):
-        return "the step needs the logits"
+    if not instance.needs_gradients or instance.loss is sum_of_floating_outputs:
+        return LOGITS_NEEDED
+    if "labels" not in instance.kwargs:
+        return "the step passes no labels"
     if not (isinstance(model, nn.Module) and acts_as(model, modeling_llama.LlamaForCausalLM)):
         return "its head and loss are not Llama's"
     if model.loss_function is not ForCausalLMLoss or not is_linear(model.lm_head):

@@ -54,6 +54,11 @@ class Plan:
         return workload if isinstance(workload, Script) else None
 
     @property
+    def optimizes_script(self) -> bool:
+        """Whether `custom_ops=fused` is to be applied to a user's job, where no stage runs."""
+        return bool(self.script and (self.config.get("custom_ops") or {}).get("providers"))
+
+    @property
     def shards(self) -> int:
         return max((stage.shards() for stage in self.stages.values()), default=1)
 

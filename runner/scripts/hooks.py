@@ -30,8 +30,9 @@ OTHER_THREADS = "the other devices of DataParallel"
 class Hooks:
     current: "Hooks | None" = None
 
-    def __init__(self, watcher: Watcher, undo: UndoLog) -> None:
-        self.watcher, self.undo, self.models = watcher, undo, Models()
+    def __init__(self, watcher: Watcher, undo: UndoLog, before_call: Callable[[Any], None] | None = None) -> None:
+        """`before_call` gets each model that the job calls, and may change it."""
+        self.watcher, self.undo, self.models, self._before_call = watcher, undo, Models(), before_call
         watcher.profiling.called_modules = self.models.modules
         self.safely = lambda function: taps.unseen_by_dynamo(watcher.guarded(function))
         self.unfound = {watcher.script.input: self._before_fetch}
@@ -96,6 +97,8 @@ class Hooks:
     def _before_module(self, module: torch.nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> After | None:
         if not self._is_ours() or (model := self.models.of(module)) is None:
             return None
+        if self._before_call:
+            self._before_call(module)
         names = chain(model.names, repeat(""))
         self.watcher.call(model, module.training, chain(zip(names, args, strict=False), kwargs.items()))
         live = self.watcher.counting.live

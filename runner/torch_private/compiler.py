@@ -99,6 +99,11 @@ def skip_guard_timing(undo: UndoLog) -> None:
     undo.set_attribute(find("torch._dynamo.guards:"), "profile_guard_manager", lambda *_: 0.0)
 
 
+@serves("going on uncompiled after a compile has failed", otherwise=())
+def compile_errors() -> tuple[type[Exception], ...]:
+    return (find("torch._dynamo.exc:TorchDynamoException"),)
+
+
 def needs_kernels_at_once() -> bool:
     """Autotuning must not time beside a compiler, and a failed build can be suppressed only while Dynamo compiles."""
     tunes = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion")

@@ -8,6 +8,32 @@ from typing import Any
 import torch
 
 from runner.torch_private import find, may_change, options
+from runner.torch_private.operators import HOOK_TABLES
+
+REPLICATE = "_replicate_for_data_parallel"
+
+
+class Parts:
+    """The modules inside a module, for a look at each call that takes microseconds."""
+
+    @may_change()
+    def __init__(self, root: torch.nn.Module) -> None:
+        every = list(root.modules())
+        self._children = [module._modules for module in every]
+        self._hooks = [getattr(module, table) for module in every[1:] for table in HOOK_TABLES]
+        self._hooks += [find(f"torch.nn.modules.module:_global{table}") for table in HOOK_TABLES]
+        self._inner = every[1:]
+        self._seen = self._look()
+
+    def _look(self) -> list[object]:
+        children = [child for each in self._children for child in each.values()]
+        return [*children, *map(type, self._inner), *(vars(module).get("forward") for module in self._inner)]
+
+    def are_unchanged(self) -> bool:
+        return self._look() == self._seen
+
+    def have_hooks(self) -> bool:
+        return any(self._hooks)
 
 
 def quick_range() -> Callable[[str], Any]:

@@ -1,6 +1,7 @@
 """The options of Inductor, Dynamo and functorch, each named as in `inductor.triton.cudagraphs`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from runner.torch_private import find, may_change, optional, serves
@@ -31,6 +32,29 @@ def write_where_present(changes: Mapping[str, object], undo: UndoLog) -> None:
     for key, value in changes.items():
         with optional(f"the compiler option {key}"):
             write(key, value, undo)
+
+
+class Scoped:
+    """Options that hold for one call at a time. It takes microseconds, where `write` takes tens of them."""
+
+    def __init__(self, changes: Mapping[str, object]) -> None:
+        self._changes: list[tuple[Any, str, object]] = []
+        for key, value in changes.items():
+            with optional(f"the compiler option {key}"):
+                read(key)
+                section, _, name = key.partition(".")
+                self._changes.append((module_of(section), name, value))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        before = [(module, name, getattr(module, name)) for module, name, _ in self._changes]
+        try:
+            for change in self._changes:
+                setattr(*change)
+            yield
+        finally:
+            for change in before:
+                setattr(*change)
 
 
 @serves(TABLES, otherwise=())

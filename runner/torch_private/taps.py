@@ -141,6 +141,11 @@ def unwrapped(module: Any) -> Any:
     return module if inner is None or len(children) > 1 else unwrapped(inner)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` or `Module.compile` was applied to it or to a part."""
+    return any("_orig_mod" in each._modules or vars(each).get(SLOT) is not None for each in module.modules())
+
+
 @cache
 def spare_key() -> Any:
     key = find("torch._C:_parse_dispatch_key")(SPARE_KEY)

@@ -1,6 +1,7 @@
 """Private attributes of tensors and modules, and operators that have no public name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ PATHS = {
     "foreach_copy_": "torch:_foreach_copy_",
     "update_loss_scale": "torch:ops.aten._amp_update_scale_.default",
     "run_backward": "torch.autograd:_engine_run_backward",
+    "to_copy": "torch:ops.aten._to_copy.default",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
+    "make_wrapper": "torch:Tensor._make_wrapper_subclass",
     "compiled_call": "torch.nn:Module._compiled_call_impl",
 }
 __getattr__ = on_first_use(globals(), PATHS)
@@ -51,6 +56,31 @@ def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> 
     """Have `module(...)` go to `call`, as `Module.compile` does. Gives where it went before."""
     before, vars(module)["_compiled_call_impl"] = module._compiled_call_impl, call
     return before
+
+
+@serves("logits that are computed only when they are read", otherwise=False)
+def can_defer() -> bool:
+    for name in ("to_copy", "unsafe_view", "without_subclass_functions", "make_wrapper"):
+        find(PATHS[name])
+    return True
+
+
+def new_wrapper(kind: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of this subclass that holds no data."""
+    return find(PATHS["make_wrapper"])(
+        kind, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+@serves("our kernel for AdamW")
+def wrap_fused_adamw(around: Callable[..., None], undo: UndoLog) -> None:
+    """`around` gets the operator and its arguments. Dynamo traces the operator itself."""
+    original = find("torch:_fused_adamw_")
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        (original if torch.compiler.is_compiling() else partial(around, original))(*args, **kwargs)
+
+    undo.set_attribute(torch, "_fused_adamw_", step)
 
 
 def watch_backward(note: Callable[[bool], None], undo: UndoLog) -> None:

@@ -39,8 +39,7 @@ def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> inte
     if ":" in settings.backend:
         backend: internals.Backend = load_target(settings.backend)
         return backend
-    if settings.backend not in (known := torch.compiler.list_backends(exclude_tags=())):
-        raise unknown("compile.backend", settings.backend, known)
+    require_backend(settings.backend)
     if settings.backend == "inductor" and not device.is_accelerator:
         internals.require_cpp_compiler()
     with optional(KEYING):
@@ -52,6 +51,11 @@ def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> inte
         return torch.compile(graph.forward, backend=settings.backend, mode=settings.mode, dynamic=settings.dynamic)
 
     return traced_again
+
+
+def require_backend(name: str) -> None:
+    if ":" not in name and name not in (known := torch.compiler.list_backends(exclude_tags=())):
+        raise unknown("compile.backend", name, known)
 
 
 def require_working_inductor(device: Device) -> None:

@@ -20,7 +20,7 @@ from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import call_through, new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
 from runner.optimize.compile.options import CompileOptions
-from runner.optimize.compile.passes import passes_of
+from runner.optimize.compile.passes import passes_of, stays_eager
 from runner.optimize.compile.pieces import compile_in_pieces
 from runner.optimize.compile.regions import Regions, compile_regions, find_regions
 from runner.optimize.compile.side_outputs import with_side_outputs_detached
@@ -44,6 +44,22 @@ def compile_model(model: nn.Module, undo: UndoLog, settings: CompileOptions | No
     if (call := compiled.apply(model, forward, undo)) is not forward:
         undo.set_attribute(model, "forward", call)
     return compiled
+
+
+def dynamo_options(strategy: str | None, other_traces: int) -> dict[str, object]:
+    # transformers sets a context variable inside its checkpoints, which would leave each such block eager.
+    changes: dict[str, object] = {"dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+    # The limit is on a function's traces, whoever made them: other cases, and copies of a block that differ.
+    for limit in ("dynamo.recompile_limit", "dynamo.accumulated_recompile_limit"):
+        with optional(f"the compiler option {limit}"):
+            changes[limit] = options.read(limit) + other_traces
+    if strategy != "whole":
+        # Gradients already leave a region or piece at a time, and a piece cannot restart Dynamo over a float.
+        changes |= {"dynamo.optimize_ddp": False, "dynamo.specialize_float": True}
+    if strategy == "regional":
+        # A region's trace holds on to little, and closing the case collects it.
+        changes["dynamo.run_gc_after_compile"] = False
+    return changes
 
 
 class CompiledModel:
@@ -140,6 +156,7 @@ class CompiledModel:
                 tables = [paths for paths in regions.groups if type(model.get_submodule(paths[0])) is nn.Embedding]
                 regions.groups = [paths for paths in regions.groups if paths not in tables]
                 choice.eager_embeddings = [path for paths in tables for path in paths]
+            regions.leave_eager(lambda path: stays_eager(model.get_submodule(path)))
             choice.regions = [
                 Region(paths[0], type(model.get_submodule(paths[0])).__name__, len(paths)) for paths in regions.compiled
             ]
@@ -158,20 +175,8 @@ class CompiledModel:
         return f"{strategy} is unavailable: {UNAVAILABLE[feature]}"
 
     def _configure_dynamo(self, undo: UndoLog) -> None:
-        # The limit is on a function's traces, whoever made them: other cases, and copies of a block that differ.
         copies = max(map(len, self._regions.groups), default=1) if self._regions else 1
-        for limit in ("dynamo.recompile_limit", "dynamo.accumulated_recompile_limit"):
-            with optional(f"the compiler option {limit}"):
-                options.write(limit, options.read(limit) + self._traces_so_far + copies - 1, undo)
-        # transformers sets a context variable inside its checkpoints, which would leave each such block eager.
-        changes = {"dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-        if self._choice.strategy != "whole":
-            # Gradients already leave a region or piece at a time, and a piece cannot restart Dynamo over a float.
-            changes |= {"dynamo.optimize_ddp": False, "dynamo.specialize_float": True}
-        if self._regions:
-            # A region's trace holds on to little, and closing the case collects it.
-            changes["dynamo.run_gc_after_compile"] = False
-        options.write_where_present(changes, undo)
+        options.write_where_present(dynamo_options(self._choice.strategy, self._traces_so_far + copies - 1), undo)
 
     def _compiled(self, region: str, function: Runnable, detaching: str | None = None) -> Runnable:
         if region not in self._entries:

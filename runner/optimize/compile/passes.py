@@ -13,6 +13,7 @@ GraphPass = Callable[[GraphModule], object]
 """Changes one of Dynamo's graphs in place, before the caches are asked about it."""
 
 _PASSES: WeakKeyDictionary[Any, tuple[GraphPass, ...]] = WeakKeyDictionary()
+_EAGER: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def add_pass(model: nn.Module, graph_pass: GraphPass, undo: UndoLog) -> None:
@@ -21,3 +22,12 @@ def add_pass(model: nn.Module, graph_pass: GraphPass, undo: UndoLog) -> None:
 
 def passes_of(model: object) -> tuple[GraphPass, ...]:
     return _PASSES.get(model, ()) if isinstance(model, nn.Module) else ()
+
+
+def keep_eager(module: nn.Module, undo: UndoLog) -> None:
+    """Its fast path works only outside a graph, so regional compiling leaves out each region that holds it."""
+    undo.set_item(_EAGER, module, True)
+
+
+def stays_eager(region: nn.Module) -> bool:
+    return any(module in _EAGER for module in region.modules())

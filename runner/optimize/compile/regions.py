@@ -30,7 +30,7 @@ class Regions:
     heads: list[str] = field(default_factory=list)
     """The modules around the loops, outermost first. What each does itself, such as its loss, is compiled with it."""
     wrappers: list[str] = field(default_factory=list)
-    """Those of peft and torch, which only pass a call on. They stay eager."""
+    """Those of peft and torch, which only pass a call on, and those that hold a fused head. They stay eager."""
 
     @property
     def repeated(self) -> list[list[str]]:
@@ -44,6 +44,12 @@ class Regions:
     def watched(self) -> list[str]:
         """The first path of each region whose calls are noted."""
         return [*(paths[0] for paths in self.repeated), *(head for head in self.heads if head != ROOT)]
+
+    def leave_eager(self, must_stay: Callable[[str], bool]) -> None:
+        groups = [paths for paths in self.groups if must_stay(paths[0])]
+        self.groups = [paths for paths in self.groups if paths not in groups]
+        self.wrappers += [*filter(must_stay, self.heads), *(path for paths in groups for path in paths)]
+        self.heads = [head for head in self.heads if head not in self.wrappers]
 
     @property
     def final_head(self) -> str | None:

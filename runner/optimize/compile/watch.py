@@ -31,7 +31,8 @@ SPANS = "the timeline of Inductor and its caches"
 class Watcher:
     """Its methods run around the calls in `intercept.CALLS`. Those that only add spans are left out without `spans`."""
 
-    def __init__(self, timeline: Timeline, undo: UndoLog, *, spans: bool = False) -> None:
+    def __init__(self, timeline: Timeline, undo: UndoLog | None, *, spans: bool = False) -> None:
+        """With no `undo` it watches nothing, and leaves torch as it is."""
         self.timeline = timeline
         self.traces: Counter[CodeType] = Counter()
         """How often Dynamo has traced each function."""
@@ -60,7 +61,7 @@ class Watcher:
                 **{f"{level}_store": partial(self._store, level) for level in ("autograd", "inductor")},
                 **dict.fromkeys(("kernel_wait", "triton_build"), self.kernel_wait),
             }
-        self._watching = {feature for feature, arounds in watches.items() if intercept(feature, arounds, undo)}
+        self._watching = {feature for feature, arounds in watches.items() if undo and intercept(feature, arounds, undo)}
 
     def sees(self, feature: str) -> bool:
         return feature in self._watching and feature not in UNAVAILABLE

@@ -5,17 +5,20 @@ Each forward returns its results and then what its backward needs. Activations a
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from runner.optimize.fused.ascend import AscendMatmuls
 from runner.optimize.fused.float8 import Float8Matmuls
 from runner.optimize.fused.matmuls import Matmuls
 from runner.optimize.kernels.launch import blocks_in, holds_data
 from runner.optimize.kernels.npu import AscendKernels
-from runner.optimize.kernels.portable import kernels_for
+from runner.optimize.kernels.portable import Finish, kernels_for
 
 # Logits are made in chunks of rows. Each further chunk rounds the weight's gradient once more.
 MOST_CHUNKS = 16
 CHUNK_ALIGNMENT = 128
+# A matmul whose rows are not aligned falls back to a kernel several times slower. Whole cache lines are faster still.
+UNALIGNED_UNLESS, PADDED_TO = 8, 64
 
 
 def _matmuls(like: Tensor, float8: bool) -> Matmuls:
@@ -112,12 +115,31 @@ def gated_mlp_backward(
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, needs_dx: bool, needs_dw: bool, float8: bool
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    scale: Tensor,
+    ignored: int,
+    needs_dx: bool,
+    needs_dw: bool,
+    float8: bool,
+    bias: Tensor | None = None,
+    cap: float = 0.0,
 ) -> list[Tensor]:
-    """The gradients are found at once, while each chunk of logits exists."""
+    """The gradients are found at once, while each chunk of logits exists. `needs_dw` goes for the bias too."""
     x, weight, labels = _dense(x, weight, labels)
-    grads = [torch.empty_like(x) if needs_dx else None, torch.empty_like(weight) if needs_dw else None]
-    saved = [x.new_empty(0) if grad is None else grad for grad in grads]
+    classes, needs_db = len(weight), needs_dw and bias is not None
+    if classes % UNALIGNED_UNLESS:
+        padding = -classes % PADDED_TO
+        bias = pad(weight.new_zeros(classes) if bias is None else bias, (0, padding), value=-torch.inf)
+        weight = pad(weight, (0, 0, 0, padding))
+        labels = labels.masked_fill((labels >= classes) & (labels != ignored), len(weight))
+    grad_x, grad_weight = torch.empty_like(x) if needs_dx else None, torch.empty_like(weight) if needs_dw else None
+    grad_bias = x.new_zeros(len(weight), dtype=torch.float32) if needs_db else None
+    saved = [
+        x.new_empty(0) if grad is None else grad[:rows]
+        for grad, rows in ((grad_x, None), (grad_weight, classes), (grad_bias, classes))
+    ]
     if not holds_data(x):
         return [x.new_empty((), dtype=torch.float32), *saved]
     kernels = kernels_for(x.device)
@@ -125,5 +147,7 @@ def linear_cross_entropy(
     count = min(blocks_in(logit_bytes, kernels.loss_bytes), MOST_CHUNKS)
     size = blocks_in(blocks_in(len(x), count), CHUNK_ALIGNMENT) * CHUNK_ALIGNMENT
     chunks = [slice(start, start + size) for start in range(0, len(x), size)]
-    losses = _matmuls(x, float8).cross_entropy(x, weight, labels, ignored, scale, chunks, *grads)
+    losses = _matmuls(x, float8).cross_entropy(
+        x, weight, labels, ignored, scale, chunks, grad_x, grad_weight, grad_bias, Finish(bias, cap)
+    )
     return [losses.sum() * scale, *saved]

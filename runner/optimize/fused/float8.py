@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.optimize.fused.matmuls import Matmuls
 from runner.optimize.kernels.float8_casts import amax_kernel, cast_kernel, swiglu_grad_cast_kernel
 from runner.optimize.kernels.launch import blocks_in, launch
-from runner.optimize.kernels.portable import matmul
+from runner.optimize.kernels.portable import NO_FINISH, Finish, matmul
 
 VALUES, GRADS = torch.float8_e4m3fn, torch.float8_e5m2
 # The inner size of a float8 matmul must be a multiple of this.
@@ -107,7 +107,10 @@ class Float8Matmuls(Matmuls):
         chunks: list[slice],
         grad_x: Tensor | None,
         grad_weight: Tensor | None,
+        grad_bias: Tensor | None = None,
+        finish: Finish = NO_FINISH,
     ) -> Tensor:
+        assert finish.bias is None and not finish.cap, "Only a plain head is fused in float8."
         losses = x.new_empty(len(x), dtype=torch.float32)
         left, right = self._cast(VALUES, None, x), self._cast(VALUES, None, weight)
         # No probability exceeds 1, so all chunks share a scale, and one matmul gives the weight's gradient.

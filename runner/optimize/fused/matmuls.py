@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.optimize.kernels.portable import Kernels
+from runner.optimize.kernels.portable import NO_FINISH, Finish, Kernels
 
 
 class Matmuls:
@@ -57,14 +57,18 @@ class Matmuls:
         chunks: list[slice],
         grad_x: Tensor | None,
         grad_weight: Tensor | None,
+        grad_bias: Tensor | None = None,
+        finish: Finish = NO_FINISH,
     ) -> Tensor:
-        """Each row's loss. Fills `grad_x` and `grad_weight` with the gradients of `scale` times their sum."""
+        """Each row's loss. Fills the gradients with those of `scale` times their sum. `grad_bias` starts as zeros."""
         losses = x.new_empty(len(x), dtype=torch.float32)
         for rows in chunks:
             if grad_x is None and grad_weight is None:
-                self.kernels.cross_entropy(x[rows] @ weight.T, labels[rows], ignored, losses[rows], None)
+                finish.apply(logits := x[rows] @ weight.T)
+                self.kernels.cross_entropy(logits, labels[rows], ignored, losses[rows], None)
+                del logits
                 continue
-            grads, factors = self.kernels.logit_grads(x[rows], weight, labels[rows], ignored, losses[rows])
+            grads, factors = self.kernels.logit_grads(x[rows], weight, labels[rows], ignored, losses[rows], (), finish)
             factors *= scale
             if grad_x is not None:
                 self.kernels.scale_rows(grads @ weight, factors, grad_x[rows])
@@ -72,6 +76,8 @@ class Matmuls:
                 # The factors are about 1 / len(x). Float16 could not hold that part, so the matmul applies it.
                 weighted = self.kernels.scale_rows(x[rows], factors * len(x), torch.empty_like(x[rows]))
                 self.add_matmul(grad_weight, grads.T, weighted, 1 / len(x), is_first=rows.start == 0)
+            if grad_bias is not None:
+                grad_bias.add_(((factors * len(x)).to(grads.dtype)[None] @ grads)[0], alpha=1 / len(x))
             del grads
         return losses
 

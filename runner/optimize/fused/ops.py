@@ -86,7 +86,8 @@ def _mlp_weight_grads(found: list[Tensor]) -> Grads:
 
 
 def _loss_grads(grad_out: Tensor, saved: list[Tensor], needed: set[str]) -> Grads:
-    return {name: found * grad_out for name, found in zip(["x", "weight"], saved, strict=True) if name in needed}
+    named = zip(["x", "weight", "bias"], saved, strict=True)
+    return {name: found * grad_out for name, found in named if name in needed}
 
 
 attention_inputs = _declare(
@@ -119,7 +120,7 @@ linear_cross_entropy = _declare(
     example=references.loss_example,
     results=1,
     backward=_loss_grads,
-    flops=lambda x, weight, labels, scale, ignored, needs_dx, needs_dw, float8: _work(
+    flops=lambda x, weight, labels, scale, ignored, needs_dx, needs_dw, float8, *_: _work(
         x, weight, 1 + needs_dx + needs_dw, float8
     ),
 )

@@ -65,10 +65,24 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, float8: bool = 
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, ignored: int, needs_dx: bool, needs_dw: bool, float8: bool
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    scale: Tensor,
+    ignored: int,
+    needs_dx: bool,
+    needs_dw: bool,
+    float8: bool,
+    bias: Tensor | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
-    """`scale` times the summed cross-entropy of x @ weight.T. `needs_dx` and `needs_dw` say which need a gradient."""
-    logits = _matmul(x, weight, float8).to(torch.promote_types(x.dtype, torch.float32))
+    """`scale` times the summed cross-entropy of x @ weight.T + bias, which `cap` bounds softly unless it is 0.
+
+    `needs_dx` and `needs_dw` say which need a gradient.
+    """
+    logits = _matmul(x, weight, float8)
+    logits = logits if bias is None else logits + bias
+    logits = (cap * (logits / cap).tanh() if cap else logits).to(torch.promote_types(x.dtype, torch.float32))
     return cross_entropy(logits, labels, ignore_index=ignored, reduction="sum") * scale
 
 

@@ -95,15 +95,20 @@ def label_grad_kernel(
     rows: tl.tensor,
     classes: tl.tensor,
     ignored: tl.tensor,
+    inverse_cap: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finishes rows that already hold exp(logit - shift), given their totals and their labels' logits."""
+    """Finishes rows that already hold exp(logit - shift), given their totals and their labels' logits.
+
+    `inverse_cap` is 0 where the logits have no soft cap.
+    """
     for block in range(tl.program_id(0), tl.cdiv(rows, BLOCK), tl.num_programs(0)):
         row = block * BLOCK + tl.arange(0, BLOCK)
         inside = row < rows
         label, total = tl.load(labels + row, inside, 0), tl.load(totals + row, inside, 1.0)
         known = inside & (label >= 0) & (label < classes)
-        exponent = tl.load(chosen + row, known, float("nan")) - tl.load(shifts + row, inside, 0.0)
-        tl.store(grads + row.to(tl.int64) * classes + label, tl.exp(exponent) - total, known)
+        logit = tl.load(chosen + row, known, float("nan"))
+        exponent, tanh = logit - tl.load(shifts + row, inside, 0.0), logit * inverse_cap
+        tl.store(grads + row.to(tl.int64) * classes + label, (tl.exp(exponent) - total) * (1 - tanh * tanh), known)
         tl.store(losses + row, tl.where(label != ignored, tl.log(total) - exponent, 0.0), inside)
         tl.store(factors + row, tl.where(label != ignored, 1.0 / total, 0.0), inside)

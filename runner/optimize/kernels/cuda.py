@@ -11,7 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from runner.optimize.kernels import hopper
 from runner.optimize.kernels.cross_entropy import label_grad_kernel
 from runner.optimize.kernels.launch import blocks_in, holds_data, launch
-from runner.optimize.kernels.portable import Kernels, Scales
+from runner.optimize.kernels.portable import NO_FINISH, Finish, Kernels, Scales
 
 TILE_ROWS, TILE_COLUMNS, SLICE_BYTES = hopper.TILE_ROWS.value, hopper.TILE_COLUMNS.value, hopper.SLICE_BYTES.value
 GATED, GATED_GRADS, EXPONENTIALS = hopper.GATED.value, hopper.GATED_GRADS.value, hopper.EXPONENTIALS.value
@@ -48,27 +48,40 @@ class HopperKernels(Kernels):
         return 1 if _supports_tma(x, weight) else super().copies_of_logits(x, weight)
 
     def logit_grads(
-        self, x: Tensor, weight: Tensor, labels: Tensor, ignored: int, losses: Tensor, scales: Scales = ()
+        self,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        ignored: int,
+        losses: Tensor,
+        scales: Scales = (),
+        finish: Finish = NO_FINISH,
     ) -> tuple[Tensor, Tensor]:
         """The matmul writes exp(logit). If that leaves a row's range, it runs again, from each row's largest."""
         if not _supports_tma(x, weight):
-            return super().logit_grads(x, weight, labels, ignored, losses, scales)
+            return super().logit_grads(x, weight, labels, ignored, losses, scales, finish)
         rows, classes = len(x), len(weight)
         grads, weights = x.new_empty((rows, classes), dtype=torch.bfloat16), [_sliced(weight, TILE_COLUMNS)]
         chosen, factors = torch.empty_like(losses), torch.empty_like(losses)
         sums, maxima = (losses.new_empty((blocks_in(classes, TILE_COLUMNS), rows)) for _ in range(2))
+        more = [] if finish.bias is None else [finish.bias.float()]
+        if finish.cap:
+            more = [*(more or [losses.new_zeros(classes)]), losses.new_full((), finish.cap)]
 
-        def exponentiate(shifts: Tensor, wanted: Tensor | None) -> None:
-            self._multiply(EXPONENTIALS, x, weights, (grads, labels, shifts, chosen, sums, maxima), scales, wanted)
+        def exponentiate(shifts: Tensor, wanted: Tensor) -> None:
+            tensors = (grads, labels, shifts, chosen, sums, maxima, *more)
+            self._multiply(EXPONENTIALS, x, weights, tensors, scales, wanted)
 
-        exponentiate(torch.zeros_like(losses), None)
+        # With a flag in both runs, one build of the kernel serves them.
+        exponentiate(torch.zeros_like(losses), losses.new_ones((), dtype=torch.bool))
         largest = maxima.amax(0)
         overflows = (largest.abs() > LARGEST_UNSHIFTED_LOGIT).any()
         shifts = largest * overflows
         exponentiate(shifts, overflows)
         launch(
             label_grad_kernel, blocks_in(rows, 128),
-            grads, labels, chosen, shifts, sums.sum(0), losses, factors, rows, classes, ignored, BLOCK=128,
+            grads, labels, chosen, shifts, sums.sum(0), losses, factors, rows, classes, ignored,
+            1 / finish.cap if finish.cap else 0.0, BLOCK=128,
         )  # fmt: skip
         return grads, factors
 

@@ -70,8 +70,19 @@ def store_exponentials(
     width: gl.tensor,
     across: gl.tensor,
 ) -> None:
-    """Also each row's sum and largest logit within this tile, and the logit of its label."""
-    exponentials, labels, shifts, chosen, sums, maxima = tensors
+    """Also each row's sum and largest logit within this tile, and the logit of its label.
+
+    A bias may follow the six tensors, and a soft cap the bias. What is stored then holds the cap's slope too.
+    """
+    exponentials, labels, shifts, chosen, sums, maxima = tensors[:6]
+    if len(tensors) > 6:
+        biases = (
+            gl.load(tensors[6] + column, column < width),
+            gl.load(tensors[6] + column + PART, column + PART < width),
+        )
+    if len(tensors) > 7:
+        cap = gl.load(tensors[7])
+        steepness = 2 * LOG2_E / cap
     given: gl.tuple = ()
     for strip in gl.static_range(len(strips)):
         line = row + strip * STRIP_ROWS
@@ -80,9 +91,15 @@ def store_exponentials(
         line, label, shift = row + strip * STRIP_ROWS, given[strip][0][:, None], given[strip][1][:, None]
         for part in gl.static_range(2):
             at, inside = _place(2 * strip + part, row, column, rows, width)
-            logits = gl.where(inside, strips[strip][part].to(gl.float32), -float("inf"))
+            logits, slope = strips[strip][part].to(gl.float32), 1.0
+            if len(tensors) > 6:
+                logits += biases[part]
+            if len(tensors) > 7:
+                tanh = 1 - 2 / (gl.exp2(logits * steepness) + 1)
+                logits, slope = gl.where(biases[part] > -float("inf"), cap * tanh, -float("inf")), 1 - tanh * tanh
+            logits = gl.where(inside, logits, -float("inf"))
             values = gl.exp2((logits - shift) * LOG2_E)
-            gl.store(exponentials + at, values, inside, eviction_policy=EVICT)
+            gl.store(exponentials + at, values * slope, inside, eviction_policy=EVICT)
             gl.store(chosen + line[:, None] + 0 * column, logits, inside & (column + part * PART == label))
             if part == 0:
                 total, largest = values, logits

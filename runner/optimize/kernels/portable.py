@@ -26,6 +26,30 @@ class Normed(NamedTuple):
     inverse_rms: Tensor
 
 
+class Finish(NamedTuple):
+    """What makes logits of a head's product: cap * tanh((product + bias) / cap)."""
+
+    bias: Tensor | None = None
+    """-inf marks a class that only pads the vocabulary. No cap lifts it."""
+    cap: float = 0.0
+    """0 for none."""
+
+    def apply(self, logits: Tensor) -> Tensor | None:
+        """In place. Gives the slope of the cap."""
+        if self.bias is not None:
+            logits += self.bias
+        if not self.cap:
+            return None
+        tanh = logits.div(self.cap).tanh_()
+        torch.mul(tanh, self.cap, out=logits)
+        if self.bias is not None:
+            logits.masked_fill_(self.bias.isneginf(), -torch.inf)
+        return tanh.square_().neg_().add_(1)
+
+
+NO_FINISH = Finish()
+
+
 def matmul(x: Tensor, weight: Tensor, scales: Scales = (), fast: bool = True, **out: Tensor) -> Tensor:
     """x @ weight.T. `fast` lets a float8 matmul accumulate in less than float32."""
     if not scales:
@@ -166,12 +190,20 @@ class Kernels:
         return 2
 
     def logit_grads(
-        self, x: Tensor, weight: Tensor, labels: Tensor, ignored: int, losses: Tensor, scales: Scales = ()
+        self,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        ignored: int,
+        losses: Tensor,
+        scales: Scales = (),
+        finish: Finish = NO_FINISH,
     ) -> tuple[Tensor, Tensor]:
         """Fills `losses`. Gives the gradients of x @ weight.T, and the factor that each of their rows still needs."""
         logits = matmul(x, weight, scales)
-        grads = torch.empty_like(logits)
-        return grads, self.cross_entropy(logits, labels, ignored, losses, grads)
+        slope, grads = finish.apply(logits), torch.empty_like(logits)
+        factors = self.cross_entropy(logits, labels, ignored, losses, grads)
+        return grads if slope is None else grads.mul_(slope), factors
 
     def scale_rows(self, x: Tensor, factors: Tensor, result: Tensor) -> Tensor:
         tiles, options = self._tiles(x)

@@ -14,17 +14,20 @@ USER = "user"
 class Witness:
     swaps: list[Swapped] = field(default_factory=list)
     not_swapped: list[NotSwapped] = field(default_factory=list)
+    on_entry: Callable[[Swapped | NotSwapped], object] = lambda _: None
     _counts: dict[tuple[str, str], Callable[[], int]] = field(default_factory=dict)
 
-    def expect(self, target: str, op: str, by: str, count: Callable[[], int]) -> None:
-        """`count` grows when the swap runs, or goes into a graph."""
+    def expect(self, target: str, op: str, by: str, count: Callable[[], int], *, ran: bool | None = None) -> None:
+        """`count` grows when the swap runs, or goes into a graph. `ran` is for one that is decided as it runs."""
         if (target, op) not in self._counts:
             self._counts[target, op] = count
-            self.swaps.append(Swapped(target, op, by))
+            self.swaps.append(Swapped(target, op, by, ran))
+            self.on_entry(self.swaps[-1])
 
     def pass_over(self, target: str, by: str, reason: str) -> None:
         if (record := NotSwapped(target, by, reason)) not in self.not_swapped:
             self.not_swapped.append(record)
+            self.on_entry(record)
 
     @contextmanager
     def step(self) -> Iterator[None]:

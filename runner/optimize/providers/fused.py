@@ -1,7 +1,9 @@
 """Our own kernels. Where they do not apply, the model's own code runs, and the witness says why."""
 
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -11,12 +13,15 @@ from runner.dtypes import DType
 from runner.errors import first_cause
 from runner.optimize.fused import FUSE_FROM, NAME
 from runner.optimize.ops.registry import Registry
-from runner.optimize.ops.swaps import ModuleSwap
+from runner.optimize.ops.swaps import ModuleSwap, during_steps
 from runner.optimize.ops.witness import Witness
 from runner.optimize.providers import Workload, runs_triton
 from runner.undo import UndoLog
 from runner.versions import why_unsupported
 from runner.workloads.instance import Instance
+
+if TYPE_CHECKING:
+    from runner.optimize.fused.install import Installer
 
 
 def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, fuse_from: int = FUSE_FROM) -> Witness:
@@ -24,13 +29,18 @@ def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, f
     where, weights = device_of(model.parameters()), (str(weight.dtype) for weight in model.parameters())
     dtype = dtype or DType(weights=next(weights, "float32").removeprefix("torch."))
     registry, witness = Registry(device_class(where.type)(where.index or 0), dtype, undo), Witness()
-    if reason := why_no_kernels(registry):
-        witness.pass_over(type(model).__name__, NAME, reason)
-    else:
-        from runner.optimize.fused.install import Installer
-
-        Installer(registry, witness, fuse_from).install(model, undo, "its callers may need the logits")
+    if installer := installer_for(type(model).__name__, registry, witness, fuse_from):
+        installer.install(model, undo, "its callers may need the logits")
     return witness
+
+
+def installer_for(name: str, registry: Registry, witness: Witness, fuse_from: int) -> "Installer | None":
+    if reason := why_no_kernels(registry):
+        witness.pass_over(name, NAME, reason)
+        return None
+    from runner.optimize.fused.install import Installer
+
+    return Installer(registry, witness, fuse_from)
 
 
 def provide(registry: Registry, workload: Workload) -> None:
@@ -47,6 +57,8 @@ def provide(registry: Registry, workload: Workload) -> None:
     def install(instance: Instance, undo: UndoLog) -> None:
         tokens = instance.kwargs.get("input_ids")
         installer.install(instance.module, undo, why_logits_stay(instance), None if tokens is None else tokens.numel())
+        if instance.kind == "train" and instance.device != "meta":
+            during_steps(instance, partial(installer.fuse_optimizer, lambda _: True))
 
     workload.add(install)
     # One build finds the ops that fit, and has them checked. On meta it is free, but some models fail there.

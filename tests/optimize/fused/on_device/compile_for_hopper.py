@@ -6,6 +6,7 @@ from triton.backends.compiler import GPUTarget
 
 from runner.optimize.kernels import hopper
 from runner.optimize.kernels.cuda import HopperKernels
+from runner.optimize.kernels.portable import Finish
 
 SHARED_MEMORY = 227 * 1024
 
@@ -32,5 +33,6 @@ run, triton.JITFunction.run = triton.JITFunction.run, compile_only
 kernels, x = HopperKernels(), torch.empty(256, 256, dtype=torch.bfloat16)
 kernels.gated_grads(x, x, kernels.gated_matmul(x, x, x))
 kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256))
+kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256), (), Finish(x[0], 30.0))
 narrow, pair = x.to(torch.float8_e4m3fn), (torch.ones(()), torch.ones(()))
 kernels.gated_matmul(narrow, narrow, narrow, pair, pair)

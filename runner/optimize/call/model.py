@@ -1,0 +1,164 @@
+"""Gives a user's model our kernels and regional compiling, tells what came of it, and takes them away again."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.devices.detect import CLASS_NAMES, device_class
+from runner.dtypes import DType
+from runner.errors import InputError, NoCompilerError, require_range
+from runner.optimize.call.regional import NAME, RegionalCompiler
+from runner.optimize.call.switch import Region, Switch
+from runner.optimize.compile.graphs import Runnable, require_backend
+from runner.optimize.compile.passes import passes_of, stays_eager
+from runner.optimize.compile.regions import find_regions
+from runner.optimize.ops.registry import Registry
+from runner.optimize.ops.witness import Witness
+from runner.optimize.providers.fused import installer_for
+from runner.optimize.stand_ins import stand_in
+from runner.results.records import NotSwapped, Swapped
+from runner.undo import UndoLog
+from runner.workloads.blocks import has_weights, unwrapped
+
+if TYPE_CHECKING:
+    from runner.optimize.fused.install import Installer
+
+_OPTIMIZED: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimization]]" = weakref.WeakKeyDictionary()
+
+
+def optimization_of(model: nn.Module) -> "Optimization | None":
+    """Also through a wrapper, such as DDP's or peft's."""
+    return next(filter(None, (_OPTIMIZED[module]() for module in model.modules() if module in _OPTIMIZED)), None)
+
+
+def tell(line: str) -> None:
+    """Once for all ranks."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        print(f"mfu-runner: {line}", file=sys.stderr, flush=True)
+
+
+class Optimization:
+    """Changes the model in place, and the model keeps it alive.
+
+    The work is done at the first training call, when the model has its device, dtype and adapters. `say` gets a line
+    for each thing that is done or passed over.
+    """
+
+    def __init__(self, model: nn.Module, backend: str, fuse_from: int, say: Callable[[str], object]) -> None:
+        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+            raise InputError(f"optimize takes a torch.nn.Module of Python code, not a {type(model).__name__}.")
+        require_range("fuse_from", fuse_from, 1, 2**62)
+        require_backend(backend)
+        while earlier := optimization_of(model):
+            earlier.undo()
+        self.witness = Witness(on_entry=lambda entry: say(_line(entry)))
+        self._model, self._backend, self._fuse_from = model, backend, fuse_from
+        # What torch's compiler holds on to must not hold the model.
+        self._modules, self._process = UndoLog(), UndoLog()
+        self._device: torch.device | None = None
+        self.installer: Installer | None = None
+        self._regions: dict[Region, list[nn.Module]] = {}
+        for paths in _groups_of(model):
+            members = [unwrapped(model.get_submodule(path)) for path in paths]
+            self._regions[region := Region(paths[0], type(members[0]).__name__)] = members
+            for member in members:
+                stand_in(member, Switch(member, region, self), self._modules)
+        if cached := next(filter(_makes_a_cache, model.modules()), None):
+            stand_in(cached, partial(_without_cache, cached, cached.forward), self._modules)
+        self._modules.set_item(_OPTIMIZED, model, weakref.ref(self))
+
+    @property
+    def applied(self) -> list[Swapped]:
+        return list(self.witness.swaps)
+
+    @property
+    def passed_over(self) -> list[NotSwapped]:
+        return list(self.witness.not_swapped)
+
+    def undo(self) -> None:
+        """Call it between two steps."""
+        with self._process, self._modules:
+            pass
+
+    def __str__(self) -> str:
+        lines = [*map(_line, self.applied), *map(_line, self.passed_over)]
+        return "\n".join(lines) or "The model has had no training call yet."
+
+    def is_ready(self, given: Tensor | None) -> bool:
+        if given is None or given.device.type not in CLASS_NAMES:
+            return False
+        if self._device is None or (self._device.type == "cpu" != given.device.type):
+            self._device = given.device
+            self._prepare(given.device)
+        return given.device == self._device
+
+    def _prepare(self, where: torch.device) -> None:
+        model, device = self._model, device_class(where.type)(where.index or 0)
+        # Each fast path is checked on the model's own tensors instead of on examples.
+        registry = Registry(device, DType(), self._process, factor=None)
+        self.installer = installer_for(type(model).__name__, registry, self.witness, self._fuse_from)
+        if self.installer:
+            self.installer.add_passes(model, self._modules)
+            self.installer.fuse_heads(model, self._modules, self._place)
+            self.installer.fuse_optimizer(_Owned(model), self._process)
+        try:
+            copies = max(map(len, self._regions.values()))
+            compiler = RegionalCompiler(registry, self.witness, self._backend, passes_of(model), copies)
+        except NoCompilerError as error:
+            return self.witness.pass_over(type(model).__name__, NAME, str(error).rstrip("."))
+        for region, members in self._regions.items():
+            if not stays_eager(members[0]):
+                region.compiled = compiler.region(region.path, region.target)
+        return None
+
+    def _place(self, module: nn.Module, forward: Runnable) -> None:
+        stand_in(module, partial(forward, module), self._modules)
+
+
+def _groups_of(model: nn.Module) -> list[list[str]]:
+    """A bare embedding table and a module with no weights gain less than their compiling takes."""
+    if not (regions := find_regions(model)):
+        return [[""]]
+    first = {paths[0]: model.get_submodule(paths[0]) for paths in regions.groups}
+    worthwhile = {
+        path for path, module in first.items() if has_weights(module) and not isinstance(module, nn.Embedding)
+    }
+    return [paths for paths in regions.groups if paths[0] in worthwhile] or [[""]]
+
+
+def _makes_a_cache(module: nn.Module) -> bool:
+    wants = getattr(getattr(module, "config", None), "use_cache", False)
+    return bool(wants) and {"use_cache", "labels"} <= inspect.signature(module.forward).parameters.keys()
+
+
+def _without_cache(model: nn.Module, forward: Runnable, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers fills a KV cache even in training. With `position_ids`, a cache changes what is masked."""
+    unsaid = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "position_ids"))
+    if model.training and unsaid and len(args) <= 1 and kwargs.get("labels") is not None:
+        kwargs["use_cache"] = False
+    return forward(*args, **kwargs)
+
+
+class _Owned:
+    """Whether a weight is the model's. It does not keep the model alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._known = weakref.ref(model), dict[int, bool]()
+
+    def __call__(self, weight: Tensor) -> bool:
+        if id(weight) not in self._known:
+            model = self._model()
+            self._known[id(weight)] = model is not None and any(weight is each for each in model.parameters())
+        return self._known[id(weight)]
+
+
+def _line(entry: Swapped | NotSwapped) -> str:
+    if isinstance(entry, Swapped):
+        return f"{entry.target} uses {entry.op}."
+    return f"{entry.target} is passed over by {entry.by}: {entry.reason}."

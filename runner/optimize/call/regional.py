@@ -1,0 +1,78 @@
+"""Regional compiling in a user's process: no option stays changed between calls, and each graph is checked once."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from runner.accuracy.samples import Sample
+from runner.devices.base import Device
+from runner.errors import first_cause, is_out_of_memory
+from runner.optimize.compile.cache import Cache
+from runner.optimize.compile.entry import new_entry
+from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
+from runner.optimize.compile.model import dynamo_options
+from runner.optimize.compile.options import CompileOptions
+from runner.optimize.compile.passes import GraphPass
+from runner.optimize.compile.timeline import Timeline
+from runner.optimize.compile.watch import Watcher
+from runner.optimize.first_use import difference
+from runner.optimize.ops.registry import Registry
+from runner.optimize.ops.witness import Witness
+from runner.torch_private import options
+
+NAME = "compile"
+
+
+class RegionalCompiler:
+    def __init__(
+        self, registry: Registry, witness: Witness, backend: str, passes: tuple[GraphPass, ...], copies: int
+    ) -> None:
+        """`copies` is the most modules that share one region."""
+        device: Device = registry.device
+        keys, settings = registry.code_keys, CompileOptions(backend=backend, dynamic=None)
+        cache = Cache(registry.undo, lambda: (device.name, sorted(keys.items())), keyed_operators=keys)
+        loaded = load_backend(settings, device, cache)
+        device.prepare_tracing(registry.undo)
+        self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
+        self._witness, self._options = witness, options.Scoped(dynamo_options("regional", copies - 1))
+
+    def region(self, path: str, target: str) -> Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]:
+        """Gives what calls a function of this region, compiled."""
+        graphs: list[None] = []
+
+        def backend(graph: GraphModule, inputs: list[Any]) -> Runnable:
+            own = copy.deepcopy(graph).forward
+            compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
+
+            def checked_at_first_call(*args: Any) -> Any:
+                if not chosen:
+                    if reason := why_not_used(compiled, own, Sample.as_called(args)):
+                        self._witness.pass_over(target, NAME, reason)
+                    else:
+                        graphs.append(None)
+                        self._witness.expect(target, "torch.compile", NAME, graphs.__len__, ran=True)
+                    chosen.append(own if reason else compiled)
+                return chosen[0](*args)
+
+            return checked_at_first_call
+
+        entry = torch.compile(new_entry(path), backend=backend)
+
+        def call(function: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with self._options.applied():
+                return entry(function, args, kwargs)
+
+        return call
+
+
+def why_not_used(fast: Runnable, own: Runnable, call: Sample, weights: dict[str, Any] | None = None) -> str | None:
+    try:
+        found = difference(fast, own, call, weights)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"it could not be checked at its first use ({first_cause(error)})"
+    return found and f"at its first use it differed from the model's own code: {found}"

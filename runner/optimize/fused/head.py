@@ -1,0 +1,124 @@
+"""The fused loss for any model: its head gives logits that are computed only if something reads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.accuracy.samples import Sample
+from runner.optimize.first_use import difference
+from runner.optimize.fused import NAME, ops, references
+from runner.optimize.fused.blocks import PADDED_TO
+from runner.optimize.fused.logits import Formula, lazy_logits
+from runner.optimize.kernels.launch import holds_data
+from runner.optimize.ops.witness import Witness
+from runner.workloads.blocks import blocks_of
+
+OP = "linear_cross_entropy"
+# The gradients are found before a loss scale is known, and would vanish in fp16.
+DTYPES = (torch.bfloat16, torch.float32)
+CHECKED_ROWS, CHECKED_CLASSES = 144, 4 * PADDED_TO
+
+
+def heads_of(model: nn.Module) -> list[nn.Linear]:
+    """The linear layers outside the blocks that give a logit for each token of a vocabulary."""
+    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    outside: list[Any] = [module for module in model.modules() if module not in in_blocks]
+    tables = [each for each in outside if isinstance(each, nn.Embedding) and each.num_embeddings > each.embedding_dim]
+    named = {getattr(module, "lm_head", None) for module in outside}
+    sizes = {table.num_embeddings for table in tables}
+    return [each for each in outside if _is_linear(each) and (each in named or each.out_features in sizes)]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """FSDP2 gives a module a subclass."""
+    return type(module).forward is nn.Linear.forward
+
+
+def for_matmul(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    device = tensor.device.type
+    is_autocast = device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if is_autocast else tensor.dtype
+    return tensor.to(dtype, copy=True) if copy else tensor.to(dtype)
+
+
+@dataclass(eq=False)
+class FusedHead:
+    target: str
+    witness: Witness
+    fuse_from: int
+    """The least number of logits."""
+    calls: int = 0
+    _differences: dict[object, str | None] = field(default_factory=dict)
+
+    def forward(self, head: nn.Linear, input: Tensor) -> Tensor:
+        if not self._takes(head, input):
+            output: Tensor = type(head).forward(head, input)
+            return output
+        # The logits may be read after the optimizer's step, or after FSDP2 has freed the weight.
+        weight, bias = (None if each is None else for_matmul(each, copy=True) for each in (head.weight, head.bias))
+        assert weight is not None
+        return lazy_logits(for_matmul(input), weight, bias, self._loss, self._note_read)
+
+    def _takes(self, head: nn.Linear, hidden: Tensor) -> bool:
+        trains = torch.is_grad_enabled() and (hidden.requires_grad or head.weight.requires_grad)
+        if not trains or hidden.dim() < 2 or hidden.numel() * head.out_features < self.fuse_from * head.in_features:
+            return False
+        is_plain = _is_linear(head) and type(hidden) is Tensor and type(head.weight) in (Tensor, nn.Parameter)
+        if not is_plain or hidden.is_nested or hidden.shape[-1] != head.in_features:
+            self.witness.pass_over(self.target, NAME, "its head is sharded or quantised")
+            return False
+        dtypes = {for_matmul(each.new_empty(0)).dtype for each in (hidden, *head.parameters())}
+        if len(dtypes) > 1 or not dtypes <= set(DTYPES):
+            self.witness.pass_over(self.target, NAME, "the fused loss takes bf16 and fp32")
+            return False
+        return True
+
+    def _note_read(self) -> None:
+        if not self.calls:
+            self.witness.pass_over(self.target, NAME, "something other than a plain cross-entropy reads its logits")
+
+    def _loss(self, formula: Formula, labels: Tensor, ignored: int, reduction: str) -> Tensor | None:
+        with torch.autocast(labels.device.type, enabled=False) if holds_data(labels) else torch.enable_grad():
+            x, weight, bias, cap = formula.inputs(), formula.weight, formula.bias, formula.outer or 0.0
+            if abs((factor := formula.inner * (cap or 1)) - 1) > 1e-9:
+                x, bias = x * factor, None if bias is None else bias * factor
+            if reason := self._difference(x, weight, bias, cap):
+                self.witness.pass_over(self.target, NAME, f"at its first use the fused loss was wrong: {reason}")
+                return None
+            self.calls += 1
+            self.witness.expect(self.target, OP, NAME, lambda: self.calls, ran=holds_data(x) or None)
+            scale = 1 / (labels != ignored).sum() if reduction == "mean" else x.new_ones((), dtype=torch.float32)
+            return _call(ops.linear_cross_entropy, labels, scale, ignored, cap, x, weight, bias)
+
+    def _difference(self, x: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> str | None:
+        """On a corner of the real matrices, aligned as they are, so that the same build of each kernel runs."""
+        kind = (x.dtype, bias is None, bool(cap), x.requires_grad, weight.requires_grad)
+        if holds_data(x) and kind not in self._differences:
+            classes = min(len(weight), CHECKED_CLASSES + len(weight) % PADDED_TO)
+            corner = [x[:CHECKED_ROWS], weight[:classes], None if bias is None else bias[:classes]]
+            labels = torch.arange(min(len(x), CHECKED_ROWS), device=x.device) * 7 % classes
+            given = (labels, x.new_ones((), dtype=torch.float32), 0, cap)
+            pair = (
+                partial(_call, each, *given) for each in (ops.linear_cross_entropy, references.linear_cross_entropy)
+            )
+            self._differences[kind] = difference(next(pair), next(pair), Sample(corner))
+        return self._differences.get(kind)
+
+
+def forward_through(fused: FusedHead) -> Callable[[nn.Linear, Tensor], Tensor]:
+    def forward(self: nn.Linear, input: Tensor) -> Tensor:
+        return type(self).forward(self, input) if torch.compiler.is_compiling() else fused.forward(self, input)
+
+    return forward
+
+
+def _call(
+    loss: Any, labels: Tensor, scale: Tensor, ignored: int, cap: float, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    needs_dw = weight.requires_grad or (bias is not None and bias.requires_grad)
+    result: Tensor = loss(x, weight, labels, scale, ignored, x.requires_grad, needs_dw, False, bias, cap)
+    return result

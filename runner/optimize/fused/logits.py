@@ -1,0 +1,238 @@
+"""Logits that are computed only if something reads them.
+
+A head returns `LazyLogits`. Views, casts, scaling and soft-capping give more of them, and `cross_entropy` of one runs
+the fused loss on the head's input. Any other use computes them, and from then on they act as the model's own would.
+So no model's code has to be recognised, and the loss may as well stand in the user's training loop.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.torch_private import dispatch, tensors
+
+aten = torch.ops.aten
+
+Loss = Callable[["Formula", Tensor, int, str], Tensor | None]
+"""Given the labels, the ignored one and the reduction. None leaves the loss to torch."""
+# They reach the data by no operator.
+RAW_READS = {
+    "__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__", "data_ptr", "numpy",
+    "share_memory_", "storage", "tolist", "untyped_storage",
+}  # fmt: skip
+RESHAPES = (aten.view.default, aten.reshape.default)
+COPIES = (aten.clone.default, aten.alias.default)
+SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """outer * tanh(inner * (rows(hidden) @ weight.T + bias)), with no tanh where `outer` is None."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    axis: int
+    """That of the classes."""
+    rows: tuple[Callable[[Tensor], Tensor], ...] = ()
+    """What was done to the logits' other axes, as it would be done to `hidden`."""
+    inner: float = 1.0
+    outer: float | None = None
+    is_followed: bool = True
+    """Whether the gradient is this formula's. After `detach` or a user's own autograd Function it is not."""
+
+    def after(self, op: Any, logits: Tensor, *args: Any, **kwargs: Any) -> "Formula | None":
+        """None where the result is no longer of this form."""
+        if op in COPIES:
+            return self
+        if op is tensors.to_copy:
+            is_cast = kwargs.get("device", logits.device) == logits.device
+            return self if is_cast and kwargs.get("dtype") in (None, torch.float32, self.hidden.dtype) else None
+        if op in SCALINGS and type(args[0]) in (int, float) and 0 < args[0] < math.inf:
+            factor = args[0] ** SCALINGS[op]
+            return replace(self, outer=self.outer * factor) if self.outer else replace(self, inner=self.inner * factor)
+        if op is aten.tanh.default and not self.outer:
+            return replace(self, outer=1.0)
+        if op in RESHAPES or op is tensors.unsafe_view:
+            shape = torch.empty(logits.shape, device="meta").view(args[0]).shape
+            keeps_classes = self.axis == logits.dim() - 1 and shape[-1:] == logits.shape[-1:]
+            return self._with_rows(lambda x: x.reshape(*shape[:-1], -1), len(shape) - 1) if keeps_classes else None
+        if op is aten.slice.Tensor and args:
+            if args[0] % logits.dim() != self.axis:
+                return self._with_rows(lambda x: op(x, *args), self.axis)
+            return self if op(_like(logits), *args).shape == logits.shape else None
+        if op in (aten.transpose.int, aten.permute.default):
+            marked = torch.empty([2 if axis == self.axis else 1 for axis in range(logits.dim())], device="meta")
+            return self._with_rows(lambda x: op(x, *args), op(marked, *args).shape.index(2))
+        return None
+
+    def _with_rows(self, change: Callable[[Tensor], Tensor], axis: int) -> "Formula":
+        return replace(self, rows=(*self.rows, change), axis=axis)
+
+    def inputs(self) -> Tensor:
+        """The head's input, with a row for each label."""
+        hidden = self.hidden
+        for change in self.rows:
+            hidden = change(hidden)
+        return hidden.movedim(self.axis, -1).flatten(0, -2)
+
+
+@dataclass
+class _Family:
+    """The logits of one call of a head, and all that were made from them."""
+
+    loss: Loss
+    note_read: Callable[[], None]
+    members: list[weakref.ref["_Value"]] = field(default_factory=list)
+    is_read: bool = False
+
+    def read(self) -> None:
+        """All at once, so that a write to one cannot change another that was made before it."""
+        if not self.is_read:
+            self.is_read = True
+            self.note_read()
+            for member in filter(None, [each() for each in self.members]):
+                member.get()
+
+
+class _Value:
+    def __init__(self, family: _Family, compute: Callable[[], Tensor]) -> None:
+        self.family, self._found = family, compute
+        family.members.append(weakref.ref(self))
+
+    def get(self) -> Tensor:
+        if not isinstance(self._found, Tensor):
+            with torch.no_grad(), torch.inference_mode(False):
+                self._found = self._found()  # type: ignore[assignment]
+        return self._found  # type: ignore[return-value]
+
+
+class LazyLogits(Tensor):
+    value: _Value
+    formula: Formula
+
+    @staticmethod
+    def of(like: Tensor, device: torch.device, value: _Value, formula: Formula) -> "LazyLogits":
+        logits: LazyLogits = tensors.new_wrapper(LazyLogits, like, device)
+        logits.value, logits.formula = value, formula
+        return logits
+
+    def read(self) -> Tensor:
+        self.value.family.read()
+        return self.value.get()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        with tensors.without_subclass_functions():
+            if func is functional.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
+                return loss
+            if name in RAW_READS and isinstance(args[0], cls):
+                return func(args[0].read().detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
+            # The fused loss has no gradient of the logits to show. FSDP2's hook only wants to know the time.
+            if name == "retain_grad" or (name == "register_hook" and not _is_fsdps(args[1])):
+                args[0].read()
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, cls) and not first.value.family.is_read:
+            is_detached = func is aten.detach.default
+            formula = first.formula if is_detached else first.formula.after(func, first, *args[1:], **kwargs)
+            if formula:
+                source, rest = first.value, args[1:]
+                like = func(_like(first), *rest, **{key: kwargs[key] for key in kwargs.keys() - {"device"}})
+                value = _Value(source.family, lambda: func(source.get(), *rest, **kwargs))
+                is_followed = formula.is_followed and torch.is_grad_enabled() and not is_detached
+                return cls.of(like, first.device, value, replace(formula, is_followed=is_followed))
+        real_args, real_kwargs = dispatch.tree_map(lambda x: x.read() if isinstance(x, cls) else x, (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        return first if isinstance(first, cls) and result is real_args[0] else result
+
+
+def _like(logits: Tensor) -> Tensor:
+    nothing = torch.empty(2**40, dtype=logits.dtype, device="meta")
+    return nothing.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+
+
+def _is_fsdps(hook: object) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def lazy_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Loss, note_read: Callable[[], None]
+) -> Tensor:
+    """hidden @ weight.T + bias, of tensors in one dtype that nothing else will change."""
+    logits: Tensor = _Head.apply(hidden, weight, bias, _Family(loss, note_read))
+    return logits
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, family: _Family) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight)
+        like = torch.empty((*hidden.shape[:-1], len(weight)), dtype=hidden.dtype, device="meta")
+        value = _Value(family, partial(_product, hidden, weight, bias))
+        return LazyLogits.of(like, hidden.device, value, Formula(hidden, weight, bias, hidden.dim() - 1))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (hidden, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
+        grad_weight = rows.T @ hidden.flatten(0, -2) if needs[1] else None
+        return grad @ weight if needs[0] else None, grad_weight, rows.sum(0) if needs[2] else None, None
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return functional.linear(hidden, weight, bias)
+
+
+class _After(torch.autograd.Function):
+    """Keeps the logits in the backward pass, with no gradient: FSDP2 and DDP wait for their turn."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _fused_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """It takes the arguments of `cross_entropy`."""
+    if not isinstance(input, LazyLogits) or input.value.family.is_read or not input.formula.is_followed:
+        return None
+    is_plain = all(each is None for each in (weight, size_average, reduce)) and not label_smoothing
+    is_plain &= reduction in ("mean", "sum")
+    has_labels = type(target) is Tensor and target.dtype == torch.int64 and target.device == input.device
+    fits = input.formula.axis == 1 and target.shape == input.shape[:1] + input.shape[2:] and target.numel() > 0
+    if not (is_plain and has_labels and fits and torch.is_grad_enabled() and input.requires_grad):
+        return None
+    loss = input.value.family.loss(input.formula, target.flatten(), ignore_index, reduction)
+    if loss is None:
+        return None
+    # Autocast runs this loss in float32.
+    dtype = torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
+    result: Tensor = _After.apply(loss.to(dtype), input)
+    return result

@@ -1,0 +1,348 @@
+"""`api.optimize` against a plain copy of the same model, the ways that users train."""
+
+import copy
+import gc
+import inspect
+import os
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
+
+from runner import api
+from runner.errors import InputError
+from runner.optimize.fused import blocks, ops, optimizer
+from runner.optimize.kernels.portable import Kernels
+from runner.optimize.ops.declaration import declaration_of
+from runner.torch_private import options
+
+DEVICE = os.environ["KERNEL_DEVICE"]
+BACKEND = "eager" if DEVICE == "cpu" else "inductor"
+CLASSES = 41
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": CLASSES}
+LLAMA_OPS = {"attention_inputs", "feed_forward", "linear_cross_entropy", "torch.compile"}
+
+
+def build(kind="llama", auto=transformers.AutoModelForCausalLM, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, initializer_range=0.2, **SIZES, **settings)
+    return auto.from_config(config).to(DEVICE)
+
+
+def with_plain_copy(model, backend=BACKEND):
+    plain = copy.deepcopy(model)
+    assert api.optimize(model, backend=backend, fuse_from=1, quiet=True) is model
+    return model, plain
+
+
+def batch(rows=2, length=5):
+    ids = torch.randint(3, CLASSES, (rows, length), generator=torch.Generator().manual_seed(length)).to(DEVICE)
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def applied(model):
+    return {entry.op for entry in api.optimization_of(model).applied}
+
+
+def reasons(model):
+    return " ".join(entry.reason for entry in api.optimization_of(model).passed_over)
+
+
+def assert_same_step(model, plain, loss_of=None, tolerance=1e-4, **inputs):
+    found = []
+    for each in (model, plain):
+        each.zero_grad()
+        (loss := loss_of(each) if loss_of else each(**inputs).loss).backward()
+        grads = [weight.grad for weight in each.parameters() if weight.grad is not None]
+        whole = [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in grads]
+        found.append((loss.detach(), torch.cat([grad.flatten() for grad in whole])))
+    for ours, theirs in zip(*found, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    """The interpreter takes as long over an idle program as over a busy one."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(blocks, "kernels_for", lambda _: Kernels(norm_programs=1))
+
+
+@pytest.fixture(scope="module")
+def llamas():
+    return with_plain_copy(build())
+
+
+def test_padded_packed_and_changing_batches(llamas):
+    padded = batch(3, 6)
+    padded["attention_mask"] = (torch.arange(6) < torch.tensor([[6], [3], [4]])).long().to(DEVICE)
+    padded["labels"][padded["attention_mask"] == 0] = -100
+    packed = batch(1, 7) | {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE), "use_cache": False}
+    limit = options.read("dynamo.recompile_limit")
+    for inputs in (batch(), padded | {"num_items_in_batch": 17}, packed):
+        assert_same_step(*llamas, **inputs)
+    assert applied(llamas[0]) >= LLAMA_OPS
+    assert reasons(llamas[0]) == ""
+    assert options.read("dynamo.recompile_limit") == limit
+
+
+def test_the_model_is_saved_copied_and_generates_as_before(llamas):
+    model, plain = llamas
+    assert_same_step(model, plain, **batch())
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert [vars(each).keys() for each in other.modules()] == [vars(each).keys() for each in plain.modules()]
+        assert other.lm_head.weight is not model.lm_head.weight
+    tokens = [each.generate(batch()["input_ids"], max_new_tokens=3, do_sample=False) for each in llamas]
+    assert torch.equal(*tokens)
+
+
+def test_a_hook_or_an_adapter_that_comes_later_takes_effect():
+    model, plain = with_plain_copy(build())
+    assert_same_step(model, plain, **batch())
+    hooks = [
+        each.model.layers[1].mlp.up_proj.register_forward_hook(lambda *call: 2 * call[2]) for each in (model, plain)
+    ]
+    assert_same_step(model, plain, **batch())
+    assert "has a hook" in reasons(model)
+    wrapped = []
+    for hook, each in zip(hooks, (model, plain), strict=True):
+        hook.remove()
+        torch.manual_seed(0)
+        wrapped.append(get_peft_model(each, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)))
+    assert_same_step(*wrapped, **batch())
+    assert api.optimization_of(wrapped[0]) is api.optimization_of(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_under_autocast(reentrant):
+    def loss_of(each):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return each(**batch()).loss
+
+    pair, calls = with_plain_copy(build()), declaration_of(ops.feed_forward)
+    for each in pair:
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(*pair, loss_of, tolerance=0.05)
+    before = calls.calls
+    loss_of(pair[0]).backward()
+    assert calls.calls - before == 2 * len(pair[0].model.layers)
+
+
+def test_trainer_with_accumulation_over_uneven_labels(tmp_path):
+    rows = [{name: each[0].cpu() for name, each in batch(8, 5).items()} for _ in range(4)]
+    for count, row in enumerate(rows):
+        row["labels"] = row["labels"].roll(count).masked_fill(torch.arange(5) < count, -100)
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=2, logging_steps=1,
+        learning_rate=1e-2, save_strategy="no", report_to=[], use_cpu=DEVICE == "cpu", disable_tqdm=True,
+    )  # fmt: skip
+    pair, logs = with_plain_copy(build()), []
+    for each in pair:
+        (trainer := transformers.Trainer(each, arguments, train_dataset=rows)).train()
+        logs.append([line[name] for line in trainer.state.log_history[:2] for name in ("loss", "grad_norm")])
+    assert logs[0] == pytest.approx(logs[1], rel=1e-3)
+    assert applied(pair[0]) >= LLAMA_OPS
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "settings"),
+    [
+        ("gemma2", "CausalLM", {"head_dim": 8, "num_key_value_heads": 1, "final_logit_softcapping": 0.7}),
+        ("cohere", "CausalLM", {"logit_scale": 0.3, "eos_token_id": 2}),
+        ("bert", "MaskedLM", {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}),
+        ("t5", "Seq2SeqLM", {"d_ff": 24, "num_decoder_layers": 2, "dropout_rate": 0, "decoder_start_token_id": 0}),
+    ],
+)
+def test_capped_scaled_biased_and_encoder_decoder_heads(kind, auto, settings):
+    model = build(kind, getattr(transformers, f"AutoModelFor{auto}"), **settings)
+    if (bias := model.get_output_embeddings().bias) is not None:
+        nn.init.normal_(bias)
+    pair = with_plain_copy(model)
+    # The blocks are not the point, and take long to trace.
+    with torch.compiler.set_stance("force_eager" if DEVICE == "cpu" else "default"):
+        assert_same_step(*pair, **batch())
+    assert "linear_cross_entropy" in applied(model)
+
+
+class Gpt(nn.Module):
+    """Written by hand, with the loss left to the loop."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.out = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(2))
+        self.to(DEVICE)
+
+    def forward(self, ids):
+        x = self.table(ids)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.out(x)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.view_as(x))
+    backward = staticmethod(lambda _, grad: -grad)
+
+
+def usual(logits, labels, **settings):
+    return cross_entropy(logits.flatten(0, 1), labels.flatten(), **settings)
+
+
+def banning(logits, labels):
+    earlier = logits * 2
+    logits[..., 0] = -1e4
+    return usual(logits, labels) + usual(earlier, labels)
+
+
+def hooked(logits, labels):
+    logits.register_hook(lambda grad: 3 * grad)
+    return usual(logits, labels)
+
+
+FUSED = {
+    "shifted": lambda logits, labels: usual(logits[:, :-1, :].contiguous().float(), labels[:, 1:]),
+    "transposed": lambda logits, labels: cross_entropy(logits.transpose(1, 2), labels, reduction="sum"),
+    "ignoring": lambda logits, labels: usual(logits / 0.7, labels, ignore_index=int(labels[0, 0])),
+    "capped": lambda logits, labels: usual(3 * (logits * 0.5).tanh(), labels),
+    "read after": lambda logits, labels: usual(logits, labels) + logits.logsumexp(-1).square().mean(),
+}
+NOT_FUSED = {
+    "smoothed": lambda logits, labels: usual(logits, labels, label_smoothing=0.1),
+    "by row": lambda logits, labels: usual(logits, labels, reduction="none")[::2].sum(),
+    "some classes": lambda logits, labels: usual(logits[..., 1:], labels - 1),
+    "over rows": lambda logits, labels: cross_entropy(logits[0].T, torch.arange(CLASSES, device=DEVICE) % 5),
+    "detached": lambda logits, labels: usual(logits.detach(), labels) * logits.mean(),
+    "reversed": lambda logits, labels: usual(Reversed.apply(logits), labels),
+    "written to": banning,
+    "hooked": hooked,
+}
+
+
+@pytest.mark.parametrize("name", FUSED | NOT_FUSED)
+def test_whatever_a_loop_does_with_the_logits(name):
+    pair, ids = with_plain_copy(Gpt()), batch()["input_ids"]
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_step(*pair, lambda each: (FUSED | NOT_FUSED)[name](each(ids), ids))
+    assert ("linear_cross_entropy" in applied(pair[0])) == (name in FUSED)
+
+
+def test_logits_that_are_read_after_the_step_are_those_from_before_it():
+    (model, plain), ids = with_plain_copy(Gpt()), batch()["input_ids"]
+    usual(logits := model(ids), ids).backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    expected = plain(ids).detach().cpu()
+    for read in (logits.detach().cpu().numpy(), logits.tolist(), pickle.loads(pickle.dumps(logits)).detach().cpu()):
+        torch.testing.assert_close(torch.as_tensor(read), expected)
+
+
+def doubling(graph, _):
+    return lambda *args: [2 * each for each in graph(*args)]
+
+
+def failing(graph, _):
+    raise RuntimeError("out of order")
+
+
+@pytest.mark.parametrize(("backend", "reason"), [("doubling", "differed from"), ("failing", "does not compile")])
+def test_a_wrong_or_failing_compiler_leaves_the_models_own_code(backend, reason):
+    pair, ids = with_plain_copy(Gpt(), f"{__file__}:{backend}"), batch()["input_ids"]
+    assert_same_step(*pair, lambda each: usual(each(ids), ids))
+    assert reason in reasons(pair[0])
+    assert "torch.compile" not in applied(pair[0])
+
+
+def test_wrong_kernels_leave_the_models_own_code(monkeypatch):
+    right = blocks._dense
+    monkeypatch.setattr(blocks, "_dense", lambda first, *rest: right(first * 1.01, *rest))
+    pair = with_plain_copy(build())
+    assert_same_step(*pair, **batch())
+    assert applied(pair[0]) == {"torch.compile"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adamw_follows_torchs(monkeypatch, dtype):
+    monkeypatch.setattr(optimizer, "FROM_ELEMENTS", 1)
+    model = Gpt()
+    model.large = nn.Parameter(torch.randn(5000, device=DEVICE))
+    pair = with_plain_copy(model.to(dtype))
+    model(batch()["input_ids"])
+    states = []
+    for each in pair:
+        adamw = torch.optim.AdamW(each.parameters(), lr=0.1, betas=(0.8, 0.99), weight_decay=0.3, fused=True)
+        torch.manual_seed(0)
+        for step in range(3):
+            # A weight that gets no gradient in one step falls behind in its count.
+            for index, weight in enumerate(each.parameters()):
+                weight.grad = None if (index, step) == (2, 1) else torch.randn_like(weight)
+            adamw.step()
+        states.append((each.state_dict(), adamw.state_dict()["state"]))
+    torch.testing.assert_close(*states, **({} if dtype == torch.float32 else {"rtol": 0.03, "atol": 0.03}))
+    assert "adamw" in applied(model)
+
+
+def test_undo_and_dropping_leave_nothing_behind(capsys):
+    model, ids = Gpt(), batch()["input_ids"]
+    names = [set(vars(each)) for each in model.modules()]
+    for _ in range(2):
+        usual(api.optimize(model, backend=BACKEND, fuse_from=1)(ids), ids).backward()
+    assert "mfu-runner: Gpt uses linear_cross_entropy." in capsys.readouterr().err
+    api.optimization_of(model).undo()
+    assert [set(vars(each)) for each in model.modules()] == names
+    assert api.optimization_of(model) is None
+    assert type(model(ids)) is torch.Tensor
+    usual(api.optimize(model, backend=BACKEND, fuse_from=1)(ids), ids).backward()
+    weight = weakref.ref(model.out.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_bad_arguments():
+    for model, settings, message in [(len, {}, "torch.nn.Module"), (Gpt(), {"backend": "inducter"}, "inductor")]:
+        with pytest.raises(InputError, match=message):
+            api.optimize(model, **settings)
+
+
+def on_ranks(rank, ranks, store):
+    dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl", f"file://{store}", rank=rank, world_size=ranks)
+    inputs, ids = batch(2, 4 + rank), batch(2, 4 + rank)["input_ids"]
+    pair = with_plain_copy(build())
+    assert_same_step(*(nn.parallel.DistributedDataParallel(each) for each in pair), **inputs)
+    assert applied(pair[0]) >= LLAMA_OPS
+    model, plain = with_plain_copy(build())
+    for each in (model, plain):
+        for unit in (*each.model.layers, each):
+            fully_shard(unit)
+    assert_same_step(model, plain, **inputs)
+    assert applied(model) >= LLAMA_OPS
+    # Here the head's weight is freed before the loss is taken, and the logits are all that the root returns.
+    model, plain = Gpt(), Gpt()
+    for each in (model, plain):
+        for unit in (*each.blocks, each.out, each):
+            fully_shard(unit)
+    api.optimize(model, backend=BACKEND, fuse_from=1, quiet=True)
+    for _ in range(2):
+        assert_same_step(model, plain, lambda each: usual(each(ids), ids))
+    assert applied(model) == {"linear_cross_entropy", "torch.compile"}
+
+
+def test_ddp_and_fsdp2(tmp_path):
+    """One rank has the same hooks, and frees the same weights. RANKS=2 in the environment adds the collectives."""
+    if (ranks := int(os.environ.get("RANKS", 1))) > 1:
+        torch.multiprocessing.spawn(on_ranks, (ranks, tmp_path / "store"), nprocs=ranks)
+        return
+    try:
+        on_ranks(0, 1, tmp_path / "store")
+    finally:
+        dist.destroy_process_group()
