@@ -15,6 +15,7 @@ SCHEMAS = {
     "flops/default": "runner.stages.flops.FlopsStage",
     "compile/default": "runner.stages.compile.CompileStage",
     "benchmark/default": "runner.stages.benchmark.BenchmarkStage",
+    "predict/default": "runner.stages.predict.PredictStage",
 }
 
 GROUPS = ("device", "dtype", "soc", *dict.fromkeys(path.partition("/")[0] for path in SCHEMAS))

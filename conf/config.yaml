@@ -9,11 +9,12 @@ defaults:
   - flops: default
   - compile: default
   - benchmark: default
+  - predict: default
   # Workers write the log themselves, since several runs can be under way at once.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-pipeline: [inductor, workload, custom_ops, flops, compile, benchmark]
+pipeline: [inductor, workload, custom_ops, flops, compile, benchmark, predict]
 seed: 0
 repeats: 1
 timeout: null
@@ -51,6 +52,7 @@ hydra:
         mfu-runner measure -- train.py --lr 3e-4        measure your script, unchanged
         mfu-runner trace traces/                        read a profiler's trace
         mfu-runner improve outputs/run                  try the fixes that a run suggests
+        mfu-runner plan soc=910b2 predict.chips=64      find the best layout for a number of chips
         mfu-runner compare outputs/before outputs/after tell whether a change helped
         mfu-runner report outputs/run                   write the HTML report
         mfu-runner archive outputs/run                  pack a run or a sweep into one file

@@ -104,7 +104,7 @@ def test_the_main_job_from_a_wheel_with_no_accelerator_and_no_network(installed,
     assert done.returncode == 0, done.stdout + done.stderr
     (path,) = work.glob("outputs/*/result.json")
     result = json.loads(path.read_text())
-    assert [stage["status"] for stage in result["stages"]] == ["ok"] * 6
+    assert [stage["status"] for stage in result["stages"]] == ["ok"] * 7
     assert (result["teardown"]["leaks"], result["peak"]) == ([], None)
     assert result["soc"] == {"name": "910B2", "present": False}
     assert (path.parent / "5_compile/timeline.jsonl").stat().st_size > 0
@@ -116,6 +116,11 @@ def test_the_main_job_from_a_wheel_with_no_accelerator_and_no_network(installed,
     assert stand_in["seconds"]["median"] > 0
     assert (full["role"], full["seconds"], full["mfu"], full["flops"]["model"]) == ("bound_only", None, None, LLAMA_1B)
     assert full["bound"]["min_seconds"] == pytest.approx(LLAMA_1B / PEAK_910B2)
+    predicted = full["prediction"]
+    assert (stand_in["prediction"], predicted["soc"], predicted["fits"]) == (None, "910B2", True)
+    assert (predicted["compiled"], predicted["fused"]) == (True, True)
+    assert predicted["mfu"] == pytest.approx(LLAMA_1B / PEAK_910B2 / predicted["seconds"], rel=1e-3)
+    assert done.stdout.index("PREDICTED on 910B2, not measured") < done.stdout.index("STAND-IN")
     for words in ("STAND-IN", "BOUND", "step time", "tokens/s", "peak memory", "compile time", str(path.parent)):
         assert words in done.stdout
 

@@ -9,7 +9,7 @@ defaults:
 
 workload:
   step: train
-  # With no accelerator, time the stand-in of conf/workload/llama_1b.yaml and give only a bound for the full model.
+  # With no accelerator, time the stand-in of conf/workload/llama_1b.yaml and predict the full model.
   on_cpu: stand_in
 
 custom_ops:

@@ -6,6 +6,7 @@ from runner.analysis.latency import add_latencies
 from runner.analysis.losses import losses_of
 from runner.analysis.memory import with_memory_needed
 from runner.analysis.peaks import at_clock, at_peak, unsourced
+from runner.analysis.predictions import judge_prediction
 from runner.analysis.ranks import straggler_of
 from runner.analysis.rooflines import rate_shapes
 from runner.errors import LIKELY_CAUSES
@@ -54,6 +55,7 @@ def derive(result: Result) -> None:
                 add_latencies(case, detected)
                 case.losses = losses_of(case)
                 rate_shapes(case, detected)
+            judge_prediction(case, result)
     result.peak = _peak(result, detected) if detected else None
 
 

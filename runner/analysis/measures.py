@@ -27,6 +27,9 @@ STEP_TIME = Measure("step time", lambda case: case.step_seconds, units.seconds, 
 MFU = Measure("MFU", lambda case: case.mfu, units.percent)
 SPEEDUP = Measure("speed-up", lambda case: case.speedup, units.times)
 BOUND = replace(STEP_TIME, title="least step time", of=lambda case: case.bound.min_seconds if case.bound else None)
+PREDICTED_TIME = replace(STEP_TIME, of=lambda case: case.prediction.seconds if case.prediction else None)
+PREDICTED_RATE = replace(TOKEN_RATE, of=lambda case: case.prediction.tokens_per_second if case.prediction else None)
+PREDICTED = (PREDICTED_RATE, PREDICTED_TIME)
 
 # By the names that `benchmark.metrics` gives them.
 METRICS = {

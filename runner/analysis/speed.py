@@ -14,6 +14,7 @@ from runner.analysis.facts import (
     time_shares,
 )
 from runner.analysis.jobs import job_findings
+from runner.analysis.predictions import prediction_findings
 from runner.analysis.ranks import rank_findings
 from runner.analysis.remedies import Remedies, Remedy
 from runner.analysis.rooflines import is_memory_bound
@@ -41,7 +42,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     for name, flops in flops_by_module(case)[: bool(case.model_flops)]:
         message = f"{name} holds {flops / (case.model_flops or flops):.0%} of the FLOPs"
         yield Finding("largest_module", message, "It has the most matrix work to speed up.", 0.01, where=name)
-    yield from _of_the_bound(case, step.remedies)
+    yield from prediction_findings(case) if case.prediction else _of_the_bound(case, step.remedies)
 
 
 class _Step:

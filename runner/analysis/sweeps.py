@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 from runner import units
 from runner.analysis.findings import SHOWN, top_findings
-from runner.analysis.measures import BOUND, FLOP_RATE, MFU, STEP_TIME, TOKEN_RATE, Measure
+from runner.analysis.measures import BOUND, FLOP_RATE, MFU, PREDICTED, PREDICTED_RATE, STEP_TIME, TOKEN_RATE, Measure
 from runner.analysis.throughput import SHAPE_OF_A_STEP
 from runner.results.provenance import OURS, changed_files
 from runner.results.reader import Stored, StoredRun
@@ -63,16 +63,23 @@ def points_of(stored: Stored, measure: Measure) -> list[Point]:
 
 
 def axes_of(stored: Stored, measure: Measure) -> list[str]:
-    """`soc` moves only the bound. A time shown under a preset's name would pass for one measured on that chip."""
-    return [axis for axis in stored.axes if measure is BOUND or axis.partition(".")[0] != "soc"]
+    """`soc` moves no measurement. One shown under a preset's name would pass for one made on that chip."""
+    return [axis for axis in stored.axes if measure in (BOUND, *PREDICTED) or axis.partition(".")[0] != "soc"]
+
+
+def predicted_measure(stored: Stored) -> Measure:
+    predicted = [case for run in stored.runs for case in real_cases(run.record) if case.prediction]
+    return next((measure for measure in PREDICTED if all(map(measure.of, predicted))), PREDICTED[-1])
 
 
 def does_not_fit(run: StoredRun) -> bool:
-    return any(case.does_not_fit for case in real_cases(run.record))
+    cases = real_cases(run.record)
+    return any(case.prediction.fits is False if case.prediction else case.does_not_fit for case in cases)
 
 
 def are_comparable(points: Iterable[Point], measure: Measure) -> bool:
-    return measure is MFU or is_like_work([run.record for run, _ in points], at_any_size=measure is TOKEN_RATE)
+    at_any_size = measure in (TOKEN_RATE, PREDICTED_RATE)
+    return measure is MFU or is_like_work([run.record for run, _ in points], at_any_size=at_any_size)
 
 
 def is_like_work(results: Sequence[Result], *, at_any_size: bool) -> bool:
@@ -137,7 +144,12 @@ def best_point(stored: Stored) -> Point | None:
 def sweep_findings(stored: Stored) -> list[Finding]:
     measure = ranking_measure(stored)
     points = points_of(stored, measure)
-    return [*_doubts(stored), *(_of_measured(stored, points, measure) if points else _of_bounds(stored))][:SHOWN]
+    predicted = predicted_measure(stored)
+    if points:
+        found = [*_of_measured(stored, points, measure), *_of_chips(points_of(stored, predicted), predicted)]
+    else:
+        found = list(_of_unmeasured(stored, predicted if points_of(stored, predicted) else BOUND))
+    return [*_doubts(stored), *found][:SHOWN]
 
 
 def _doubts(stored: Stored) -> Iterator[Finding]:
@@ -175,22 +187,44 @@ def _of_measured(stored: Stored, points: list[Point], measure: Measure) -> Itera
         yield replace(finding, advice=f"At the best point. {finding.advice}")
 
 
-def _of_bounds(stored: Stored) -> Iterator[Finding]:
-    bounds = points_of(stored, BOUND)
+def _of_chips(points: list[Point], measure: Measure) -> Iterator[Finding]:
+    """Each chip at its best point that fits."""
+    possible = [point for point in points if not does_not_fit(point[0])]
+    best: dict[str | None, float] = {}
+    for run, value in sorted(possible, key=lambda point: point[1], reverse=measure.higher_is_better):
+        best.setdefault(run.record.soc.name, value)
+    if measure is not BOUND and len(best) > 1 and are_comparable(possible, measure):
+        ranking = ", ".join(f"{name} ~{measure.unit(value)}" for name, value in best.items())
+        message = f"Predicted: the {next(iter(best))} is the fastest chip"
+        yield Finding("best_chip", message, f"In {measure.title}: {ranking}. It is not measured.")
+
+
+def _of_unmeasured(stored: Stored, measure: Measure) -> Iterator[Finding]:
+    """By their predictions or, with none, by their bounds."""
+    bounds, kind = points_of(stored, measure), _kind(measure)
     has_stand_in = any(run.record.has_stand_in for run in stored.runs)
     untimed = (
         "Only a small stand-in was timed, and it says nothing of the model." if has_stand_in else "Nothing was timed."
     )
     possible = [point for point in bounds if not does_not_fit(point[0])]
-    if possible and are_comparable(possible, BOUND):
-        run, least = best_of(possible, BOUND)
-        yield Finding("best_bound", f"Bound: {run.label} has the lowest, {units.seconds(least)} a step", untimed)
+    if possible and are_comparable(possible, measure):
+        run, best = best_of(possible, measure)
+        if measure is BOUND:
+            yield Finding("best_bound", f"Bound: {run.label} has the lowest, {units.seconds(best)} a step", untimed)
+        else:
+            advice = f"{measure.title}: ~{measure.unit(best)}. {untimed}"
+            yield Finding("best_prediction", f"Predicted: {run.label} is the best point", advice)
+    yield from _of_chips(bounds, measure)
     if too_large := [run.label for run, _ in bounds if does_not_fit(run)]:
-        message = f"Bound: the model does not fit at {units.plural(len(too_large), 'point')} of {len(stored.runs):,}"
+        message = f"{kind}the model does not fit at {units.plural(len(too_large), 'point')} of {len(stored.runs):,}"
         yield Finding("does_not_fit", message, f"{some(too_large)}.")
-    yield from _largest_effect(possible, stored.axes, BOUND)
+    yield from _largest_effect(possible, stored.axes, measure)
     if has_stand_in:
         yield Finding("stand_in", "The full-size model was not measured", "Run the sweep on an accelerator.")
+
+
+def _kind(measure: Measure) -> str:
+    return "Bound: " if measure is BOUND else "Predicted: " if measure in PREDICTED else ""
 
 
 def _largest_effect(points: list[Point], axes: list[str], measure: Measure) -> Iterator[Finding]:
@@ -201,6 +235,6 @@ def _largest_effect(points: list[Point], axes: list[str], measure: Measure) -> I
     axis = max(spreads, key=spreads.__getitem__)
     worse, *_, better = sorted(means[axis], key=means[axis].__getitem__, reverse=not measure.higher_is_better)
     advice = f"{better} against {worse}, in {measure.title}, over like points."
-    advice += " It is not measured." if measure is BOUND else f" Test it with compare --axis {axis}."
+    advice += " It is not measured." if _kind(measure) else f" Test it with compare --axis {axis}."
     message = f"{axis} matters{' most' * (len(spreads) > 1)}: {units.times(spreads[axis])}"
-    yield Finding("largest_effect", "Bound: " * (measure is BOUND) + message, advice)
+    yield Finding("largest_effect", _kind(measure) + message, advice)

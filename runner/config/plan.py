@@ -53,6 +53,9 @@ def make_plan(config: dict[str, Any], presets: list[Preset]) -> Plan:
         sweep=build_section(SweepSettings, config["sweep"], "sweep"),
         secrets=Secrets().learn(config),
     )
+    for stage in plan.stages.values():
+        stage.prepare(plan)
+    plan.settings.distributed.require_runnable()
     if plan.shards > 1 and plan.settings.distributed.strategy != "none":
         raise InputError("Cases cannot be spread over devices in a distributed run. Choose one of the two.")
     if plan.script:

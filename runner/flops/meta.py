@@ -29,6 +29,7 @@ KEEP_A_MASK |= {"aten::index"}
 WEIGH_A_CHOICE = JOIN_A_BIAS | {"aten::mul", "aten::mul_", "aten::div", "aten::scatter", "aten::scatter_"}
 WEIGH_A_CHOICE |= {"aten::scatter_add", "aten::scatter_add_", "aten::index_put", "aten::index_put_"}
 OVERWRITE = {"aten::fill_", "aten::zero_", "aten::copy_"}
+READS_A_VALUE = "aten::_local_scalar_dense"
 NEEDS_VALUES = (
     "The step needs the values of a tensor on meta. They are known for tensors that the step makes from constants, "
     "positions and real tensors, and for those made earlier inside `with on_meta():`."
@@ -41,6 +42,8 @@ class MetaRunner:
     def __init__(self) -> None:
         self._layouts: dict[Any, Callable[[tuple[Any, ...]], Any]] = {}
         self.used_assumption = False
+        self.guesses: int | None = None
+        """Set it to 0 to take 1 for each unknown number that the host reads, such as a logged loss. It counts them."""
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
         needs_values = operator.needs_values and operator.name not in KERNELS
@@ -90,6 +93,9 @@ class MetaRunner:
         except (RuntimeError, NotImplementedError) as error:
             real = {id(tensor): self._use(tensor) for tensor in inputs}
             if any(value is None for value in real.values()):
+                if self.guesses is not None and operator.name == READS_A_VALUE and args[0].is_floating_point():
+                    self.guesses += 1
+                    return 1.0
                 error.add_note(NEEDS_VALUES)
                 raise
             args, kwargs = dispatch.tree_map_only(torch.Tensor, lambda tensor: real[id(tensor)], (args, kwargs))

@@ -24,7 +24,7 @@ class Distributed:
     expert: int = 1
     """Ranks that divide the experts."""
     pipeline: int = 1
-    """Stages of a pipeline. No run can have more than one."""
+    """Stages of a pipeline. Only a prediction can have more than one."""
     one_rank: bool = False
     """Run only rank 0 of `ranks`, on one device and with no communication."""
 
@@ -32,12 +32,7 @@ class Distributed:
         require_choice("distributed.strategy", self.strategy, ("none", "ddp", "fsdp2"))
         for name in ("ranks", *SIZES, "pipeline"):
             require_range(f"distributed.{name}", getattr(self, name), 1, 1024)
-        if self.pipeline > 1:
-            raise ImpossibleError(
-                f"distributed.pipeline={self.pipeline} cannot be run: there is no pipeline schedule. "
-                "Split the model with distributed.strategy=fsdp2 and distributed.tensor."
-            )
-        if self.strategy == "none" and any(getattr(self, name) > 1 for name in SIZES):
+        if self.strategy == "none" and any(getattr(self, name) > 1 for name in (*SIZES, "pipeline")):
             self.strategy = "fsdp2"
         if self.strategy == "ddp" and self.replicas > 1:
             raise InputError(
@@ -52,15 +47,22 @@ class Distributed:
         if self.ranks > 1:
             self.layout(self.ranks).require()
 
+    def require_runnable(self) -> None:
+        if self.pipeline > 1:
+            raise ImpossibleError(
+                f"distributed.pipeline={self.pipeline} cannot be run: there is no pipeline schedule. Split the model "
+                "with distributed.strategy=fsdp2 and distributed.tensor, or only predict it, with predict.chips=N."
+            )
+
     @property
     def needs_peers(self) -> bool:
         return self.strategy != "none" and not self.one_rank
 
     def layout(self, ranks: int) -> Layout:
         """Under ddp there are as many replicas as the other sizes leave room for."""
-        unit = lcm(self.context * self.tensor, self.expert)
+        unit = self.pipeline * lcm(self.context * self.tensor, self.expert)
         replicas = self.replicas if self.strategy != "ddp" else 1 if ranks % unit else ranks // unit
-        return Layout(ranks, replicas, self.context, self.tensor, self.expert, self.one_rank)
+        return Layout(ranks, replicas, self.context, self.tensor, self.expert, self.one_rank, self.pipeline)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
+    from runner.pipeline.plan import Plan
     from runner.pipeline.run import Run
     from runner.pipeline.settings import Settings
 
@@ -26,6 +27,9 @@ class Stage(ABC):
     """Stages that must be in the pipeline, and earlier."""
     after: ClassVar[tuple[str, ...]] = ()
     """Stages that must be earlier if they are in the pipeline."""
+
+    def prepare(self, plan: Plan) -> None:  # noqa: B027
+        """Read or check what lies outside this stage's own settings. It is called once, without torch."""
 
     def environment(self, settings: Settings) -> dict[str, str | None]:
         """Variables to set (None: to remove) before torch is imported."""

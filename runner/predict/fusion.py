@@ -1,4 +1,4 @@
-"""What a compiler makes of a traced step: which values it keeps for the backward pass, and which calls it merges.
+"""What a compiler makes of a traced step: which calls it merges, and how long the buffers that are left live.
 
 It follows Inductor's rules on the recorded calls. Running Inductor itself would take seconds for each block.
 """
@@ -8,25 +8,36 @@ from dataclasses import dataclass, field
 
 from runner.predict.calls import NEVER, Access, Buffer, Call
 from runner.predict.kernels import MemoryBound
-
-# A value that only a fused kernel made would have to be written too, and not only read again.
-COST_OF_WRITING = 2
+from runner.predict.partition import recompute_in_backward
 
 
 @dataclass(eq=False)
 class Group:
-    """Calls that become one kernel, which runs in the place of the last."""
+    """Calls that become one kernel."""
 
     positions: list[int] = field(default_factory=list)
     reads: Access = field(default_factory=dict)
     writes: Access = field(default_factory=dict)
     elements: int = 0
+    place: int = 0
+    """The position at which it runs."""
+
+    def take(self, other: "Group") -> None:
+        self.positions += other.positions
+        self.reads |= {each: moved for each, moved in other.reads.items() if each not in self.writes}
+        self.writes |= other.writes
+        self.elements = max(self.elements, other.elements)
+
+    def shares_a_read(self, other: "Group") -> bool:
+        large = (each for each, moved in other.reads.items() if moved >= other.elements)
+        return self.elements == other.elements and not self.reads.keys().isdisjoint(large)
 
 
 def compile_calls(calls: list[Call], buffers: list[Buffer]) -> None:
     """In place. Each segment is one graph, as under `compile.strategy=regional`."""
-    _recompute_in_backward(calls)
+    recompute_in_backward(calls)
     groups = _grouped(calls)
+    _hoist(groups, calls)
     readers: dict[Buffer, set[Group | int]] = defaultdict(set)
     for position, call in enumerate(calls):
         for buffer in call.reads:
@@ -38,46 +49,6 @@ def compile_calls(calls: list[Call], buffers: list[Buffer]) -> None:
         needed = {each: moved for each, moved in group.writes.items() if each in kept or readers[each] - {group}}
         _merge(group, needed | {each: moved for each, moved in group.writes.items() if each.born < 0}, calls)
     _free_after_last_use(calls, buffers, kept)
-
-
-def _is_backward(call: Call) -> bool:
-    return call.phase == "backward"
-
-
-def _recompute_in_backward(calls: list[Call]) -> None:
-    """A fused kernel of the backward pass reads the cheapest set of values that its inputs follow from."""
-    makers: dict[Buffer, list[Call]] = defaultdict(list)
-    written, saved = set[Buffer](), set[Buffer]()
-    for call in calls:
-        for buffer in call.writes:
-            makers[buffer].append(call)
-        if not call.is_fusible:
-            written.update(call.reads, call.writes)
-            saved.update(call.reads if _is_backward(call) else ())
-
-    def cheapest(
-        buffer: Buffer, moved: int, graph: Call, known: dict[Buffer, tuple[int, Access]]
-    ) -> tuple[int, Access]:
-        if buffer in saved or buffer.born < 0:
-            return 0, {buffer: moved}
-        if buffer not in known:
-            maker, *others = makers[buffer]
-            is_own = maker.visit is graph.visit and not _is_backward(maker)
-            known[buffer] = buffer.bytes * (1 if buffer in written or not is_own else COST_OF_WRITING), {buffer: moved}
-            if is_own and maker.is_fusible and not (maker.is_random or others):
-                sources: Access = {}
-                for source, amount in maker.reads.items():
-                    sources |= cheapest(source, amount, graph, known)[1]
-                if (cost := sum(known[each][0] for each in sources if each in known)) < known[buffer][0]:
-                    known[buffer] = cost, sources
-        return known[buffer]
-
-    for call in calls:
-        for buffer, moved in list(call.reads.items()) if call.is_fusible and _is_backward(call) else ():
-            if buffer.born >= 0 and not _is_backward(calls[buffer.born]):
-                del call.reads[buffer]
-                call.reads |= (sources := cheapest(buffer, moved, call, {})[1])
-                saved.update(sources)
 
 
 def _grouped(calls: list[Call]) -> dict[int, Group]:
@@ -93,21 +64,27 @@ def _grouped(calls: list[Call]) -> dict[int, Group]:
         if not call.is_fusible or call.phase == "optimizer":
             unfinished = [each for each in unfinished if each not in feeding]
             continue
-        beside = [each for each in unfinished if each not in feeding and _shares_a_read(each, call)]
-        merged = Group()
-        for other in (*feeding, *beside, Group([position], call.reads, call.writes, call.elements)):
-            merged.positions += other.positions
-            merged.reads |= {each: moved for each, moved in other.reads.items() if each not in merged.writes}
-            merged.writes |= other.writes
-            merged.elements = max(merged.elements, other.elements)
+        own, merged = Group([position], call.reads, call.writes, call.elements), Group(place=position)
+        beside = [each for each in unfinished if each not in feeding and each.shares_a_read(own)]
+        for other in (*feeding, *beside, own):
+            merged.take(other)
         unfinished = [*(each for each in unfinished if each not in (*feeding, *beside)), merged]
         groups |= dict.fromkeys(merged.positions, merged)
     return groups
 
 
-def _shares_a_read(group: Group, call: Call) -> bool:
-    large = (each for each, moved in call.reads.items() if moved >= call.elements)
-    return group.elements == call.elements and not group.reads.keys().isdisjoint(large)
+def _hoist(groups: dict[int, Group], calls: list[Call]) -> None:
+    """A group joins an earlier one that reads the same, if all its inputs are ready by then."""
+    written = {each: groups[at].place if at in groups else at for at, call in enumerate(calls) for each in call.writes}
+    earlier: dict[object, list[Group]] = defaultdict(list)
+    for group in sorted(set(groups.values()), key=lambda each: each.place):
+        ready = max((written.get(each, -1) for each in group.reads), default=-1)
+        others = earlier[calls[group.place].visit, calls[group.place].phase]
+        if host := next((each for each in others if each.place >= ready and each.shares_a_read(group)), None):
+            host.take(group)
+            groups |= dict.fromkeys(group.positions, host)
+        else:
+            others.append(group)
 
 
 def _outlives_its_graph(buffer: Buffer, calls: list[Call]) -> bool:
@@ -119,7 +96,7 @@ def _outlives_its_graph(buffer: Buffer, calls: list[Call]) -> bool:
 
 
 def _merge(group: Group, needed: Access, calls: list[Call]) -> None:
-    last, launches = max(group.positions), any(calls[position].kernels for position in group.positions)
+    last, launches = group.place, any(calls[position].kernels for position in group.positions)
     for call in (calls[position] for position in group.positions):
         call.kernels, call.reads, call.writes, call.workspace, call.host = [], {}, {}, 0, None
     for buffer in group.writes:

@@ -19,6 +19,7 @@ from runner.flops.values import storage_id
 from runner.layout import Layout
 from runner.optimize.ops.declaration import NAMESPACE
 from runner.predict.calls import Buffer, Call, Phase, Visit
+from runner.predict.inference import with_stored_weights
 from runner.predict.kernels import ITEM_BYTES, Attention, Collective, CollectiveKind, Kernel, Matmul, MemoryBound
 from runner.predict.operators import kernels_of
 from runner.tensors import bytes_of
@@ -30,8 +31,6 @@ COLLECTIVES: dict[str, CollectiveKind] = {
     "_c10d_functional::all_to_all_single": "all_to_all",
 }
 NOT_FUSED = ("sort", "optimizer")
-READS_A_VALUE = "aten::_local_scalar_dense"
-GUESSED_VALUE = "The step reads a value that only a real run would know, and 1 was taken for it."
 
 
 class Recorder(dispatch.TorchDispatchMode):
@@ -48,6 +47,8 @@ class Recorder(dispatch.TorchDispatchMode):
         self.inner_kernels: dict[str, Any] = {}
         """By name, the Python code of the custom operators whose launches can be followed."""
         self.is_updating = False
+        self.reads_quantised = False
+        """Whether matmuls read a quantised weight as it is stored."""
         self._kind, self._layout, self._tf32 = torch.device(device).type, layout, tf32
         self._live: dict[int, tuple[Buffer, object]] = {}
         self._visit: Visit | None = None
@@ -75,19 +76,9 @@ class Recorder(dispatch.TorchDispatchMode):
         if operator.is_composite and not operator.formula:
             with dispatch.mode_on_this_thread(self):
                 return dispatch.call_composite(op, args, kwargs)
-        result = self._run(operator, args, kwargs)
+        result = op(*args, **kwargs)
         self._note(operator, args, kwargs, result)
         return result
-
-    def _run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            return operator.op(*args, **kwargs)
-        except RuntimeError:
-            # A loss that is only logged must not cost the whole prediction.
-            if operator.name != READS_A_VALUE or not args[0].is_floating_point():
-                raise
-            self.notes[GUESSED_VALUE] = None
-            return 1.0
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -120,7 +111,7 @@ class Recorder(dispatch.TorchDispatchMode):
             self._note_unknown(operator.op, name, args, kwargs, written)
             return
         call = self._add(name, inputs if operator.reads_values else [], written, outputs)
-        call.kernels = list(kernels)
+        call.kernels = [*with_stored_weights(kernels, inputs, reads_in_place=self.reads_quantised)]
         call.is_fusible = (
             operator.op.namespace == "aten"
             and not call.is_opaque

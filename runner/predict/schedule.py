@@ -67,6 +67,10 @@ class Prices:
         self.chip, self._job = chip, job
         self.kernel, self.collective = cache(chip.seconds), cache(chip.collective_seconds)
         self.segment, self._host = cache(self._segment), cache(chip.host_seconds)
+        self.busy = cache(self._busy)
+
+    def _busy(self, traced: Traced) -> float:
+        return sum(self.segment(place.segment).split.total() for place in traced.places)
 
     def host(self, name: str, launches: bool = True) -> float:
         return self._host(name, "graph" if self._job.graphed else "eager", launches=launches)

@@ -1,26 +1,28 @@
 """Predicts a workload's step on a chip: `predict` for one job, and `Predictor` for many of the same workload."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from runner.analysis.predictions import rate_prediction
-from runner.dtypes import DType
 from runner.flops.counter import on_meta
-from runner.layout import Layout, Share
+from runner.layout import Layout
 from runner.predict.chip import chip_model
 from runner.predict.footprint import Footprint, needed_for
+from runner.predict.fused import import_kernels
+from runner.predict.inference import as_request
 from runner.predict.job import Job
 from runner.predict.kernels import Collective, Kernel, Matmul
 from runner.predict.schedule import Prices, step_time
 from runner.predict.sharded import update_kernels
 from runner.predict.stages import stages_of
 from runner.predict.traced import Traced
-from runner.predict.tracer import WITH_A_CACHE, Tracer, Transform, fusing
+from runner.predict.tracer import Tracer, Transform, fusing
 from runner.results.presets import Preset
 from runner.results.records import Count, MemoryPicture, Prediction
 from runner.undo import UndoLog
 from runner.workloads.counting import count_steady_step
+from runner.workloads.inference import count_of_request
 from runner.workloads.recipe import BuildOptions, Recipe
 
 SHARES = {"host": "idle", "link": "communication"}
@@ -28,19 +30,57 @@ CEILING_SIZE = 8192
 MOST_BATCH, MOST_TRIES = 2**20, 6
 
 
-def predict(recipe: Recipe, preset: Preset, job: Job | None = None) -> Prediction:
+@dataclass(frozen=True)
+class Counted:
+    """The workload's own step, or one of the `shares` that its recipe divides it into."""
+
+    flops: Count | None = None
+    tokens: int | None = None
+    shares: int = 1
+
+
+def predict(
+    recipe: Recipe,
+    preset: Preset,
+    job: Job | None = None,
+    counted: Counted | None = None,
+    transform: Transform | None = None,
+    device: str = "meta",
+) -> Prediction:
     """With its MFU, its losses and the largest batch that fits."""
-    job = job or Job()
-    with Predictor(recipe, preset) as predictor:
-        return predictor.in_full(job, count_batch(recipe))
+    job, steps = job or Job(), []
+    for part, times in recipe.parts():
+        # A compiled decode step is replayed as one device graph.
+        own = replace(job, graphed=True, fused=False) if job.compiled and _decodes(part) else job
+        with Predictor(part, preset, transform, device) as predictor:
+            steps.append((replace(predictor.predict(own), largest_batch=predictor.largest_batch(own)), times))
+    prediction = as_request(steps) if len(steps) > 1 else steps[0][0]
+    predictor.rate(prediction, own, counted or count_step(recipe))
+    return prediction
 
 
-def count_batch(recipe: Recipe) -> Count:
-    """The step of one batch, however many ranks share it."""
-    with on_meta(), UndoLog() as undo:
-        instance = recipe.build("meta", undo)
-        instance.share = Share()
-        return count_steady_step(instance)
+def import_kernels_for(job: Job) -> None:
+    """For a caller that watches what imports change."""
+    if job.fused:
+        with UndoLog() as undo:
+            import_kernels(undo)
+
+
+def count_step(recipe: Recipe) -> Counted:
+    counts = []
+    for part, times in recipe.parts():
+        with on_meta(), UndoLog() as undo:
+            counts.append((count_steady_step(part.build("meta", undo)), times))
+    flops = count_of_request(counts) if len(counts) > 1 else counts[0][0]
+    return Counted(flops, recipe.tokens, _options_of(recipe).share.parts)
+
+
+def _decodes(recipe: Recipe) -> bool:
+    return recipe.describe().get("step") == "decode"
+
+
+def _options_of(recipe: Recipe) -> BuildOptions:
+    return getattr(recipe, "options", None) or BuildOptions()
 
 
 class Predictor:
@@ -73,13 +113,13 @@ class Predictor:
         if key not in self._traces:
             if not self._open or self._open[0] != build:
                 self.__exit__()
-                self._open = build, Tracer(self._recipe, self._preset, job, self._transforming(job), self._device)
+                self._open = build, Tracer(self._recipe, self._preset, job, self._transforms(job), self._device)
             self._traces[key] = self._open[1].trace(key[1])
         return self._traces[key]
 
-    def _transforming(self, job: Job) -> Transform | None:
-        dtype: DType = getattr(self._recipe, "options", BuildOptions()).dtype
-        return self._transform or (fusing(dtype, job.layout) if job.fused else None)
+    def _transforms(self, job: Job) -> list[Transform]:
+        dtype = _options_of(self._recipe).dtype
+        return [*filter(None, [self._transform]), *[fusing(dtype, job.layout)] * job.fused]
 
     def kernels(self, job: Job) -> Counter[Kernel]:
         """Of one micro-batch and the update, without those of FSDP2."""
@@ -131,20 +171,21 @@ class Predictor:
             notes=traced.notes,
         )
 
-    def in_full(self, job: Job, count: Count | None, tokens: int | None = None) -> Prediction:
-        """`count` and `tokens` are of one batch's step, at the workload's own size."""
-        prediction = self.predict(job)
-        prediction.largest_batch = self.largest_batch(job)
-        if count and count.by_dtype:
-            self.rate(prediction, job, count, tokens or self._recipe.tokens)
-        return prediction
+    def least_seconds(self, job: Job) -> float:
+        """A quick floor under a job's time: its kernels alone, spread evenly over a pipeline that fills and drains."""
+        traced, depth = self.traced(job), job.layout.pipeline
+        rounds = (job.accumulation or traced.accumulation) + (depth - 1) / job.virtual_stages
+        return self._prices_of(traced, job).busy(traced) * rounds / depth
 
-    def rate(self, prediction: Prediction, job: Job, count: Count, tokens: int | None) -> None:
+    def rate(self, prediction: Prediction, job: Job, counted: Counted) -> None:
+        """Adds its tokens, FLOPs, MFU and losses."""
         traced, layout, own = self.traced(job), job.layout, self._recipe.describe().get("batch")
-        batches = layout.ranks / layout.sequence_parts / layout.pipeline
+        batches = counted.shares * layout.ranks / layout.sequence_parts / layout.pipeline
         batches *= (job.batch / own if job.batch and own else 1) * (job.accumulation or traced.accumulation)
         batches /= traced.accumulation
-        prediction.tokens = round(tokens * batches) if tokens else None
+        prediction.tokens = round(counted.tokens * batches) if counted.tokens else None
+        if not ((count := counted.flops) and count.by_dtype):
+            return
         dtype = max(count.by_dtype, key=count.by_dtype.__getitem__)
         large = Matmul(CEILING_SIZE, CEILING_SIZE, CEILING_SIZE, dtype)
         ceiling = large.flops / self._chip.sustained({large: 1}).seconds(large) if dtype in self._preset.peak else None
@@ -167,7 +208,7 @@ class Predictor:
             if known[high] <= known[low]:
                 return None
             guess = int(low + (room - known[low]) * (high - low) / (known[high] - known[low]))
-            if traced.kind in WITH_A_CACHE:  # Its cache would have to be filled again, and all grows in a line.
+            if traced.kind == "decode":  # Its cache would have to be filled again, and all grows in a line.
                 return min(guess, MOST_BATCH)
             if (guess := min(max(guess, fitting + 1), MOST_BATCH)) in known:
                 break

@@ -122,6 +122,9 @@ class Target:
         if not is_fused:
             options = {"scale": scale, "enable_gqa": enable_gqa}
             return kernels.plain_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+        if query.shape[1] != key.shape[1]:
+            # On meta, only this one takes both a mask and shared keys.
+            return dispatch.cpu_flash_attention(query, key, value, dropout_p, is_causal, attn_mask=attn_mask)[0]
         bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
         keeps_sums = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
         return kernels.efficient_attention(query, key, value, bias, keeps_sums, dropout_p, is_causal, scale=scale)[0]

@@ -1,7 +1,7 @@
 """Traces a workload's step with no memory, as one rank of a layout would run it on a chip."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from runner.devices.cpu import Cpu
 from runner.devices.precision import uses_tf32
@@ -25,6 +26,7 @@ from runner.parallel.sharding import own_embedding, split_layers
 from runner.parallel.structure import structure_of
 from runner.predict import fused
 from runner.predict.fusion import compile_calls
+from runner.predict.inference import keep_cache_in_place
 from runner.predict.job import Job
 from runner.predict.recorder import Recorder
 from runner.predict.segments import allocated, segments_of
@@ -40,7 +42,7 @@ from runner.workloads.instance import Instance
 from runner.workloads.recipe import Recipe
 
 Transform = Callable[[Instance, UndoLog], None]
-WITH_A_CACHE = ("prefill", "decode", "generate")
+GUESSED_VALUE = "The step reads a number that only a real run would know. The prediction takes 1 for it."
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +51,13 @@ class Tracer:
     """Holds one build, split as the job's layout says, and traces it at any batch size."""
 
     def __init__(
-        self, recipe: Recipe, preset: Preset, job: Job, transform: Transform | None = None, device: str = "meta"
+        self, recipe: Recipe, preset: Preset, job: Job, transforms: Sequence[Transform] = (), device: str = "meta"
     ) -> None:
-        self._recipe, self._preset, self._job, self._transform, self._device = recipe, preset, job, transform, device
+        self._recipe, self._preset, self._job, self._transforms, self._device = recipe, preset, job, transforms, device
         self._undo, self._may_thin = UndoLog(), True
         self._instance: Instance | None = None
         self._recorder: Recorder | None = None
+        self._skipped: list[Skipped] = []
 
     def close(self) -> None:
         self._instance = self._recorder = None
@@ -66,7 +69,7 @@ class Tracer:
         except InputError:
             raise
         except Exception:
-            if not (self._may_thin and getattr(self, "_skipped", None)):
+            if not (self._may_thin and self._skipped):
                 raise
             log.debug("The model does not run with blocks left out, so all of them are traced", exc_info=True)
         self.close()
@@ -83,6 +86,8 @@ class Tracer:
             if batch and batch != own:
                 instance.kwargs = {name: _resized(value, own, batch) for name, value in instance.kwargs.items()}
             recorder = self._record(instance, undo)
+        if self._job.compiled and instance.kind == "decode":
+            keep_cache_in_place(recorder.calls, recorder.buffers)
         if self._job.compiled:
             compile_calls(recorder.calls, recorder.buffers)
         return replace(
@@ -91,24 +96,28 @@ class Tracer:
             held=self._held(instance, recorder),
             batch=batch or own,
             boundary_bytes=max((each.input_bytes for each in self._watched), default=0),
-            notes=list(recorder.notes),
+            notes=[*recorder.notes, *[GUESSED_VALUE] * bool(self._meta.guesses)],
         )
 
     def _build(self) -> Instance:
         undo, layout = self._undo, self._job.layout
-        undo.enter(on_meta() if self._device == "meta" else counting())
+        self._meta = undo.enter(counting()).meta
+        undo.set_attribute(self._meta, "guesses", 0)
+        if self._device == "meta":
+            undo.enter(on_meta())
+            Target(self._preset.kind, undo)
         instance = self._recipe.build(self._device, undo)
         instance.on_outputs, instance.share = lambda _: None, Share(0, layout.sequence_parts)
         model = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
         self._modules = [*own_embedding(model), *(blocks := blocks_of(model))]
         self._watched = [Watched(number) for number in range(len(self._modules))]
         may_thin = self._may_thin and not instance.runs_own_backward
-        self._skipped = thin(model, self._modules, self._watched, undo) if may_thin else list[Skipped]()
+        self._skipped = thin(model, self._modules, self._watched, undo) if may_thin else []
         if self._job.fused:
             fused.import_kernels(undo)
             fused.use_kernels_of(self._preset, self._launch, undo)
-        if self._transform:
-            self._transform(instance, undo)
+        for transform in self._transforms:
+            transform(instance, undo)
         found = structure_of(instance, layout)
         split_layers(model, found, Axes(layout))
         if found.layers:
@@ -151,12 +160,8 @@ class Tracer:
             self._recorder.launch(*arguments)
 
     def _record(self, instance: Instance, undo: UndoLog) -> Recorder:
-        from torch.utils.checkpoint import set_checkpoint_early_stop
-
-        if self._device == "meta":
-            Target(self._preset.kind, undo)
-            if instance.autocast:
-                undo.set_attribute(instance, "call", torch.autocast("cpu", instance.autocast)(instance.call))
+        if self._device == "meta" and instance.autocast:
+            undo.set_attribute(instance, "call", torch.autocast("cpu", instance.autocast)(instance.call))
         if self._job.compiled and not any(unwrapped(each) is not each for each in self._modules):
             undo.enter(set_checkpoint_early_stop(False))  # A compiled block saves its tensors only as it ends.
         optimizers = getattr(instance, "optimizers", [])
@@ -166,6 +171,7 @@ class Tracer:
         # The first call may fill a cache, or an optimizer's state.
         for _ in range(1 if instance.calls_are_alike else 2):
             recorder = Recorder(self._device, self._job.layout, tf32=uses_tf32(self._device))
+            recorder.reads_quantised = self._preset.kind == "npu" or (self._job.compiled and instance.kind == "decode")
             instance.rewind()
             if not instance.runs_own_backward:
                 instance.drop_gradients()
@@ -200,7 +206,7 @@ class Tracer:
         parts = {
             "optimizer": tensors_in([list(each.state.values()) for each in getattr(instance, "optimizers", [])]),
             "inputs": given,
-            "cache": tensors_reached(instance.kwargs) if instance.kind in WITH_A_CACHE else [],
+            "cache": tensors_reached(instance.kwargs) if instance.kind == "decode" else [],
             "other": [
                 *instance.held_inputs,
                 *(each for module in modules if isinstance(module, nn.Module) for each in module.buffers()),

@@ -9,6 +9,7 @@ from runner.analysis.measures import BOUND, FLOP_RATE, METRICS, MFU, SPEEDUP, Me
 from runner.analysis.rooflines import is_memory_bound
 from runner.report.blocks import Cell, Figure, Figures, Notes, Table, Tone, grouped_notes, number, table_of, text
 from runner.report.inference import latency_figures, path_figures
+from runner.report.predictions import prediction_cell, prediction_figures
 from runner.results.records import Compilation, Timing
 from runner.results.result import Bound, CaseResult, Error, Result
 from runner.units import some
@@ -28,10 +29,16 @@ SPENT_ON = {
 def headline(result: Result) -> list[Figures | Table]:
     if result.is_suite:
         return [_suite_table(result)]
-    blocks = [
-        each for case in result.cases for each in (_measured(result, case), case.bound and _bound(case, case.bound))
-    ]
+    # The real model's prediction comes before its stand-in's times.
+    cases = sorted(result.cases, key=lambda case: not (case.prediction and case.role == "bound_only"))
+    blocks = [each for case in cases for each in (_measured(result, case), _not_measured(case))]
     return [block for block in blocks if block and block.figures]
+
+
+def _not_measured(case: CaseResult) -> Figures | None:
+    if not case.prediction:
+        return _bound(case, case.bound) if case.bound else None
+    return prediction_figures(case, case.prediction, describe_work(case.work))
 
 
 def _figure(label: str, value: float | None, unit: units.Unit, note: str = "", prefix: str = "") -> Iterator[Figure]:
@@ -50,6 +57,8 @@ def _counted(case: CaseResult) -> list[Figure]:
 
 def _measured(result: Result, case: CaseResult) -> Figures | None:
     work = describe_work(case.work)
+    if case.prediction and not (case.seconds or case.compile):
+        return None
     if case.role == "bound_only":
         return None if case.bound else Figures(f"COUNTED, not measured: {case.name}", _counted(case), "bound")
     if not case.seconds or case.seconds.median is None:
@@ -159,6 +168,7 @@ def _suite_table(result: Result) -> Table:
         {
             "case": text(case.name),
             **{measure.title: measure_cell(case, measure) for measure in measures},
+            "PREDICTED": prediction_cell(case.prediction),
             f"BOUND on {bound_on}": measure_cell(case, BOUND),
             "status": text(None if case.status == "ok" else case.status, "bad"),
         }
@@ -224,5 +234,5 @@ def _case_warnings(case: CaseResult, run_error: str) -> Iterator[tuple[str, Tone
         yield f"ran eagerly in part: {some(compiled.fallbacks)}", "warning"
     if case.seconds and case.seconds.equivalent:
         yield f"{case.seconds.mode} mode here is the {case.seconds.equivalent}", "muted"
-    for note in case.notes:
+    for note in (*case.notes, *(case.prediction.notes if case.prediction else ())):
         yield note, "warning"

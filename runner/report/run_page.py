@@ -14,6 +14,7 @@ from runner.report.headline import headline, warnings
 from runner.report.links import Links
 from runner.report.memory_charts import memory_blocks
 from runner.report.module_charts import flops_blocks, shares_chart, time_blocks
+from runner.report.predictions import prediction_charts
 from runner.report.rank_charts import rank_charts
 from runner.report.rank_tables import collectives_table, ranks_table
 from runner.report.roofline import bandwidth_roofline, bound_roofline, measured_roofline
@@ -38,7 +39,7 @@ def run_page(run: StoredRun, links: Links) -> Page:
     page.add("", Findings(top_findings(result)), *headline(result), warnings(result))
     if result.is_suite:
         page.add("The suite", *_suite(result))
-    for case in [] if result.is_suite else result.cases:
+    for case in [] if result.is_suite else sorted(result.cases, key=lambda case: not case.prediction):
         page.add(f"{_kind(case)}: {case.name}", *sorted(_case(result, case), key=_is_table))
     page.add("Compiling", *compile_blocks(run, links))
     page.add("Set-up", _settings(result), *_derived(result), _swaps(result), _stages(result), _provenance(result))
@@ -53,6 +54,8 @@ def _is_table(block: Block | None) -> bool:
 def _kind(case: CaseResult) -> str:
     if case.step_seconds:
         return "Stand-in" if case.role == "stand_in" else "Measured"
+    if case.prediction:
+        return "Predicted, not measured"
     return "Bound, not measured" if case.bound else "Counted, not measured"
 
 
@@ -80,6 +83,7 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
         baseline = case.baseline_seconds
         yield distributions("Samples", [("candidate", timing), ("baseline", baseline)] if baseline else [("", timing)])
     yield from memory_blocks(case.memory or MemoryPicture())
+    yield from prediction_charts(case.prediction)
     yield from flops_blocks(case)
     if case.bound and not (case.seconds and result.soc.present):
         yield bound_roofline(result, case)

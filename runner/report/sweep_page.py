@@ -9,12 +9,13 @@ from runner import units
 from runner.analysis import sweeps
 from runner.analysis.findings import SHOWN
 from runner.analysis.history import SHORT_HASH, histories, history_findings
-from runner.analysis.measures import BOUND, METRICS, MFU, Measure
+from runner.analysis.measures import BOUND, METRICS, MFU, PREDICTED, Measure
 from runner.analysis.sweeps import Point, are_comparable
 from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.headline import headline, measure_cell
 from runner.report.history_charts import history_blocks
 from runner.report.links import Links
+from runner.report.predictions import ABOUT, prediction_columns
 from runner.results.manifests import PointSummary
 from runner.results.mappings import label_of
 from runner.results.provenance import OURS
@@ -41,7 +42,7 @@ def sweep_page(stored: Stored, links: Links) -> Page:
         page.add("", Findings(sweeps.sweep_findings(stored)))
         if best := sweeps.best_point(stored):
             page.add("The best point", *headline(best[0].record))
-    measures = (sweeps.ranking_measure(stored), MFU, BOUND)
+    measures = (sweeps.ranking_measure(stored), MFU, sweeps.predicted_measure(stored), BOUND)
     page.add("Heat maps", *(table for measure in measures for table in _heat_maps(stored, measure, links)))
     tables = [replace(table, folded=bool(over_commits)) for table in _points_tables(stored, links)]
     page.add("Points", *tables, _without_figures(stored))
@@ -55,6 +56,7 @@ def _heat_maps(stored: Stored, measure: Measure, links: Links) -> Iterator[Table
     planes = list(combinations(axes, 2)) or [(axis, "") for axis in axes]
     devices = " and ".join(sorted({run.record.device.label for run, _ in points}))
     kind = "BOUND, not measured" if measure is BOUND else f"MEASURED on {devices}"
+    kind = "PREDICTED, not measured" if measure in PREDICTED else kind
     tables = (_heat_map(points, measure, plane, links) for plane in planes[:MOST_HEAT_MAPS])
     for position, table in enumerate(filter(None, tables)):
         table.title, table.folded = f"{kind}: {table.title}", position > 0
@@ -78,9 +80,10 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], lin
         if place not in best:
             return text(None)
         run, value = best[place]
-        if measure is BOUND and sweeps.does_not_fit(run):
+        if measure in (BOUND, *PREDICTED) and sweeps.does_not_fit(run):
             return text("does not fit", "bound", links.to_run(run))
-        shown = number(value, measure.unit, "bound", "≥ ") if measure is BOUND else number(value, measure.unit)
+        sign = "≥ " if measure is BOUND else ABOUT if measure in PREDICTED else ""
+        shown = number(value, measure.unit, "bound" if sign else "plain", sign)
         shown.link = links.to_run(run)
         if is_ranked:
             shade = (value - least) / (most - least) if most > least else 0.5
@@ -100,7 +103,7 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], lin
 
 def _points_tables(stored: Stored, links: Links) -> list[Table]:
     """Bounds have a table of their own. Behind all the measured columns, they would be out of sight."""
-    axes, bounds, measured = stored.axes, [], []
+    axes, bounds, predicted, measured = stored.axes, [], [], []
     devices = {run.record.device.label for run in stored.runs if any(case.step_seconds for case in run.record.cases)}
     marked = {run: f"by {run.record.versions.get(OURS)}" for run in sweeps.of_earlier_versions(stored)}
     several_commits = len(stored.commits) > 1
@@ -118,6 +121,8 @@ def _points_tables(stored: Stored, links: Links) -> list[Table]:
                 "case": text(case.name, tone, link),
                 "status": text(status, "plain" if status == "ok" else "bad"),
             }
+            if case.prediction:
+                predicted.append(row | prediction_columns(case.prediction))
             if case.bound:
                 bound = {
                     "bound on": text(case.bound.soc, "bound"),
@@ -135,7 +140,11 @@ def _points_tables(stored: Stored, links: Links) -> list[Table]:
                 }
                 measured.append(row | figures)
     note = f"Measured on {' and '.join(sorted(devices))}." if devices else ""
-    tables = [table_of("Every point", measured, note), table_of("BOUND of every point, not measured", bounds)]
+    tables = [
+        table_of("Every point", measured, note),
+        table_of("PREDICTION of every point, not measured", predicted),
+        table_of("BOUND of every point, not measured", bounds, folded=bool(predicted)),
+    ]
     return [table.cut(MOST_ROWS) for table in tables]
 
 

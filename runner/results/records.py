@@ -452,6 +452,8 @@ class Prediction:
     low: Amount | None = None
     high: Amount | None = None
     """With `low`, the range that holds the true time nine times in ten."""
+    first_token_seconds: Amount | None = None
+    """Of a generate step."""
     mfu: Amount | None = None
     peak_memory: Whole | None = None
     """The tensors of the chip that holds most, as a measured `peak_memory` counts them."""
@@ -482,6 +484,14 @@ class Prediction:
     memory_error: float | None = None
     """Predicted over measured, less 1, where this chip ran the step."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.seconds if self.tokens and self.seconds else None
+
+    @property
+    def label(self) -> str:
+        return f"{self.chips:,} x " * (self.chips > 1) + self.soc
 
 
 @dataclass(slots=True)

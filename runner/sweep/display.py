@@ -16,6 +16,7 @@ from runner.analysis.sweeps import axes_of, means_along, points_of, sweep_findin
 from runner.devices.lock import WAITING
 from runner.pipeline import Part
 from runner.report.blocks import Cell, Notes, Table, number, table_of, text
+from runner.report.predictions import prediction_cell
 from runner.report.terminal import as_grid, print_blocks
 from runner.results.reader import Stored
 from runner.results.result import Result
@@ -106,6 +107,7 @@ def _points_table(rows: Sequence[Row]) -> Table:
             **{key: text(value) for key, value in row.point.swept.items()},
             "status": text(row.status),
             **{TITLES[each]: number(each.mean(row.measured), each.unit) for each in (STEP_TIME, TOKEN_RATE, MFU)},
+            "predicted (not measured)": _prediction(row.result),
             TITLES[BOUND]: _bound(row.result),
         }
         for row in rows
@@ -113,8 +115,13 @@ def _points_table(rows: Sequence[Row]) -> Table:
     return table_of("Points", table)
 
 
+def _prediction(result: Result) -> Cell:
+    predictions = [case.prediction for case in result.cases if case.prediction]
+    return prediction_cell(predictions[0] if len(predictions) == 1 else None)
+
+
 def _bound(result: Result) -> Cell:
-    bounds = [case.bound for case in result.cases if case.bound]
+    bounds = [case.bound for case in result.cases if case.bound and not case.prediction]
     if len(bounds) != 1:
         return text(None)
     too_large = ", does not fit" if bounds[0].fits is False else ""

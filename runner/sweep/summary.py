@@ -16,10 +16,12 @@ from runner.results.result import CaseResult, Error, Result
 from runner.results.store import write_json, write_text
 from runner.sweep.grid import Grid, Point
 
+PREDICTED = ("soc", "chips", "seconds", "low", "high", "mfu", "peak_memory", "fits")
 COLUMNS = (
     *("folder", "status", "error", "case", "role"),
     *("seconds", "tokens_per_second", "flops_per_second", "mfu", "of_ceiling", "peak_memory"),
     *("bound_soc", "bound_min_seconds", "bound_max_mfu", "bound_fits"),
+    *(f"prediction_{name}" for name in PREDICTED),
 )
 
 
@@ -65,7 +67,7 @@ def write_summary(folder: Path, grid: Grid, rows: Sequence[Row]) -> None:
     write_json(folder / SUMMARY, Summary(axes=grid.labels, points=points))
     lines = (
         case
-        | {f"bound_{key}": value for key, value in (case.get("bound") or {}).items()}
+        | {f"{kind}_{key}": value for kind in ("bound", "prediction") for key, value in (case.get(kind) or {}).items()}
         | {"folder": point.folder, "status": point.status, "error": point.error and point.error.message}
         | {"case": case.get("name"), **point.swept}
         for point in points
@@ -102,6 +104,7 @@ def _figures_of(case: CaseResult) -> dict[str, Any]:
         "peak_memory": case.peak_memory,
         "bound": bound
         and {"soc": bound.soc, "min_seconds": bound.min_seconds, "max_mfu": bound.max_mfu, "fits": bound.fits},
+        "prediction": case.prediction and {name: getattr(case.prediction, name) for name in PREDICTED},
     }
 
 

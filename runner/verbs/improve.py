@@ -6,13 +6,12 @@ from argparse import ArgumentParser, Namespace
 from datetime import datetime
 from pathlib import Path
 
-from omegaconf import OmegaConf
 from rich.console import Console
 
 from runner import units
 from runner.analysis.significance import Rule
 from runner.analysis.trials import Trial, judge, left_to_the_user, next_to_try
-from runner.config.composer import as_config
+from runner.config.experiments import experiment_text
 from runner.config.quoting import quote
 from runner.errors import InputError, RunError, require_range
 from runner.report.blocks import Notes, table_of, text
@@ -21,7 +20,6 @@ from runner.results.reader import StoredRun, open_stored
 from runner.results.result import Result
 from runner.verbs import own_arguments, users_path
 
-GROUPS = ("device", "dtype", "soc", "inductor", "workload", "custom_ops", "flops", "compile", "benchmark")
 EXPERIMENT = Path("experiment", "improved.yaml")
 
 
@@ -96,17 +94,11 @@ def _rerun(options: Namespace, folder: Path, fixes: list[str]) -> StoredRun:
 
 
 def write_experiment(path: Path, winner: Result, trials: list[Trial], repeats: int) -> None:
-    """It holds every setting, so it needs none of the YAML that the run was composed from."""
-    gains = [f"# {_fix(trial)}: {_gain(trial)} the throughput" for trial in trials if trial.is_kept]
-    head = [
-        "# @package _global_",
-        f"# Measured on {' '.join(winner.device.label.split())}, each on top of those above.",
-        *gains,
-    ]
-    defaults = [*({f"override /{group}": None} for group in GROUPS), "_self_"]
-    settings = {"defaults": defaults, **as_config(winner.config, winner.masked or []), "repeats": repeats}
+    gains = [f"{_fix(trial)}: {_gain(trial)} the throughput" for trial in trials if trial.is_kept]
+    comments = [f"Measured on {winner.device.label}, each on top of those above.", *gains]
     path.parent.mkdir(exist_ok=True)
-    path.write_text("\n".join([*head, OmegaConf.to_yaml(OmegaConf.create(settings))]), encoding="utf-8")
+    content = experiment_text(winner.config | {"repeats": repeats}, winner.masked or [], comments)
+    path.write_text(content, encoding="utf-8")
 
 
 def _fix(trial: Trial) -> str:

@@ -8,7 +8,7 @@ import pytest
 from runner.optimize.compile.watch import SPANS
 from tests.ascend.stand_in import environment, logged
 
-STAGES = ["inductor", "workload", "custom_ops", "flops", "compile", "benchmark"]
+STAGES = ["inductor", "workload", "custom_ops", "flops", "compile", "benchmark", "predict"]
 QUICK = ("benchmark.warmup=0", "benchmark.iters=2")
 
 

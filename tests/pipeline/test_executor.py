@@ -120,7 +120,7 @@ def test_two_whole_pipelines_in_one_process(run_here):
         outcome = run_here(*LINEAR, *QUICK, "compile.backend=aot_eager")
         assert (outcome.result["status"], outcome.result["teardown"]["leaks"]) == ("ok", [])
         assert outcome.case["flops"]["model"] == 2 * (2 * 4 * 16 * 16)
-        names = ["1_inductor", "2_workload", "3_custom_ops", "4_flops", "5_compile", "6_benchmark"]
+        names = ["1_inductor", "2_workload", "3_custom_ops", "4_flops", "5_compile", "6_benchmark", "7_predict"]
         assert [stage["folder"] for stage in outcome.result["stages"]] == names
         assert all((outcome.folder / name).is_dir() for name in names)
 
