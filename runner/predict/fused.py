@@ -61,7 +61,11 @@ def use_kernels_of(preset: Preset, launch: Callable[..., None], undo: UndoLog) -
         launch("npu_swiglu_backward", [grad_out, both, grads])
         return grads
 
+    def for_matmul(tensor: Tensor, *, copy: bool = False) -> Tensor:
+        return tensor.to(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensor.dtype, copy=copy)
+
     twins = {
+        (f"{FUSED}.head", "for_matmul"): for_matmul,
         (f"{KERNELS}.portable", "kernels_for"): lambda _: kernels,
         (f"{KERNELS}.launch", "launch"): lambda _, __, *arguments, **___: launch("triton", plain_tensors(arguments)),
         (f"{KERNELS}.npu", "swiglu"): swiglu,

@@ -62,8 +62,8 @@ class Recorder(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(hasattr(each, "__tensor_flatten__") for each in types):
-            return NotImplemented
+        if any(each is not Tensor and each is not dispatch.FakeTensor for each in types):
+            return NotImplemented  # A subclass unwraps first, and we see the work that is really done.
         if isinstance(op, dispatch.HigherOrderOperator):
             result = op(*args, **kwargs)
             self._note_unknown(op, op.name(), args, kwargs, plain_tensors((result,)))

@@ -1,5 +1,6 @@
 """Predicts a workload's step on a chip: `predict` for one job, and `Predictor` for many of the same workload."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
@@ -28,6 +29,8 @@ from runner.workloads.recipe import BuildOptions, Recipe
 SHARES = {"host": "idle", "link": "communication"}
 CEILING_SIZE = 8192
 MOST_BATCH, MOST_TRIES = 2**20, 6
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -212,7 +215,11 @@ class Predictor:
                 return min(guess, MOST_BATCH)
             if (guess := min(max(guess, fitting + 1), MOST_BATCH)) in known:
                 break
-            known[guess] = self.needed(replace(job, batch=guess))
+            try:
+                known[guess] = self.needed(replace(job, batch=guess))
+            except Exception:
+                log.info("The inputs cannot be repeated to a batch of %d", guess, exc_info=True)
+                return None
         return max(size for size, needed in known.items() if needed <= room)
 
     def _prices_of(self, traced: Traced, job: Job) -> Prices:

@@ -224,9 +224,9 @@ class Tracer:
 
 
 def _resized(value: Any, batch: int | None, wanted: int) -> Any:
-    if not (isinstance(value, Tensor) and value.dim() and len(value) == batch):
+    if not (isinstance(value, Tensor) and value.dim() and batch and len(value) % batch == 0):
         return value
-    return value[:1].repeat(wanted, *[1] * (value.dim() - 1))
+    return value[: len(value) // batch].repeat(wanted, *[1] * (value.dim() - 1))
 
 
 def fusing(dtype: DType, layout: Layout, fuse_from: int = FUSE_FROM) -> Transform:
