@@ -62,7 +62,9 @@ def use_kernels_of(preset: Preset, launch: Callable[..., None], undo: UndoLog) -
         return grads
 
     def for_matmul(tensor: Tensor, *, copy: bool = False) -> Tensor:
-        return tensor.to(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensor.dtype, copy=copy)
+        return tensor.to(
+            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensor.dtype, copy=copy
+        )
 
     twins = {
         (f"{FUSED}.head", "for_matmul"): for_matmul,

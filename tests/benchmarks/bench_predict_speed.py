@@ -36,4 +36,6 @@ def measure(device):
         yield Comparison("CPU time of a 70B plan for 1,024 chips", cpu_seconds(*search), target=30)
         _, result = run("+experiment=mfu_910b", f"device={device}", *(["soc=auto"] if device != "cpu" else []))
         stage = result["stages"][-1]["seconds"]
-        yield Comparison("the stage adds to the main job", 100 * stage / (result["seconds"] - stage), unit="%", target=5)
+        yield Comparison(
+            "the stage adds to the main job", 100 * stage / (result["seconds"] - stage), unit="%", target=5
+        )
