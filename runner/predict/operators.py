@@ -140,6 +140,8 @@ def _attention(named: Arguments, kernel: str, *, backward: bool) -> Attention:
     query, key = named["query"], named["key"]
     heads, length = (2, 1) if named.get("input_layout") == "BSND" else (1, 2)
     causal = bool(named.get("is_causal") or named.get("sparse_mode") in (2, 3))
+    # Whatever operator stands in for it on meta, the chip would make its own choice.
+    kernel = "default" if query.is_meta and query.itemsize < 4 else kernel
     masks = [named.get(name) for name in ("attn_bias", "attn_mask", "atten_mask")]
     return Attention(
         query.size(0),

@@ -48,6 +48,34 @@ class Link:
 
 
 @dataclass
+class Fit:
+    """The coefficients of a chip's model, which predictions use. `python -m runner calibrate` writes them."""
+
+    chip: str
+    kind: str
+    source: str
+    """What was measured."""
+    peak: float
+    """FLOP/s of the measured chip. With its bandwidth, it tells how alike another chip is."""
+    bandwidth: float
+    rates: dict[str, float] = field(default_factory=dict)
+    """Measured FLOP/s by format, for a chip with no published peak. MFU never uses them."""
+    attention: list[str] = field(default_factory=lambda: ["default", "default"])
+    """The kernel that torch's attention picks without a mask, and with one."""
+    spreads: dict[str, float] = field(default_factory=dict)
+    """Half the width of a prediction's range, as a logarithm, by the cause of the doubt."""
+    coefficients: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        figures = {"peak": self.peak, "bandwidth": self.bandwidth} | self.rates | self.spreads | self.coefficients
+        for name, value in figures.items():
+            if not 0 < value < math.inf:
+                raise InputError(f"In the fit of {self.chip}, '{name}' must be above 0, not {value}. Calibrate again.")
+        if len(self.attention) != 2:
+            raise InputError(f"The fit of {self.chip} must name two attention kernels. Calibrate again.")
+
+
+@dataclass
 class Preset:
     """A file of `conf/soc/`. A figure that nobody has published is None."""
 
@@ -80,6 +108,8 @@ class Preset:
     """The FLOP/s by which a training framework divides its own MFU on this chip, whatever the dtype."""
     links: dict[str, Link] = field(default_factory=dict)
     """By scope, the smallest first: package, host, pod, network. `links["host"].chips` is the chips of a host."""
+    fit: Fit | None = None
+    """Without it, a prediction takes the fit that we ship for this chip or for its nearest relative."""
 
     def __post_init__(self) -> None:
         self.kind = self.kind.strip().lower()
