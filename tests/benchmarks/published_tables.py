@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 
 import torch
 
-from runner.config.composer import Composer
 from runner.dtypes import DType
 from runner.layout import Layout
 from runner.predict.chip import nearest_fit
 from runner.predict.job import Job
-from runner.results.presets import Figure, Preset, spelling
+from runner.results.presets import Figure, Preset
 from runner.workloads.hf.settings import HfModel
+from tests.benchmarks.fit_chips import preset
 from tests.benchmarks.published_kernels import rows_of
 
 MIXED = DType("mixed_bf16", master_weights=True)
@@ -38,11 +37,6 @@ class Row:
         """Of one chip in one step."""
         layout = self.job.layout
         return self.job.batch * self.job.accumulation * self.workload.seq / layout.sequence_parts / layout.pipeline
-
-
-@cache
-def preset(name):
-    return next(each for each in Composer(None).presets if spelling(each.name) == spelling(name))
 
 
 def with_flash_attention(chip):

@@ -1,0 +1,43 @@
+"""Our own measurements, in measured/. Its README says how they were taken."""
+
+import csv
+import gzip
+import json
+from collections import Counter
+from dataclasses import astuple
+from pathlib import Path
+
+from runner.predict import kernels
+from runner.predict.samples import HostSample, Sample, Samples
+
+FOLDER = Path(__file__).with_name("measured")
+
+
+def steps():
+    with (FOLDER / "steps.csv").open() as file:
+        return [row | {key: float(row[key]) for key in ("seconds", "allocated")} for row in csv.DictReader(file)]
+
+
+def save_samples(soc, samples):
+    def plain(sample):
+        work = [[count, type(kernel).__name__, *astuple(kernel)] for kernel, count in sample.kernels.items()]
+        return [float(f"{sample.seconds:.4g}"), round(sample.weight, 3), work]
+
+    content = {
+        "calls": list(map(plain, samples.calls)),
+        "loops": list(map(plain, samples.loops)),
+        "host": [[float(f"{each.seconds:.4g}"), list(each.calls.items())] for each in samples.host],
+    }
+    (FOLDER / f"{soc}.json.gz").write_bytes(gzip.compress(json.dumps(content).encode(), mtime=0))
+
+
+def load_samples(soc):
+    def kernel(name, *fields):
+        return getattr(kernels, name)(*(tuple(each) if isinstance(each, list) else each for each in fields))
+
+    def sample(seconds, weight, work):
+        return Sample(Counter({kernel(*fields): count for count, *fields in work}), seconds, weight)
+
+    content = json.loads(gzip.decompress((FOLDER / f"{soc}.json.gz").read_bytes()))
+    host = [HostSample(Counter({tuple(key): n for key, n in calls}), seconds) for seconds, calls in content["host"]]
+    return Samples(*([sample(*each) for each in content[key]] for key in ("calls", "loops")), host)
