@@ -14,9 +14,8 @@ from runner.predict.calibration import Calibration, recorded_calls
 from runner.predict.chip import Chip, hardware_of, nearest_fit
 from runner.predict.fitting import refit
 from runner.predict.kernels import Attention
-
 from runner.predict.samples import Samples
-from runner.results.presets import Figure, Fit, Preset, spelling
+from runner.results.presets import Figure, Fit, Preset
 from runner.timing.ceiling import measure_ceiling
 from runner.timing.modes import operator_timer
 
@@ -39,21 +38,22 @@ def calibrate(
     """`known` is the chip's preset, where it has one. Its published figures stay, and MFU goes on using them."""
     preset = replace(known or _reported(device), name=name, fit=None)
     wanted = [dtype for dtype in FORMATS[device.is_accelerator] if not preset.dtypes or dtype in preset.dtypes]
-    rates = {dtype: each.flops for dtype in wanted if (each := measure_ceiling(device, dtype)) and each.flops}
+    rates = {dtype: _rounded(each.flops) for dtype in wanted if (each := measure_ceiling(device, dtype)) and each.flops}
     if not rates:
         raise RunError(f"{device.name} ran no matmul in {', '.join(wanted)}. `python -m runner doctor` checks it.")
     dtype, bandwidth = next(iter(rates)), preset.bandwidth.value if preset.bandwidth else _bandwidth(device)
     peak = preset.peak[dtype].value if dtype in preset.peak else rates[dtype]
-    samples = Calibration(device, dtype, rates[dtype]).measure(rounds, min(4.0, rounds / 4), on_round)
+    samples = Calibration(device, dtype, rates).measure(rounds, min(4.0, rounds / 4), on_round)
 
     measured = {"peak": {dtype: Figure(peak, "measured")}, "bandwidth": Figure(bandwidth, "measured")}
     relative = nearest_fit(replace(known or preset, fit=None, dtypes=[], **measured))  # type: ignore[arg-type]
     source = f"{len(samples.calls):,} kernels that `calibrate` timed on {device.name} with torch {torch.__version__}"
-    unpublished = {key: float(f"{rate:.4g}") for key, rate in rates.items() if key not in preset.peak}
-    fit = Fit(name, device.kind, source, peak, bandwidth, unpublished, _default_attention(device, dtype))
+    unpublished = {key: rate for key, rate in rates.items() if key not in preset.peak}
+    fit = Fit(name, device.kind, source, peak, bandwidth, rates=unpublished)
+    fit.attention = _default_attention(device, dtype)
     fit.coefficients = relative.coefficients if relative else {}
     # A range that was checked against whole steps holds only for the chip that ran them.
-    fit.spreads = relative.spreads if relative and known and spelling(relative.chip) == spelling(known.name) else {}
+    fit.spreads = relative.spreads if relative and known and relative.is_of(known.name) else {}
     prior = Chip(preset, hardware_of(replace(preset, fit=fit), fit), fit, source)
 
     unseen = samples.calls[::5]
@@ -79,7 +79,11 @@ def _reported(device: Device) -> Preset:
 def _bandwidth(device: Device) -> float:
     source = torch.ones(min(MOST_COPY_BYTES, device.free_memory() // 8) // 4, device=device.torch_device)
     copy = partial(torch.empty_like(source).copy_, source)
-    return float(f"{2 * source.nbytes / min(operator_timer(device, [copy])(5)[0]):.4g}")
+    return _rounded(2 * source.nbytes / min(operator_timer(device, [copy])(5)[0]))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.4g}")
 
 
 def _default_attention(device: Device, dtype: str) -> list[str]:

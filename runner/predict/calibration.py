@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 LONGEST_CALL_SECONDS = {True: 1.5e-3, False: 2e-2}
 """By whether the device is an accelerator."""
 MOST_ELEMENTS = {True: 2**27, False: 2**21}
+MOST_HELD_BYTES = {True: 2**34, False: 2**27}
 REPEATS, HOST_REPEATS = 3, 9
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2}
 HOST_STEPS = (("llama", "train"), ("llama", "forward"), ("bert", "train"), ("bert", "forward"))
@@ -68,8 +69,8 @@ def recorded_calls(*, keep: bool = True) -> Iterator[list[Call]]:
 class Calibration:
     device: Device
     dtype: str
-    matmul_rate: float
-    """FLOP/s of a large matmul. It sets how large the probes are."""
+    rates: dict[str, float]
+    """FLOP/s of a large matmul, by format. They set how large the probes are."""
 
     def measure(self, rounds: int, loop_seconds: float, on_round: Callable[[], object] = bool) -> Samples:
         # The host comes first: once a profiler has been on, each launch is slower.
@@ -107,22 +108,29 @@ class Calibration:
         """Each operator is timed by itself, on a cold cache. Untimed, the libraries only choose kernels."""
         device, samples = self.device, []
         most_elements = min(MOST_ELEMENTS[device.is_accelerator], device.free_memory() // 96)
-        most_flops = self.matmul_rate * LONGEST_CALL_SECONDS[device.is_accelerator]
-        probes = Probes(device.torch_device, getattr(torch, TORCH_NAMES[self.dtype]), most_flops, most_elements)
+        flops = {name: rate * LONGEST_CALL_SECONDS[device.is_accelerator] for name, rate in self.rates.items()}
+        others = {name: most for name, most in flops.items() if name not in (self.dtype, "tf32")}
+        dtype = getattr(torch, TORCH_NAMES[self.dtype])
+        probes = Probes(device.torch_device, dtype, flops[self.dtype], most_elements, others)
         timers = KernelTimers(device)
-        for number in range(rounds):
-            for calls in _in_batches(map(_calls_of, probes.round(number)), 12 * most_elements):
-                with torch.no_grad(), precision_restored():
-                    set_matmul_precision("highest")
-                    series = timers([call.again for call in calls])(REPEATS) if timed else []
-                for call, times in zip(calls, series, strict=timed):
-                    samples += [Sample(Counter(call.kernels), median(times))] * (min(times) > 0)
-            on_round()
+
+        def every_probe() -> Iterator[Probe]:
+            for number in range(rounds):
+                yield from probes.round(number)
+                on_round()
+
+        most_bytes = min(device.free_memory() // 4, MOST_HELD_BYTES[device.is_accelerator])
+        for calls in _in_batches(map(_calls_of, every_probe()), most_bytes):
+            with torch.no_grad(), precision_restored():
+                set_matmul_precision("highest")
+                series = timers([call.again for call in calls])(REPEATS) if timed else []
+            for call, times in zip(calls, series, strict=timed):
+                samples += [Sample(Counter(call.kernels), median(times))] * (min(times) > 0)
         return samples
 
     def loops(self, seconds: float) -> list[Sample]:
         """Large matmuls with more and more copies between them, which leave the chip more of its power budget."""
-        side = 2 ** round(math.log2(self.matmul_rate * LONGEST_CALL_SECONDS[self.device.is_accelerator] / 2) / 3)
+        side = 2 ** round(math.log2(self.rates[self.dtype] * LONGEST_CALL_SECONDS[True] / 2) / 3)
         dtype = getattr(torch, TORCH_NAMES[self.dtype])
         left, right, out = (torch.randn(side, side, device=self.device.torch_device, dtype=dtype) for _ in "abc")
 

@@ -13,7 +13,7 @@ from runner.errors import InputError
 from runner.predict import costs, host, links
 from runner.predict.costs import Array, Coefficients, Hardware
 from runner.predict.kernels import Attention, Collective, HostMode, Kernel, MemoryBound
-from runner.results.presets import Fit, Preset, spelling
+from runner.results.presets import Fit, Preset
 
 FITS = Path(__file__).with_name("fits")
 STEP_SHAPES = {
@@ -132,7 +132,7 @@ def nearest_fit(preset: Preset) -> Fit | None:
     def distance(fit: Fit) -> tuple[bool, float]:
         bandwidth = preset.bandwidth.value if preset.bandwidth else fit.bandwidth
         apart = math.hypot(math.log(_matrix_peak(preset) / fit.peak), math.log(bandwidth / fit.bandwidth) / 2)
-        return spelling(fit.chip) != spelling(preset.name), apart
+        return not fit.is_of(preset.name), apart
 
     return preset.fit or min((fit for fit in shipped_fits() if fit.kind == preset.kind), key=distance, default=None)
 
@@ -163,7 +163,7 @@ def chip_model(preset: Preset) -> Chip:
         )
     if not (fit := nearest_fit(preset)):
         raise InputError(f"No chip like {preset.name} was measured. Run `python -m runner calibrate` on it.")
-    if preset.fit or spelling(fit.chip) == spelling(preset.name):
+    if preset.fit or fit.is_of(preset.name):
         return Chip(preset, hardware_of(preset, fit), fit, f"Fitted to {fit.source}.")
     basis = f"{preset.name} was not measured. It borrows the model of the {fit.chip}, with a wider range."
     basis += "" if preset.bandwidth else " Its bandwidth is unknown, and is guessed from its peak."

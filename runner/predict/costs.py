@@ -138,7 +138,10 @@ def _matmul(product: Matmul, hardware: Hardware, family: str) -> Terms:
         # Libraries fall back to old kernels unless every row is aligned to 16 bytes. Wider loads only read less well.
         least, loaded = _alignment(product, *rows, n), _alignment(product, *rows)
         shared += ["misaligned", f"misaligned {product.layout}", f"aligned to {least}"] * (least < 16)
-        shared += [f"loads under {width}" for width in (128, WIDEST_LOAD_BYTES) if least >= 16 and loaded < width]
+        length = "short" if min(rows) < 512 else "long"
+        shared += [
+            f"{length} rows under {width}" for width in (128, WIDEST_LOAD_BYTES) if least >= 16 and loaded < width
+        ]
     if m < 128:
         traffic = [f"{family} thin", f"{family} {_octave(m, 4)} rows"]
     else:

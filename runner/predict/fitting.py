@@ -70,7 +70,9 @@ def _fit_kernels(chip: Chip, samples: Sequence[Sample], pull: float) -> dict[str
     traits = dict.fromkeys((trait for each in terms for part in each.traits for trait in part), 1.0)
     prior = {name: known.get(name, usual) for name, usual in (SHAPES | traits).items()}
     column = {name: position for position, name in enumerate(prior)}
-    has = [_matrix([{column[name]: 1 for name in each.traits[part]} for each in terms], len(prior)) for part in range(3)]
+    has = [
+        _matrix([{column[name]: 1 for name in each.traits[part]} for each in terms], len(prior)) for part in range(3)
+    ]
     holds = _matrix([{kernels[key]: count for key, count in each.kernels.items()} for each in samples], len(kernels))
     return _solve(
         _kernel_model(terms, hardware, has, holds),

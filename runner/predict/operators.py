@@ -80,6 +80,8 @@ def kernels_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any,
 
     if name in PRODUCTS:
         return _product(*(named[key] for key in PRODUCTS[name]), math_format)
+    if name in ("matmul", "matmul_backward") and min(named["self"].dim(), named["other"].dim()) > 1:
+        return _whole_matmul(named, math_format)
     if name in ("_grouped_mm", "_scaled_grouped_mm"):
         return [_grouped(named, math_format)]
     if name in ("convolution", "_convolution", "convolution_backward"):
@@ -102,6 +104,18 @@ def _product(left: Tensor, right: Tensor, math_format: Callable[[Tensor], str]) 
     # A BLAS library takes only matrices with dense rows or columns.
     copied = [each for each in (left, right) if 1 not in each.stride()[-2:] and 1 not in each.shape[-2:]]
     return [*(MemoryBound("strided", size(each) + each.nbytes, each.numel(), "clone") for each in copied), product]
+
+
+def _whole_matmul(named: Arguments, math_format: Callable[[Tensor], str]) -> list[Kernel]:
+    """torch_npu does not take `matmul` apart."""
+    left, right = named["self"], named["other"]
+    (m, k), n, dtype = left.shape[-2:], right.size(-1), math_format(left)
+    batch = math.prod(torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
+    m, batch = (m * batch, 1) if right.dim() == 2 else (m, batch)
+    if "mask" not in named:
+        return [Matmul(m, n, k, dtype, batch, _layout(left, right))]
+    gradients = Matmul(m, k, n, dtype, batch, _layout(left, right.mT)), Matmul(k, n, m, dtype, batch, "tn")
+    return [kernel for kernel, is_wanted in zip(gradients, named["mask"], strict=True) if is_wanted]
 
 
 def _grouped(named: Arguments, math_format: Callable[[Tensor], str]) -> GroupedMatmul:

@@ -17,6 +17,7 @@ from runner.torch_private import tensors
 
 Probe = Callable[[], object]
 
+FEWEST_FLOPS = 2**22
 ATTENTION_KERNELS = {"cuda": (None, None, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)}
 
 
@@ -28,6 +29,8 @@ class Probes:
     dtype: torch.dtype
     most_flops: float
     most_elements: int
+    other_formats: dict[str, float]
+    """The most FLOPs in each."""
     draws: random.Random = field(default_factory=lambda: random.Random(0))
 
     def __post_init__(self) -> None:
@@ -41,7 +44,8 @@ class Probes:
         yield from (self.batched, self.convolution, self.rows, self.rows, self.lookup, self.optimizer)
         yield from [self.experts] * hasattr(F, "grouped_mm")
         yield partial(self.linear, misaligned=True)
-        yield partial(self.other_format, ("fp32", "fp8", "fp16")[number % 3])
+        if names := list(self.other_formats):
+            yield partial(self.other_format, names[number % len(names)])
         yield from (partial(self.attention, decoding=False), partial(self.attention, decoding=number % 2 == 1))
 
     def size(self, least: float, most: float, multiple: int = 1) -> int:
@@ -59,7 +63,8 @@ class Probes:
             m, n, k = self.size(16, 65536, 16), self.size(128, 65536, 128), self.size(128, 16384, 128)
             if self.draws.random() < 0.15:
                 m = self.size(1, 32)
-            if 2 * m * n * k <= share * self.most_flops and max(m * n, n * k, m * k) <= 2 * share * self.most_elements:
+            is_quick = 2 * m * n * k <= max(share * self.most_flops, FEWEST_FLOPS)
+            if is_quick and max(m * n, n * k, m * k) <= max(0.5, 2 * share) * self.most_elements:
                 return m, n, k
 
     def linear(self, *, misaligned: bool = False) -> None:
@@ -69,7 +74,7 @@ class Probes:
         self.differentiate(F.linear(self.tensor(m, k), self.tensor(n, k), bias))
 
     def other_format(self, name: str) -> None:
-        m, n, k = self.matmul_sizes(0.1 if name == "fp32" else 1)
+        m, n, k = self.matmul_sizes(min(1, self.other_formats[name] / self.most_flops))
         if name == "fp8":
             left, right = (self._randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
             scale = torch.ones((), device=self.device)

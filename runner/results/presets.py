@@ -58,6 +58,8 @@ class Fit:
     peak: float
     """FLOP/s of the measured chip. With its bandwidth, it tells how alike another chip is."""
     bandwidth: float
+    also: list[str] = field(default_factory=list)
+    """Other chips of the family whose measurements are in it."""
     rates: dict[str, float] = field(default_factory=dict)
     """Measured FLOP/s by format, for a chip with no published peak. MFU never uses them."""
     attention: list[str] = field(default_factory=lambda: ["default", "default"])
@@ -73,6 +75,9 @@ class Fit:
                 raise InputError(f"In the fit of {self.chip}, '{name}' must be above 0, not {value}. Calibrate again.")
         if len(self.attention) != 2:
             raise InputError(f"The fit of {self.chip} must name two attention kernels. Calibrate again.")
+
+    def is_of(self, name: str) -> bool:
+        return spelling(name) in map(spelling, (self.chip, *self.also))
 
 
 @dataclass

@@ -3,29 +3,23 @@
 import json
 from collections import Counter
 from dataclasses import asdict, replace
-from functools import cache
 
-from runner.config.composer import Composer
 from runner.predict.chip import FITS, Chip, hardware_of
-from runner.predict.costs import PARTS
 from runner.predict.fitting import refit
 from runner.predict.kernels import Attention, MemoryBound
 from runner.predict.samples import Sample, Samples
-from runner.results.presets import Fit, spelling
+from runner.results.presets import Fit
 from tests.benchmarks import published_kernels as published
-from tests.benchmarks.measured import load_samples
+from tests.benchmarks import published_tables as tables
+from tests.benchmarks.measured import load_samples, preset
 
 AICONFIGURATOR = "NVIDIA's aiconfigurator at 095f58a"
 OURS = "our own kernel and step times with torch 2.11"
 HOPPER_SPREADS = {"eager": 0.07, "compiled": 0.1, "host": 0.15}
+ASCEND_SPREADS = {"eager": 0.25, "compiled": 0.25}
 # The published times of longer matmuls on Hopper are partly at the power cap, which the model adds by itself.
 MOST_UNTHROTTLED_FLOPS = 2e10
 FITTED_SHARE_OF_GEMMS = 16
-
-
-@cache
-def preset(name):
-    return next(each for each in Composer(None).presets if spelling(each.name) == spelling(name))
 
 
 def start(soc, source, coefficients=(), **rest):
@@ -73,27 +67,43 @@ def a100(prior):
     return refit(chip, Samples(collectives=published.collectives("a100")))
 
 
-def ascend_910b4_1(calls):
-    source = "kernel times from inference in Huawei's msopmodeling 1.0.9. Its links and its host are assumed"
-    return refit(start("910b4-1", source, spreads={"eager": 0.25, "compiled": 0.25}), Samples(calls))
+def ascend_kernels(calls):
+    """The 910B1 has the 910B4-1's memory, so its memory-bound kernels join in. Its matmuls are only judged."""
+    calls = [*calls, *(each for each in published.ascend_910b1() if isinstance(only(each), MemoryBound))]
+    return refit(start("910b4-1", ""), Samples(calls, collectives=published.hccl_all_reduces()))
 
 
-def ascend_910b1(prior):
+def ascend():
+    """Nobody has published kernel times of attention or of gradients in training, so whole steps must tell them."""
     source = (
-        "a training profile in Huawei's msprof-analyze at 8399c1c, of a chip with 24 cube cores that is probably one. "
-        "Its attention is the 910B4-1's, scaled, and its links and its host are assumed"
+        "kernel times of the 910B4-1 and 910B1 in Huawei's msopmodeling 1.0.9 and msprof-analyze, an HCCL profile, "
+        "and half the models in MindSpeed-LLM's table at 1ea3922. The host's costs are assumed"
     )
-    return refit(start("910b1", source, prior, spreads={"eager": 0.2, "compiled": 0.2}), Samples(published.ascend_910b1()))
+    # The vector units' softmax sets the pace, so a head narrower than 128 saves no time.
+    narrow = {f"math head of {width}": round(128 / width, 2) for width in (32, 64, 96)}
+    prior = ascend_kernels(published.ascend_910b4_1()).fit.coefficients | narrow
+    chip = start("910b2", source, prior, also=["910B1", "910B4-1"], spreads=ASCEND_SPREADS)
+    rows = list(tables.mindspeed())
+    rows = [row for row, half in zip(rows, tables.halves(rows), strict=True) if half == 0]
+    splits = [replace(row, chip=replace(row.chip, fit=chip.fit)).predict().split for row in rows]
+    # The other factors are MindSpeed's own: it hides collectives behind matmuls, for one.
+    factors, found = tables.factors_for(splits, [row.seconds for row in rows]), chip.fit.coefficients
+    of_gradients = 1 + 1.5 * (factors["matmul"] - 1)
+    scales = {"math attention": factors["attention"], "math matmul nn": of_gradients, "math matmul tn": of_gradients}
+    found |= {name: float(f"{found.get(name, 1) * scale:.4g}") for name, scale in scales.items()}
+    return chip
+
+
+def save(chip):
+    path = FITS / f"{chip.fit.chip.lower()}.json"
+    path.write_text(json.dumps(asdict(chip.fit), indent=0) + "\n")
+    print(f"{path}: {len(chip.fit.coefficients)} coefficients")
+    return chip.fit.coefficients
 
 
 def main():
-    h200 = hopper("h200")
-    h100 = hopper("h100_sxm", h200.fit.coefficients)
-    b4 = ascend_910b4_1(published.ascend_910b4_1())
-    for chip in (h200, h100, a100(h100.fit.coefficients), b4, ascend_910b1(b4.fit.coefficients)):
-        path = FITS / f"{chip.fit.chip.lower()}.json"
-        path.write_text(json.dumps(asdict(chip.fit), indent=0) + "\n")
-        print(f"{path}: {len(chip.fit.coefficients)} coefficients")
+    save(a100(save(hopper("h100_sxm", save(hopper("h200"))))))
+    save(ascend())
 
 
 if __name__ == "__main__":

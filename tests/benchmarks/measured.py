@@ -5,12 +5,24 @@ import gzip
 import json
 from collections import Counter
 from dataclasses import astuple
+from functools import cache
 from pathlib import Path
 
+from runner.config.composer import Composer
 from runner.predict import kernels
 from runner.predict.samples import HostSample, Sample, Samples
+from runner.results.presets import spelling
 
 FOLDER = Path(__file__).with_name("measured")
+
+
+@cache
+def every_preset():
+    return Composer(None).presets
+
+
+def preset(name):
+    return next(each for each in every_preset() if spelling(each.name) == spelling(name))
 
 
 def steps():

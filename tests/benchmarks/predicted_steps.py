@@ -1,5 +1,7 @@
 """The steps on which predictions are fitted and judged, as overrides. No figure is fitted to a step of HELD_OUT."""
 
+from functools import cache
+
 
 def hf(model_type, batch, seq=None, step="train", more=(), **config):
     settings = {"model_type": model_type, "batch": batch, "step": step} | ({"seq": seq} if seq else {})
@@ -51,3 +53,25 @@ HELD_OUT = {
     "decode_qwen2": ("decode", decoder("qwen2", 4, 1024, 1536, 8960, 28, 12, 2, 151936, step="decode", **TIED)),
     "decode_mistral_b48": ("decode", decoder("mistral", 48, 3000, 5120, 14336, 6, 40, 8, 32768, step="decode")),
 }
+
+MODES = {
+    "eager": ["pipeline=[workload,benchmark]"],
+    "fused": ["pipeline=[inductor,workload,custom_ops,compile,benchmark]", "custom_ops=fused"],
+}
+
+
+def overrides_of(name):
+    _, overrides = (FITTED | HELD_OUT)[name]
+    return overrides if any(each.startswith("dtype=") for each in overrides) else [*overrides, "dtype=bf16"]
+
+
+@cache
+def recipe_of(name):
+    from runner.config.composer import Composer
+    from runner.workloads.hf.recipe import HfRecipe
+    from runner.workloads.recipe import BuildOptions
+
+    composer = Composer(None)
+    axes = composer.axes(overrides_of(name))
+    plan = composer.plan(composer.compose([axis.override() for axis in axes]), axes)
+    return HfRecipe(plan.stages["workload"], BuildOptions(plan.settings.dtype))

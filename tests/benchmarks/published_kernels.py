@@ -55,7 +55,9 @@ def collectives(soc):
     for row in rows_of("throughput/aiconfigurator_nccl.csv"):
         if row["device"] == DEVICES[soc] and row["nccl_dtype"] == "half":
             kind = row["op_name"].replace("alltoall", "all_to_all")
-            found.append((Collective(kind, 2 * int(row["message_size"]), int(row["num_gpus"])), float(row["latency"]) / 1e3))
+            found.append(
+                (Collective(kind, 2 * int(row["message_size"]), int(row["num_gpus"])), float(row["latency"]) / 1e3)
+            )
     return found
 
 
@@ -81,7 +83,9 @@ def _ascend_kernel(row):
         # Scores over 192 and values of 128 are the FLOPs of heads of 160. A call with two lengths has no mask given.
         length, heads, _ = inputs[0]
         return Attention(1, heads, heads, length, length, 160, causal=True) if inputs[2][0] == length else None
-    return _memory_bound(*ASCEND_FILES[family], [(shape, item) for shape in inputs], [(shape, item) for shape in outputs])
+    return _memory_bound(
+        *ASCEND_FILES[family], [(shape, item) for shape in inputs], [(shape, item) for shape in outputs]
+    )
 
 
 def _memory_bound(kind, operator, inputs, outputs):
@@ -99,13 +103,30 @@ def ascend_910b1():
             if row["Type"] == "MatMul":
                 kernel = Matmul(*outputs[0][0], inputs[0][0][1], "fp16")
             elif inputs and outputs and math.prod(outputs[0][0]) > 2**20:
-                kernel = _memory_bound(*ASCEND_TYPES[row["Type"]], [] if row["Type"] == "ZerosLike" else inputs, outputs)
+                kernel = _memory_bound(
+                    *ASCEND_TYPES[row["Type"]], [] if row["Type"] == "ZerosLike" else inputs, outputs
+                )
             else:
                 continue
             samples.append(Sample(Counter([kernel]), float(row["Duration(us)"]) / 1e6))
     return samples
 
 
+def hccl_all_reduces():
+    """Among 8 chips of a host. The transit time leaves out the wait for the other ranks."""
+    steps = json.loads((DATA / "ascend/alexnet_ddp_level1/communication.json").read_text())
+    calls = [call for step in steps.values() for name, call in step["collective"].items() if "allReduce" in name]
+    return [
+        (
+            Collective("all_reduce", call["Communication Bandwidth Info"]["HCCS"]["Transit Size(MB)"] * 1e6 / 1.75, 8),
+            call["Communication Time Info"]["Transit Time(ms)"] / 1e3,
+        )
+        for call in calls
+    ]
+
+
 def _tensors(row, side):
     pairs = zip(row[f"{side} Shapes"].strip('"').split(";"), row[f"{side} Data Types"].split(";"), strict=False)
-    return [([int(size) for size in shape.split(",")], BYTES[dtype]) for shape, dtype in pairs if shape and dtype in BYTES]
+    return [
+        ([int(size) for size in shape.split(",")], BYTES[dtype]) for shape, dtype in pairs if shape and dtype in BYTES
+    ]

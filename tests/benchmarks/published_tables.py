@@ -2,18 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
+from scipy.optimize import least_squares
 
 from runner.dtypes import DType
 from runner.layout import Layout
 from runner.predict.chip import nearest_fit
 from runner.predict.job import Job
+from runner.predict.step import Predictor
+from runner.predict.tracer import fusing
 from runner.results.presets import Figure, Preset
+from runner.workloads.hf.recipe import HfRecipe
 from runner.workloads.hf.settings import HfModel
-from tests.benchmarks.fit_chips import preset
+from runner.workloads.recipe import BuildOptions
+from tests.benchmarks.measured import preset
 from tests.benchmarks.published_kernels import rows_of
 
+LEANING = 0.1
 MIXED = DType("mixed_bf16", master_weights=True)
 
 
@@ -38,6 +46,41 @@ class Row:
         layout = self.job.layout
         return self.job.batch * self.job.accumulation * self.workload.seq / layout.sequence_parts / layout.pipeline
 
+    @property
+    def seconds(self):
+        return self.tokens / self.tokens_per_second
+
+    def predict(self):
+        def transform(instance, undo):
+            if self.dtype.math == "fp8":
+                from runner.optimize.fp8 import quantise
+
+                quantise(instance.module, undo)
+            if self.transform:
+                self.transform(instance, undo)
+
+        with Predictor(HfRecipe(self.workload, BuildOptions(self.dtype)), self.chip, transform) as predictor:
+            return predictor.predict(self.job)
+
+
+def factors_for(splits, seconds):
+    """A factor for each kind of time, so that the predicted splits add up to the true seconds. They lean towards 1."""
+    kinds = sorted({kind for split in splits for kind in split})
+    shares = np.array([[split.get(kind, 0) for kind in kinds] for split in splits]) / np.array(seconds)[:, None]
+    found = least_squares(
+        lambda logs: np.concatenate([np.log(shares @ np.exp(logs)), LEANING * logs]),
+        np.zeros(len(kinds)),
+        loss="soft_l1",
+        f_scale=0.05,
+    )
+    return dict(zip(kinds, np.exp(found.x).tolist(), strict=True))
+
+
+def halves(rows):
+    """Alternate models, in the table's order, so that no judged row has its model in the fit."""
+    models = list(dict.fromkeys(row.model for row in rows))
+    return [models.index(row.model) % 2 for row in rows]
+
 
 def with_flash_attention(chip):
     return replace(chip, fit=replace(nearest_fit(chip), attention=["flash", "efficient"]))
@@ -46,7 +89,9 @@ def with_flash_attention(chip):
 def llama(seq, layers, hidden, mlp, heads, kv_heads, vocab, tied=False, **settings):
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocab}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
-    return HfModel(model_type="llama", seq=seq, config=sizes | {"max_position_embeddings": seq}, clip_norm=1, **settings)
+    return HfModel(
+        model_type="llama", seq=seq, config=sizes | {"max_position_embeddings": seq}, clip_norm=1, **settings
+    )
 
 
 class FusedLoss(torch.autograd.Function):
@@ -67,21 +112,33 @@ def fuse_loss(instance, undo):
 
 
 def llm_foundry():
-    """MPT has the shape of GPT-2, which transformers runs with fused attention."""
+    """MPT has the shape of GPT-BigCode with full heads, which transformers runs with fused attention."""
     shapes = {row["Model"]: row for row in rows_of("throughput/llm_foundry_mpt_shapes.csv")}
     chips = {"h100_80gb": "h100_sxm", "a100_80gb": "a100", "a100_40gb": "a100_40gb"}
     for row in rows_of("throughput/llm_foundry_mpt.csv"):
         shape, seq, ranks = shapes[row["Model"]], int(row["SeqLen (T)"]), int(row["# GPUs"])
         config = {"n_embd": "d_model", "n_head": "n_heads", "n_layer": "n_layers", "vocab_size": "vocab_size"}
         config = {ours: int(shape[theirs]) for ours, theirs in config.items()}
-        config |= {"n_positions": seq, "activation_function": "gelu", "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
+        config |= {
+            "n_positions": seq,
+            "activation_function": "gelu",
+            "attn_pdrop": 0,
+            "resid_pdrop": 0,
+            "embd_pdrop": 0,
+        }
         checkpointing = row["Activation Checkpointing"] == "True"
         job = Job(Layout(ranks), reshard=row["Sharding Strategy"] == "FULL_SHARD")
         yield Row(
             f"{row['Model']} x {seq} on {ranks} {row['GPU']}",
             row["Model"],
             with_flash_attention(preset(chips[row["GPU"]])),
-            HfModel(model_type="gpt2", seq=seq, config=config, checkpointing=checkpointing, clip_norm=1),
+            HfModel(
+                model_type="gpt_bigcode",
+                seq=seq,
+                config=config | {"multi_query": False},
+                checkpointing=checkpointing,
+                clip_norm=1,
+            ),
             replace(MIXED, name="fp8", math="fp8") if row["Precision"] == "amp_fp8" else MIXED,
             replace(job, batch=int(row["MicroBatchSize"]), accumulation=int(row["GradAccum"])),
             float(row["Throughput (T/s/GPU)"]),
@@ -152,6 +209,12 @@ MINDSPEED = {
 }
 
 
+def fuse_layers(layout, instance, undo):
+    """Megatron's loss is not fused. Ours leaves alone a loss function that it does not know."""
+    instance.module.loss_function = partial(instance.module.loss_function)
+    fusing(MIXED, layout)(instance, undo)
+
+
 def mindspeed():
     """Megatron keeps whole weights between steps, and MindSpeed fuses the norms, the rotation and SwiGLU."""
     for row in rows_of("throughput/mindspeed_llm_atlas900a2.csv"):
@@ -160,6 +223,7 @@ def mindspeed():
             ranks = 8 * int(row["cluster_hosts_x_chips"].split("x")[0])
             layout = Layout(ranks, context=context, tensor=tensor, pipeline=pipeline)
             accumulation = total * tensor * pipeline * context // (ranks * batch)
-            job = Job(layout, compiled=True, reshard=False, virtual_stages=chunks, batch=batch, accumulation=accumulation)
+            job = Job(layout, fused=True, reshard=False, virtual_stages=chunks, batch=batch, accumulation=accumulation)
+            rate = float(row["tokens_per_s_per_chip"])
             workload = llama(1024 * int(row["seq"].removesuffix("K")), *shape)
-            yield Row(name, str(shape[:2]), preset("910b2"), workload, MIXED, job, float(row["tokens_per_s_per_chip"]))
+            yield Row(name, str(shape[:2]), preset("910b2"), workload, MIXED, job, rate, partial(fuse_layers, layout))

@@ -183,3 +183,24 @@ def test_the_fused_attention_op_is_counted_forward_and_backward(npu):
 
     counted = count(step)
     assert (counted.model, counted.uncounted) == (3 * 2 * 4 * (16 * 17 // 2) * 4 * 32, [])
+
+
+def test_calibrate_sees_the_matrix_work_of_torch_npus_own_operators(npu):
+    from runner.predict.calibration import recorded_calls
+    from runner.predict.kernels import Attention, Matmul, MemoryBound
+
+    x, weight = (
+        torch.ones(*shape, device="npu", dtype=torch.half, requires_grad=True) for shape in ((2, 32, 16), (64, 16))
+    )
+    with recorded_calls() as calls:
+        heads = torch.nn.functional.linear(x, weight).view(2, 32, 4, 16).transpose(1, 2)
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).sum().backward()
+    assert {kernel for call in calls for kernel in call.kernels if not isinstance(kernel, MemoryBound)} == {
+        Matmul(64, 64, 16, "fp16"),
+        Matmul(64, 16, 64, "fp16", layout="nn"),
+        Matmul(16, 64, 64, "fp16", layout="tn"),
+        *(Attention(2, 4, 4, 32, 32, 16, "fp16", causal=True, backward=backward) for backward in (False, True)),
+    }
+    with torch.no_grad():
+        for call in calls:
+            call.again()
