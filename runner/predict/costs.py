@@ -26,6 +26,8 @@ SPLITS = np.array([1, 2, 4, 16, 64])
 WIDEST_LOAD_BYTES = 512
 ATTENTION_BLOCK = 128
 MOST_DECODING_QUERIES = 16
+BACKWARD_PASSES = 0.7
+DECODING_KEY_SECONDS = 1e-9
 SHAPES = {
     "tile feed": 50.0,  # A tile waits for its operands unless 1 / (1/rows + 1/columns) is well above this.
     "tile start": 100.0,  # What starting and storing a tile costs, in steps of k.
@@ -176,13 +178,16 @@ def _attention(call: Attention, hardware: Hardware) -> Terms:
         shared = ["decoding", f"decoding {call.kernel}"]
         few = f"decoding {call.kernel} {_octave(min(4, call.batch * call.kv_heads / hardware.cores), 4)} heads a core"
         grouped = [f"decoding {call.kernel} grouped"] * (call.heads > call.kv_heads)
-        return Terms(_no_math, (), call.bytes, (shared.copy(), [], [*shared, few, *grouped]))
+        # A kernel that does not split the keys among cores walks through them, however little it does with each.
+        walk = (call.batch * call.heads, call.keys, call.keys, DECODING_KEY_SECONDS / hardware.cores)
+        return Terms(_blocked, walk, call.bytes, (shared.copy(), shared.copy(), [*shared, few, *grouped]))
     # Kernels are built for a few head sizes, and pad the others.
     width = 32 * math.ceil(call.head_size / 32)
     flags = {"causal": call.causal, "masked": call.masked, "dropout": call.dropout, "fp32": call.dtype == "fp32"}
     flags["grouped"] = call.heads > call.kv_heads
     scaled = ["attention", f"attention {call.kernel}", kind, f"head of {width}", f"{kind} head of {width}"]
     scaled += [trait for flag, holds in flags.items() if holds for trait in (f"attention {flag}", f"{kind} {flag}")]
+    scaled += [f"dropout with head of {width}"] * call.dropout
     # The backward pass gives each block of keys to a core, and the forward pass each block of queries.
     owned, other = (call.keys, call.queries) if call.backward else (call.queries, call.keys)
     blocks = call.batch * call.heads * math.ceil(owned / ATTENTION_BLOCK)
@@ -190,7 +195,9 @@ def _attention(call: Attention, hardware: Hardware) -> Terms:
     seen = call.pairs / owned + ATTENTION_BLOCK / 2 if call.causal else longest + -longest % (ATTENTION_BLOCK // 2)
     peak = hardware.peak("tf32" if call.dtype == "fp32" and "tf32" in hardware.peaks else call.dtype)
     each = (10 if call.backward else 4) * ATTENTION_BLOCK * width / peak
-    return Terms(_blocked, (blocks, seen, longest, each), call.bytes, (["attention", kind], scaled, [kind]))
+    # The backward pass has passes over memory before and after its main kernel, which nothing hides.
+    extra = BACKWARD_PASSES * call.bytes / hardware.bandwidth / (blocks * each) * call.backward
+    return Terms(_blocked, (blocks, seen + extra, longest, each), call.bytes, (["attention", kind], scaled, [kind]))
 
 
 def _memory_bound(kernel: MemoryBound) -> Terms:

@@ -55,13 +55,15 @@ CLASSES: dict[MemoryClass, tuple[str, ...]] = {
     "sort": ("sort", "topk", "histc", "bincount", "nonzero", "_unique", "unique", "cumsum", "cumprod"),
     "pool": ("max_pool", "avg_pool", "_adaptive_", "adaptive_", "upsample"),
     "concat": ("cat", "stack", "roll", "constant_pad", "slice_backward", "select_backward", "repeat", "flip"),
-    "scatter": ("embedding_dense_backward", "index_put", "_index_put", "index_add", "index_copy", "scatter"),
-    "fill": ("fill", "zero", "ones", "full", "new_zeros", "new_ones", "new_full", "arange", "nll_loss_backward"),
+    "scatter": ("index_put", "_index_put", "index_add", "index_copy", "scatter"),
+    "fill": ("fill", "zero", "ones", "full", "new_zeros", "new_ones", "new_full", "arange"),
 }
 REDUCTIONS = {
     *("sum", "nansum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "all", "any", "var", "std"),
     *("var_mean", "std_mean", "norm", "linalg_vector_norm", "logsumexp", "dot"),
 }
+SPARSE_GRADIENTS = {"embedding_dense_backward": "grad_output", "nll_loss_backward": "target"}
+"""These fill their result with zeros, and then write as much of it as this argument says."""
 COPIES = ("_to_copy", "copy", "clone")
 
 
@@ -89,6 +91,10 @@ def kernels_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any,
     forward_name = name.removesuffix("_v3").removesuffix("_backward").removesuffix("_grad")
     if forward_name in ATTENTIONS and named["query"].dim() == 4:
         return [_attention(named, ATTENTIONS[forward_name], backward="_backward" in name or "_grad" in name)]
+    if name in SPARSE_GRADIENTS:
+        source, dtype = named[SPARSE_GRADIENTS[name]], short_name(results[0].dtype)
+        zeros = MemoryBound("fill", size(results[0]), results[0].numel(), "zero", dtype)
+        return [zeros, MemoryBound("scatter", 2 * size(source), source.numel(), name, dtype)]
     return [_memory_bound(name, operator, named, results)]
 
 
@@ -193,6 +199,8 @@ def _memory_bound(name: str, operator: Operator, named: Arguments, results: list
         row = largest.size(named.get("dim", -1))
     elif kind in ("norm", "norm_backward") and "normalized_shape" in named:
         row = math.prod(named["normalized_shape"])
+    elif kind in ("norm", "norm_backward", "pool") and largest.dim() > 2:
+        row = largest.stride(1)
     elif name in REDUCTIONS and "other" not in named:
         row = elements // results[0].numel()
         kind = "reduction" if _reduces_rows(largest, named.get("dim")) else "column_reduction"

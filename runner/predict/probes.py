@@ -18,7 +18,7 @@ from runner.torch_private import tensors
 Probe = Callable[[], object]
 
 FEWEST_FLOPS = 2**22
-ATTENTION_KERNELS = {"cuda": (None, None, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)}
+ATTENTION_KERNELS = {"cuda": (None, None, None, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)}
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Probes:
         most = min(self.most_flops / (5 * heads * queries * keys * width), self.most_elements / (heads * keys * width))
         batch, kind = (
             self.size(1 if decoding else max(1, most / 16), most),
-            choose(("causal", "causal", "full", "mask")),
+            choose(("causal", "causal", "causal", "full", "full", "mask")),
         )
         backend = choose(ATTENTION_KERNELS.get(torch.device(self.device).type, (None,)))
         kv_heads = heads if backend == SDPBackend.EFFICIENT_ATTENTION or kind == "mask" else kv_heads
@@ -115,7 +115,7 @@ class Probes:
             self.tensor(batch, queries, heads, width).transpose(1, 2),
             *(self.tensor(batch, keys, kv_heads, width).transpose(1, 2) for _ in "kv"),
             attn_mask=self._randn(1, 1, queries, keys) > -1 if has_mask else None,
-            dropout_p=0.0 if decoding else choose((0.0, 0.0, 0.0, 0.1)),
+            dropout_p=0.0 if decoding else choose((0.0, 0.0, 0.0, 0.0, 0.1)),
             is_causal=kind == "causal" and not decoding,
             enable_gqa=kv_heads != heads,
         )

@@ -13,7 +13,7 @@ from tests.benchmarks import published_kernels as published
 from tests.benchmarks import published_tables as tables
 from tests.benchmarks.fit_chips import ascend_kernels, is_fitted_to, only
 from tests.benchmarks.harness import Comparison
-from tests.benchmarks.measured import preset
+from tests.benchmarks.measurements import preset
 
 FEWEST_ROWS = 256
 

@@ -11,7 +11,7 @@ from runner.predict.samples import Sample, Samples
 from runner.results.presets import Fit
 from tests.benchmarks import published_kernels as published
 from tests.benchmarks import published_tables as tables
-from tests.benchmarks.measured import load_samples, preset
+from tests.benchmarks.measurements import load_samples, preset
 
 AICONFIGURATOR = "NVIDIA's aiconfigurator at 095f58a"
 OURS = "our own kernel and step times with torch 2.11"
@@ -40,7 +40,8 @@ def is_fitted_to(gemm):
 
 def hopper(soc, prior=()):
     source = f"{OURS}, and the small matmuls and NCCL times of {AICONFIGURATOR}"
-    samples = load_samples(soc)
+    samples = load_samples(soc) if soc == "h200" else Samples()
+    source = source if soc == "h200" else source.replace("our own", "the H200's")
     small = [each for each in published.gemms(soc) if is_fitted_to(each) and only(each).flops < MOST_UNTHROTTLED_FLOPS]
     samples.calls += [replace(each, weight=0.2) for each in small]
     samples.collectives = published.collectives(soc)

@@ -18,7 +18,7 @@ from runner.results.presets import Figure, Preset
 from runner.workloads.hf.recipe import HfRecipe
 from runner.workloads.hf.settings import HfModel
 from runner.workloads.recipe import BuildOptions
-from tests.benchmarks.measured import preset
+from tests.benchmarks.measurements import preset
 from tests.benchmarks.published_kernels import rows_of
 
 LEANING = 0.1

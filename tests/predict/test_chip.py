@@ -14,7 +14,7 @@ from runner.predict.fitting import refit
 from runner.predict.kernels import Attention, Collective, Convolution, GroupedMatmul, Matmul, MemoryBound
 from runner.predict.samples import HostSample, Sample, Samples
 from runner.results.presets import Figure, Fit, Link, Preset
-from tests.benchmarks.measured import every_preset, preset
+from tests.benchmarks.measurements import every_preset, preset
 
 LARGE = Matmul(8192, 8192, 8192, "fp16")
 WITH_A_PEAK = [each for each in every_preset() if each.peak]
