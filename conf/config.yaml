@@ -60,6 +60,7 @@ hydra:
         mfu-runner resume outputs/sweep                 finish a sweep that was stopped
         mfu-runner operators blas                       list operators and their shapes
         mfu-runner doctor                               check the installation and the device
+        mfu-runner calibrate                            measure this chip, for predictions
         mfu-runner first_contact                        test an Ascend chip, and pack the results
 
       == Groups: choose with group=option ==

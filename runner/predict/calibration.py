@@ -82,7 +82,8 @@ class Calibration:
 
     @contextmanager
     def small_steps(self) -> Iterator[list[tuple[Step, list[Call]]]]:
-        options, steps = BuildOptions(DType(self.dtype, TORCH_NAMES[self.dtype], self.dtype)), []
+        options = BuildOptions(DType(self.dtype, TORCH_NAMES[self.dtype], self.dtype))
+        steps: list[tuple[Step, list[Call]]] = []
         with UndoLog() as undo, ExitStack() as instances:
             for model_type, kind in HOST_STEPS:
                 config = SMALL | {"vocab_size": 128} | ({"num_key_value_heads": 2} if model_type == "llama" else {})

@@ -83,7 +83,7 @@ class Chip:
     def interval(
         self, seconds: float, *, compiled: bool = False, host_share: float = 0.0, link_share: float = 0.0
     ) -> tuple[float, float]:
-        """Meant to hold a step's true time nine times in ten. The shares are the step's waits for the host and links."""
+        """Meant to hold a step's true time nine times in ten. The shares are its waits for the host and links."""
         spreads = SPREADS | self.fit.spreads
         # A step that waits for the host at all is bound by it for longer than it waits.
         parts = [spreads["compiled" if compiled else "eager"], spreads["host"] * math.sqrt(max(0, host_share))]

@@ -202,7 +202,7 @@ def _attention(call: Attention, hardware: Hardware) -> Terms:
 
 def _memory_bound(kernel: MemoryBound) -> Terms:
     kind, named = kernel.kind, f"{kernel.kind} {kernel.operator}"
-    floor = [kind, named] if kernel.operator else [kind]
+    floor: list[str] = [kind, named] if kernel.operator else [kind]
     width = "wide" if kernel.dtype in ("fp32", "fp64") else "narrow"
     scaled = [*floor, *(f"{each} {width}" for each in floor)]
     if kernel.elements and kind in ("strided", "transpose", "cast", "concat", "fused"):

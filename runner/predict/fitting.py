@@ -29,18 +29,17 @@ Model = Callable[[Array], tuple[Array, Array]]
 def refit(chip: Chip, samples: Samples, pull: float = PULL) -> Chip:
     """What the samples do not cover stays as `chip` has it. Few or noisy samples need a stronger `pull`."""
 
-    def changed(coefficients: Coefficients) -> Chip:
-        kept = {name: float(f"{value:.4g}") for name, value in sorted(coefficients.items())}
-        return replace(chip, fit=replace(chip.fit, coefficients=kept), _parts={})
-
-    for fit, given in (
+    stages: list[tuple[Callable[[Chip, Any], dict[str, float]], Sequence[object]]] = [
         (partial(_fit_kernels, pull=pull), samples.calls),
         (_fit_power, samples.loops),
         (_fit_host, samples.host),
         (_fit_links, samples.collectives),
-    ):
+    ]
+    for fit, given in stages:
         if given:
-            chip = changed(chip.fit.coefficients | fit(chip, given))  # type: ignore[operator]
+            found = sorted((chip.fit.coefficients | fit(chip, given)).items())
+            rounded = {name: float(f"{value:.4g}") for name, value in found}
+            chip = replace(chip, fit=replace(chip.fit, coefficients=rounded), _parts={})
     return chip
 
 

@@ -12,7 +12,7 @@ LINK_SHAPES = {
     "collective hop": 1e-6,  # Seconds for each further chip of a host.
     "network hop": 5e-6,  # Seconds for each further host.
     "collective ramp": 0.8,  # The norm that joins latency and transfer. Below 1, middling sizes suffer from both.
-    "host transfer": 1 / 0.7,  # Times the wire's time.
+    "local transfer": 1 / 0.7,  # Times the wire's time.
     "network transfer": 1 / 0.85,
 }
 
@@ -37,7 +37,7 @@ def collective_seconds(collective: Collective, preset: Preset, coefficients: Coe
         bandwidth = link.bandwidth.value
         if link.topology == "mesh" and link.chips:
             bandwidth *= (1 if kind == "send" else reached - 1) / (link.chips.value - 1)
-        slowdown = shapes["network transfer" if is_far else "host transfer"]
+        slowdown = shapes["network transfer" if is_far else "local transfer"]
         if not is_far:
             slowdown *= math.prod(coefficients.get(trait, 1) for trait in traits_of(collective, fan))
         transfers.append(collective.bytes * share / bandwidth * slowdown)

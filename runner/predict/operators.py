@@ -81,7 +81,8 @@ def kernels_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any,
         return "tf32" if tf32 and dtype == "fp32" else dtype if dtype in ITEM_BYTES else "fp32"
 
     if name in PRODUCTS:
-        return _product(*(named[key] for key in PRODUCTS[name]), math_format)
+        left, right = PRODUCTS[name]
+        return _product(named[left], named[right], math_format)
     if name in ("matmul", "matmul_backward") and min(named["self"].dim(), named["other"].dim()) > 1:
         return _whole_matmul(named, math_format)
     if name in ("_grouped_mm", "_scaled_grouped_mm"):
@@ -196,7 +197,7 @@ def _memory_bound(name: str, operator: Operator, named: Arguments, results: list
     if kind == "optimizer":
         elements = sum(each.numel() for each in plain_tensors([named["self"]]))
     elif kind in ("softmax", "sort") and largest.dim():
-        row = largest.size(named.get("dim", -1))
+        row = largest.shape[int(named.get("dim", -1))]
     elif kind in ("norm", "norm_backward") and "normalized_shape" in named:
         row = math.prod(named["normalized_shape"])
     elif kind in ("norm", "norm_backward", "pool") and largest.dim() > 2:

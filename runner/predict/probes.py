@@ -113,7 +113,8 @@ class Probes:
         attend = partial(
             F.scaled_dot_product_attention,
             self.tensor(batch, queries, heads, width).transpose(1, 2),
-            *(self.tensor(batch, keys, kv_heads, width).transpose(1, 2) for _ in "kv"),
+            self.tensor(batch, keys, kv_heads, width).transpose(1, 2),
+            self.tensor(batch, keys, kv_heads, width).transpose(1, 2),
             attn_mask=self._randn(1, 1, queries, keys) > -1 if has_mask else None,
             dropout_p=0.0 if decoding else choose((0.0, 0.0, 0.0, 0.0, 0.1)),
             is_causal=kind == "causal" and not decoding,

@@ -12,7 +12,7 @@ import yaml
 from rich.console import Console
 from rich.progress import Progress
 
-from runner import conf, units
+from runner import conf
 from runner.config.composer import Composer
 from runner.devices.detect import CLASS_NAMES, find_kind
 from runner.devices.lock import timing_lock
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--config-dir", type=users_path, default=Path("my_conf"), metavar="DIR", help="gets DIR/soc/NAME.yaml; my_conf"
     )
-    parser.add_argument("--rounds", type=int, default=40, help="of about 100 kernels each; default: 40")
+    parser.add_argument("--rounds", type=int, default=40, help="of about 90 kernels each; default: 40")
     options = parser.parse_args(argv)
     require_range("--rounds", options.rounds, 1, 1000)
     path = _new_file(options.config_dir, options.name)
@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
     content = {key: value for key, value in asdict(found.preset).items() if value}
     write_output(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120))
     print(
-        f"Timed {units.plural(found.calls, 'kernel')}. On those kept out of the fit, the median error is {found.error:.1%}."
+        f"Timed {found.calls:,} kernels. Median error on those left out of a trial fit: {found.error:.1%}."
     )
     print(f"Wrote {path}. To predict with it, on any machine:")
     print(f"  python -m runner --config-dir {quote(str(options.config_dir))} soc={path.stem}")

@@ -109,7 +109,7 @@ def test_collectives_take_what_their_wires_need():
     def wire(bandwidth, chips=None, topology="switch"):
         return Link("wire", Figure(bandwidth, "test"), chips and Figure(chips, "test"), topology=topology)
 
-    ideal = {"host transfer": 1, "network transfer": 1, "collective ramp": 1}
+    ideal = {"local transfer": 1, "network transfer": 1, "collective ramp": 1}
     switched = plain_chip(ideal, host=wire(100e9, 8), network=wire(10e9))
     mesh = plain_chip(ideal, host=wire(70e9, 8, "mesh"), network=wire(10e9))
     for chip, kind, ranks, stride, seconds in [
