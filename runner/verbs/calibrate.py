@@ -52,9 +52,7 @@ def main(argv: list[str]) -> int:
 
     content = {key: value for key, value in asdict(found.preset).items() if value}
     write_output(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120))
-    print(
-        f"Timed {found.calls:,} kernels. Median error on those left out of a trial fit: {found.error:.1%}."
-    )
+    print(f"Timed {found.calls:,} kernels. Median error on those left out of a trial fit: {found.error:.1%}.")
     print(f"Wrote {path}. To predict with it, on any machine:")
     print(f"  python -m runner --config-dir {quote(str(options.config_dir))} soc={path.stem}")
     return 0
