@@ -140,9 +140,26 @@ class Npu(Accelerator):
             undo.set_attribute(functional, "scaled_dot_product_attention", eager)
 
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], object]:
+        return self._capture_into(self._new_graph(), work)
+
+    def capture_updatable_graph(self, work: Callable[[], object]) -> Callable[[list[dict[str, Any]]], None]:
+        """The replay takes new host arguments for each call of an inference attention operator, in their order."""
+        graph = self._new_graph()
+        with self.api.graph(graph, auto_dispatch_capture=True):
+            work()
+
+        def replay(arguments: list[dict[str, Any]]) -> None:
+            # An update runs on a stream of its own, and must not reach a replay that has not ended.
+            self.api.current_stream(self.index).synchronize()
+            graph.update(cpu_update_input=arguments)
+            graph.replay()
+
+        return replay
+
+    def _new_graph(self) -> Any:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise InputError("torch_npu captures no graph under TASK_QUEUE_ENABLE=2. Export TASK_QUEUE_ENABLE=1.")
-        return self._capture_into(self.api.NPUGraph(), work)
+        return self.api.NPUGraph()
 
     @contextmanager
     def profiler_range(self, message: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ aclnnRmsNormGrad and aclnnSwiGluGrad in hicann/ops-nn at e5c3fa9. The limits are
 """
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 REFERENCES = {}
@@ -139,6 +140,48 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
     return (x1.float() @ x2.float() * scale * pertoken_scale[:, None]).to(output_dtype)
 
 
+# The three operators of decoding follow their manuals there too.
+@operator(
+    "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, SymInt[]? actual_seq_lengths_kv=None, "
+    'int num_heads=1, float scale=1.0, str input_layout="BSH", int num_key_value_heads=0) -> (Tensor, Tensor)'
+)
+def npu_fused_infer_attention_score(
+    query, key, value, *, actual_seq_lengths_kv, num_heads, scale, input_layout, num_key_value_heads
+):
+    """Only one query a sequence in the BNSD layout, which is what we use."""
+    (batch, heads, length, width), group = query.shape, num_heads // num_key_value_heads
+    assert input_layout == "BNSD" and length == 1 and heads == num_heads <= 256 and width <= 512
+    assert key.shape == value.shape and key.shape[1] == num_key_value_heads and group * key.shape[1] == heads
+    assert all(each.is_contiguous() and each.dtype in HALVES for each in (query, key, value)) and group <= 64
+    assert len(actual_seq_lengths_kv) == batch and max(actual_seq_lengths_kv) <= key.shape[2] <= 262_144
+    key, value = (each.float().repeat_interleave(group, 1) for each in (key, value))
+    unseen = torch.arange(key.shape[2]) >= torch.tensor(actual_seq_lengths_kv)[:, None, None, None]
+    scores = (query.float() @ key.mT * scale).masked_fill(unseen, -torch.inf)
+    return (scores.softmax(-1) @ value).to(query.dtype), torch.empty(0)
+
+
+@operator("scatter_update_(Tensor(a!) self, Tensor indices, Tensor updates, int axis) -> Tensor(a!)")
+def scatter_update_(data, indices, updates, axis):
+    """Each row of the batch gets its updates from its own index on."""
+    assert data.dtype == updates.dtype and data.dim() == updates.dim() and indices.shape == data.shape[:1] and axis
+    for row, start, new in zip(data, indices.tolist(), updates, strict=True):
+        row.narrow(axis - 1, start, new.shape[axis - 1]).copy_(new)
+    return data
+
+
+@operator(
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor? group_list=None, int? split_item=0, "
+    "int? group_type=None) -> Tensor[]"
+)
+def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type):
+    """Only one input, one stack of weights and one output, with the end of each group of rows."""
+    (x,), (weight,), ends = x, weight, group_list.tolist()
+    assert split_item in (2, 3) and group_type == 0 and group_list.dtype == torch.int64 and x.dtype == weight.dtype
+    assert ends == sorted(ends) and len(ends) == len(weight) and ends[-1] == len(x) and x.shape[1] <= MOST_LENGTH
+    groups = zip(x.tensor_split(ends[:-1]), weight, strict=True)
+    return [torch.cat([rows.float() @ matrix.float() for rows, matrix in groups]).to(x.dtype)]
+
+
 def example_calls(dtype):
     """The arguments of one call of each, by name. A last one that is a dict holds keywords."""
     generator = torch.Generator().manual_seed(0)
@@ -149,7 +192,13 @@ def example_calls(dtype):
     x, gamma, angles = random(6, 128), random(128), random(1, 3, 1, 64)
     half, integers = dtype if dtype in HALVES else torch.float16, (random(32, 128) * 3).clamp(-8, 7).to(torch.int8)
     by_token = {"pertoken_scale": random(32).float().abs(), "output_dtype": half}
+    heads = {"num_heads": 4, "num_key_value_heads": 2, "scale": 0.1, "input_layout": "BNSD"}
+    query, cache = random(2, 4, 1, 64).to(half), random(2, 2, 32, 64).to(half)
+    groups = {"group_list": torch.tensor([2, 2, 6]), "split_item": 2, "group_type": 0}
     return {
+        "npu_fused_infer_attention_score": (query, cache, -cache, heads | {"actual_seq_lengths_kv": [7, 32]}),
+        "scatter_update_": (cache.clone(), torch.tensor([3, 0]), query[:, :2], 2),
+        "npu_grouped_matmul": ([x], [random(3, 32, 128).mT / 8], groups),
         "npu_convert_weight_to_int4pack": (integers.int(),),
         "npu_weight_quant_batchmatmul": (x.to(half), integers.T, (random(32, 1) / 64).to(half).T),
         "npu_dynamic_quant": (integers.to(half),),
@@ -167,8 +216,9 @@ def beside_the_real_operators(dtype):
     """For each operator: its name, the results of torch_npu on the host, and the reference's."""
     for name, arguments in example_calls(dtype).items():
         arguments, named = (arguments[:-1], arguments[-1]) if isinstance(arguments[-1], dict) else (arguments, {})
-        moved = {key: each.to("npu") if torch.is_tensor(each) else each for key, each in named.items()}
-        real = getattr(torch.ops.npu, name)(*(each.to("npu") for each in arguments), **moved)
-        ours = globals()[name](*arguments, **named)
-        results = [each if isinstance(each, tuple) else (each,) for each in (real, ours)]
+        moved, moved_named = tree_map_only(torch.Tensor, lambda each: each.to("npu"), (arguments, named))
+        real, ours = getattr(torch.ops.npu, name)(*moved, **moved_named), globals()[name](*arguments, **named)
+        results = [each if isinstance(each, tuple | list) else (each,) for each in (real, ours)]
+        # The attention's second result is left unfilled unless it is asked for.
+        results = [each[:1] if name == "npu_fused_infer_attention_score" else each for each in results]
         yield name, [each.cpu() for each in results[0]], list(results[1])

@@ -19,7 +19,11 @@ CALLS = references.example_calls(torch.float32)
 
 def test_each_operator_that_we_call_has_a_reference():
     sources = (path.read_text() for folder in ("runner", "stages") for path in (ROOT / folder).rglob("*.py"))
-    called = {name for source in sources for name in re.findall(r"(?:ops\.npu|torch_npu)\.(npu_\w+)\(", source)}
+    called = {
+        name
+        for source in sources
+        for name in re.findall(r"(?:ops\.npu|torch_npu)\.(npu_\w+|scatter_update_)\(", source)
+    }
     assert called == {function.__name__ for function in references.REFERENCES.values()} == CALLS.keys()
 
 

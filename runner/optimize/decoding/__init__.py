@@ -1,0 +1,1 @@
+"""Prefill and decode as they are deployed, from the weights of an unmodified transformers model."""
