@@ -4,13 +4,15 @@ The own code runs twice, the second time with the last bits of its inputs change
 its two results lie apart is what rounding, routing and dropout can do, and the fast path gets a few times that.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.accuracy.samples import Sample, coarsest_format, device_of
+from runner.optimize.kernels.ahead import builds_ahead, rehearsal, wait_for_builds
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch
 
@@ -28,15 +30,12 @@ def difference(
     """None where outputs and gradients agree. `weights` are read by both functions, which must not change them."""
     device = device_of(tensors := list(call.tensors().values()))
     last_bit = LAST_BIT.get(coarsest_format(tensors, call.autocast), LAST_BIT_OTHERWISE)
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        # Activation checkpointing around this call counts the tensors that are saved inside it.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-    ):
+    with _unnoticed(device):
         before = _random_state(device)
         expected = _observe(own, call.copied(), weights or {}, device)
         is_random = not torch.equal(before, _random_state(device))
         noise = _distances(_observe(own, _jittered(call, last_bit, device), weights or {}, device), expected)
+        wait_for_builds()
         found = _observe(fast, call.copied(), weights or {}, device)
     if [each.shape for each in found.values()] != [each.shape for each in expected.values()]:
         return "its results have other shapes"
@@ -48,6 +47,24 @@ def difference(
         if allowed < torch.inf and not error <= allowed:
             return f"{name} is off by {error:.3g}, at a norm of {size:.3g}, where {allowed:.3g} is allowed"
     return None
+
+
+def rehearse(fast: Callable[..., Any], call: Sample, weights: Mapping[str, Tensor] | None = None) -> None:
+    """Start building the kernels that this call needs, where that can be done. `difference` waits for them."""
+    device = device_of(call.tensors().values())
+    if builds_ahead(device):
+        with _unnoticed(device), rehearsal():
+            _observe(fast, call.copied(), weights or {}, device)
+
+
+@contextmanager
+def _unnoticed(device: torch.device) -> Iterator[None]:
+    with (
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        # Activation checkpointing around this call counts the tensors that are saved inside it.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 def _random_state(device: torch.device) -> Tensor:

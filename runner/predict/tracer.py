@@ -235,11 +235,11 @@ def fusing(dtype: DType, layout: Layout, fuse_from: int = FUSE_FROM) -> Transfor
 
 
 def _fuse(dtype: DType, splits_matrices: bool, fuse_from: int, instance: Instance, undo: UndoLog) -> None:
-    from runner.optimize.fused.install import Installer
+    from runner.optimize.fused.layers import LlamaInstaller
     from runner.optimize.llama import why_logits_stay
     from runner.optimize.ops.registry import Registry
     from runner.optimize.ops.witness import Witness
 
     tokens = instance.kwargs.get("input_ids")
-    installer = Installer(Registry(Cpu(), dtype, undo, factor=None), Witness(), fuse_from, splits_matrices)
+    installer = LlamaInstaller(Registry(Cpu(), dtype, undo, factor=None), Witness(), fuse_from, splits_matrices)
     installer.install(instance.module, undo, why_logits_stay(instance), None if tokens is None else tokens.numel())

@@ -37,7 +37,7 @@ def _sinusoids(positions: Tensor, width: int) -> Tensor:
 
 def _patches(latents: Tensor) -> Tensor:
     """(batch, channels, frames, height, width) to a row for each patch of each frame."""
-    split = latents.unflatten(-1, (-1, PATCH)).unflatten(-3, (-1, PATCH))
+    split: Tensor = latents.unflatten(-1, (-1, PATCH)).unflatten(-3, (-1, PATCH))
     return split.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)
 
 

@@ -14,7 +14,7 @@ from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
 from runner.optimize.call.regional import NAME, RegionalCompiler
-from runner.optimize.call.switch import Region, Switch
+from runner.optimize.call.switch import Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
 from runner.optimize.compile.regions import find_regions
@@ -63,6 +63,7 @@ class Optimization:
         self._modules, self._process = UndoLog(), UndoLog()
         self._device: torch.device | None = None
         self.installer: Installer | None = None
+        self._compiler: RegionalCompiler | None = None
         self._regions: dict[Region, list[nn.Module]] = {}
         for paths in _groups_of(model):
             members = [unwrapped(model.get_submodule(path)) for path in paths]
@@ -102,20 +103,26 @@ class Optimization:
         model, device = self._model, device_class(where.type)(where.index or 0)
         # Each fast path is checked on the model's own tensors instead of on examples.
         registry = Registry(device, DType(), self._process, factor=None)
-        self.installer = installer_for(type(model).__name__, registry, self.witness, self._fuse_from)
+        self.installer = installer_for(model, registry, self.witness, self._fuse_from)
         if self.installer:
             self.installer.add_passes(model, self._modules)
             self.installer.fuse_heads(model, self._modules, self._place)
             self.installer.fuse_optimizer(_Owned(model), self._process)
+            self.installer.start_building(model)
+        self._registry, self._compiler = registry, None
+        for region, members in self._regions.items():
+            region.compiled, region.may_compile = None, not stays_eager(members[0])
+
+    def compile(self, region: Region) -> Compiled | None:
         try:
             copies = max(map(len, self._regions.values()))
-            compiler = RegionalCompiler(registry, self.witness, self._backend, passes_of(model), copies)
+            self._compiler = self._compiler or RegionalCompiler(
+                self._registry, self.witness, self._backend, passes_of(self._model), copies
+            )
         except NoCompilerError as error:
-            return self.witness.pass_over(type(model).__name__, NAME, str(error).rstrip("."))
-        for region, members in self._regions.items():
-            if not stays_eager(members[0]):
-                region.compiled = compiler.region(region.path, region.target)
-        return None
+            self.witness.pass_over(type(self._model).__name__, NAME, str(error).rstrip("."))
+            return None
+        return self._compiler.region(region.path, region.target)
 
     def _place(self, module: nn.Module, forward: Runnable) -> None:
         stand_in(module, partial(forward, module), self._modules)

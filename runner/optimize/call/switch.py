@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -12,13 +13,17 @@ from runner.accuracy.samples import Sample
 from runner.errors import first_cause
 from runner.optimize.call.regional import NAME, why_not_used
 from runner.optimize.compile.graphs import Runnable
+from runner.optimize.first_use import rehearse
 from runner.optimize.ops.witness import Witness
 from runner.torch_private import compiler, modules, operators
 
 if TYPE_CHECKING:
-    from runner.optimize.fused.install import Installer
+    from runner.optimize.fused.install import FusedForward, Installer
 
 CACHES = ("past_key_values", "past_key_value", "layer_past", "cache", "cache_params", "kv_cache")
+
+Compiled = Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]
+"""Calls a function with these arguments, compiled."""
 
 
 class Owner(Protocol):
@@ -28,6 +33,8 @@ class Owner(Protocol):
     def is_ready(self, given: Tensor | None) -> bool:
         """Whether the fast paths are there for the device of this input. The first call makes them."""
 
+    def compile(self, region: "Region") -> Compiled | None: ...
+
 
 @dataclass(eq=False)
 class Region:
@@ -35,7 +42,8 @@ class Region:
 
     path: str
     target: str
-    compiled: Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any] | None = None
+    may_compile: bool = True
+    compiled: Compiled | None = None
     fused_is_right: dict[object, bool] = field(default_factory=dict)
     """By the kind of call."""
 
@@ -44,8 +52,7 @@ class Switch:
     def __init__(self, module: nn.Module, region: Region, owner: Owner) -> None:
         self.module, self.region, self.owner, self.own = module, region, owner, module.forward
         self._parts: modules.Parts | None = None
-        self._fused: Any = None
-        """The class of a fused Llama-style layer. The module keeps its own, on which FSDP2 may build."""
+        self._fused: FusedForward | None = None
         self._is_matched = False
         self._modes = operators.mode_counter()
 
@@ -54,21 +61,30 @@ class Switch:
             return self.own(*args, **kwargs)
         if _checkpoints_in_forward(self.module):
             return vars(self.module)["_gradient_checkpointing_func"](partial(self._inside_checkpoint, **kwargs), *args)
+        if (fused := self._fused) and self._is_right(fused, args, kwargs):
+            given = (*fused.bound, self.module, *args)
+            if fused.is_whole and kwargs.get("attention_mask") is None:
+                return fused.function(*given, **kwargs)
+            return self._call_compiled(fused.function, given, kwargs)
         # An older Dynamo guards on a bound method's identity, and would compile each copy of a block anew.
-        function, given = self.own, args
-        if self._fused and self._fused_is_right(args, kwargs):
-            function, given = self._fused.forward_as, (self._fused, self.module, *args)
-        elif getattr(self.own, "__self__", None) is self.module:
-            function, given = self.own.__func__, (self.module, *args)  # type: ignore[attr-defined]
-        if not self.region.compiled:
-            return function(*given, **kwargs)
+        if isinstance(self.own, MethodType):
+            return self._call_compiled(self.own.__func__, (self.own.__self__, *args), kwargs)
+        return self._call_compiled(self.own, args, kwargs)
+
+    def _call_compiled(self, function: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        region = self.region
+        if region.may_compile and not region.compiled:
+            region.compiled = self.owner.compile(region)
+            region.may_compile = region.compiled is not None
+        if not region.compiled:
+            return function(*args, **kwargs)
         try:
-            return self.region.compiled(function, given, kwargs)
+            return region.compiled(function, args, kwargs)
         except compiler.compile_errors() as error:
             failure = first_cause(error)
         # If the fault is the caller's, the model's own error shows it.
-        result = function(*given, **kwargs)
-        self.region.compiled = None
+        result = function(*args, **kwargs)
+        region.compiled, region.may_compile = None, False
         self._pass_over(f"it does not compile ({failure})")
         return result
 
@@ -86,9 +102,7 @@ class Switch:
             return False
         values = (*args, *kwargs.values())
         if any(kwargs.get(name) is not None for name in CACHES) or any(hasattr(x, "get_seq_length") for x in values):
-            return (
-                self._pass_over("it is called with a KV cache. Pass use_cache=False") if self.module.training else False
-            )
+            return self.module.training and self._pass_over("it is called with a KV cache. Pass use_cache=False")
         if not self.owner.is_ready(next((each for each in values if isinstance(each, Tensor)), None)):
             return False
         if not (self._parts and self._parts.are_unchanged()):
@@ -97,22 +111,23 @@ class Switch:
         if self._parts.have_hooks():
             return self._pass_over("a module inside it has a hook")
         if not self._is_matched and self.owner.installer:
-            self._fused, self._is_matched = self.owner.installer.fused_class(self.module), True
+            self._fused, self._is_matched = self.owner.installer.fused_forward(self.module), True
         return True
 
-    def _fused_is_right(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        fused, known = self._fused, self.region.fused_is_right
-        if len(args) != 1 or args[0].numel() < fused.fuse_from:
+    def _is_right(self, fused: "FusedForward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        installer, known = self.owner.installer, self.region.fused_is_right
+        if not installer or len(args) != 1 or args[0].numel() < installer.fuse_from:
             return False
         autocast = Sample.as_called(args).autocast
         kind = (fused, args[0].dtype, autocast, torch.is_grad_enabled(), *map(type, kwargs.values()))
         # Selective checkpointing would record the check's operators as the block's.
-        if kind not in known and not self._modes() and self.owner.installer:
-            fast, weights = partial(fused.forward_as, fused, self.module), dict(self.module.named_parameters())
-            if reason := why_not_used(fast, self.own, Sample(args, kwargs, autocast), weights):
+        if kind not in known and not self._modes():
+            fast, call = partial(fused.function, *fused.bound, self.module), Sample(args, kwargs, autocast)
+            rehearse(fast, call, weights := dict(self.module.named_parameters()))
+            if reason := why_not_used(fast, self.own, call, weights):
                 self.owner.witness.pass_over(self.region.target, "fused", reason)
-            else:
-                self.owner.installer.note_use_of(fused)
+            for op in () if reason else fused.ops:
+                installer.note_use(self.region.target, op)
             known[kind] = not reason
         return known.get(kind, False)
 

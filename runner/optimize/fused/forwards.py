@@ -76,17 +76,24 @@ def forward_as(fused: Any, self: Any, hidden_states: Tensor, *args: Any, **kwarg
 @cache
 def fused_layer_class(original: Any, attention_kind: type, fuse_from: int) -> type:
     """A subclass rather than a patched forward, which would bypass transformers' checkpointing."""
-    members: dict[str, Any] = {
+    members = {
         "unfused_forward": original.forward,
         "attention_kind": attention_kind,
         "fuse_from": fuse_from,
     }
-    members["forward_as"] = staticmethod(forward_as)
     fused = type(original.__name__, (original,), {"forward": _layer_forward, "__module__": __name__, **members})
     # A saved artifact pickles the class, which must then be found by its name.
     fused.__qualname__ = f"{original.__module__}_{original.__name__}_{fuse_from}".replace(".", "_")
     globals()[fused.__qualname__] = fused
     return fused
+
+
+def norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
+    """One kernel, where Llama's own code has seven."""
+    if hidden_states.dtype != self.weight.dtype:
+        result: Tensor = type(self).forward(self, hidden_states)
+        return result
+    return nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
 
 
 def mlp_forward(self: Any, x: Tensor) -> Tensor:

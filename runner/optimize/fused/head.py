@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.accuracy.samples import Sample
-from runner.optimize.first_use import difference
+from runner.optimize.first_use import difference, rehearse
 from runner.optimize.fused import NAME, ops, references
 from runner.optimize.fused.blocks import PADDED_TO
 from runner.optimize.fused.logits import Formula, lazy_logits
+from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.kernels.launch import holds_data
 from runner.optimize.ops.witness import Witness
 from runner.workloads.blocks import blocks_of
@@ -95,18 +96,34 @@ class FusedHead:
             return _call(ops.linear_cross_entropy, labels, scale, ignored, cap, x, weight, bias)
 
     def _difference(self, x: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> str | None:
-        """On a corner of the real matrices, aligned as they are, so that the same build of each kernel runs."""
         kind = (x.dtype, bias is None, bool(cap), x.requires_grad, weight.requires_grad)
         if holds_data(x) and kind not in self._differences:
-            classes = min(len(weight), CHECKED_CLASSES + len(weight) % PADDED_TO)
-            corner = [x[:CHECKED_ROWS], weight[:classes], None if bias is None else bias[:classes]]
-            labels = torch.arange(min(len(x), CHECKED_ROWS), device=x.device) * 7 % classes
-            given = (labels, x.new_ones((), dtype=torch.float32), 0, cap)
-            pair = (
-                partial(_call, each, *given) for each in (ops.linear_cross_entropy, references.linear_cross_entropy)
-            )
-            self._differences[kind] = difference(next(pair), next(pair), Sample(corner))
+            ours, plain, corner = _on_a_corner(x, weight, bias, cap)
+            rehearse(ours, corner)
+            self._differences[kind] = difference(ours, plain, corner)
         return self._differences.get(kind)
+
+
+def _on_a_corner(x: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> tuple[Any, Any, Sample]:
+    """Our loss, torch's, and a corner of the matrices that is aligned as they are, so that the same kernels run."""
+    classes = min(len(weight), CHECKED_CLASSES + len(weight) % PADDED_TO)
+    corner = [x[:CHECKED_ROWS], weight[:classes], None if bias is None else bias[:classes]]
+    labels = torch.arange(min(len(x), CHECKED_ROWS), device=x.device) * 7 % classes
+    given = (labels, x.new_ones((), dtype=torch.float32), 0, cap)
+    ours, plain = (partial(_call, each, *given) for each in (ops.linear_cross_entropy, references.linear_cross_entropy))
+    return ours, plain, Sample(corner)
+
+
+def start_building(head: nn.Linear, device: torch.device) -> None:
+    """The kernels that this head will most likely need, while the blocks before it get theirs."""
+    dtype = for_matmul(torch.empty(0, dtype=head.weight.dtype, device=device)).dtype
+    if builds_ahead(device) and dtype in DTYPES:
+        zeros = partial(torch.zeros, dtype=dtype, device=device, requires_grad=True)
+        classes = CHECKED_CLASSES + head.out_features % PADDED_TO
+        x, weight = zeros(CHECKED_ROWS, head.in_features), zeros(classes, head.in_features)
+        with torch.autocast(device.type, enabled=False):
+            ours, _, corner = _on_a_corner(x, weight, None if head.bias is None else zeros(classes), 0.0)
+            rehearse(ours, corner)
 
 
 def forward_through(fused: FusedHead) -> Callable[[nn.Linear, Tensor], Tensor]:

@@ -90,19 +90,29 @@ def _random(device: str, dtype: torch.dtype, *shape: int, spread: float = 1.0) -
     return (torch.randn(shape) * spread).to(device, dtype).requires_grad_()
 
 
-def attention_example(device: str, dtype: torch.dtype, float8: bool = False) -> list[Any]:
-    x, gain = _random(device, dtype, TOKENS, WIDTH), _random(device, dtype, WIDTH)
-    weight = _random(device, dtype, 5 * HEAD_WIDTH, WIDTH, spread=WIDTH**-0.5)
-    angles = _random(device, dtype, TOKENS // 2, HEAD_WIDTH, spread=3).detach()
+def attention_example(
+    device: str,
+    dtype: torch.dtype,
+    float8: bool = False,
+    width: int = 0,
+    heads: tuple[int, int] = (3, 1),
+    head_width: int = HEAD_WIDTH,
+) -> list[Any]:
+    """`heads` are those of the queries and of the keys."""
+    width = width or WIDTH
+    x, gain = _random(device, dtype, TOKENS, width), _random(device, dtype, width)
+    weight = _random(device, dtype, (heads[0] + 2 * heads[1]) * head_width, width, spread=width**-0.5)
+    angles = _random(device, dtype, TOKENS // 2, head_width, spread=3).detach()
     cos, sin = angles.cos(), angles.sin()
-    return [x, gain, 1e-5, weight, _random(device, dtype, len(weight)), cos, sin, HEAD_WIDTH, float8]
+    return [x, gain, 1e-5, weight, _random(device, dtype, len(weight)), cos, sin, heads[1] * head_width, float8]
 
 
-def feed_forward_example(device: str, dtype: torch.dtype, float8: bool = False) -> list[Any]:
-    residual, branch = (_random(device, dtype, TOKENS, WIDTH) for _ in range(2))
-    gate, up = (_random(device, dtype, INNER_WIDTH, WIDTH, spread=WIDTH**-0.5) for _ in range(2))
-    down = _random(device, dtype, WIDTH, INNER_WIDTH, spread=4 * INNER_WIDTH**-0.5)
-    return [residual, branch, _random(device, dtype, WIDTH), 1e-5, gate, up, down, float8]
+def feed_forward_example(device: str, dtype: torch.dtype, float8: bool = False, width: int = 0) -> list[Any]:
+    width = width or WIDTH
+    residual, branch = (_random(device, dtype, TOKENS, width) for _ in range(2))
+    gate, up = (_random(device, dtype, INNER_WIDTH, width, spread=width**-0.5) for _ in range(2))
+    down = _random(device, dtype, width, INNER_WIDTH, spread=4 * INNER_WIDTH**-0.5)
+    return [residual, branch, _random(device, dtype, width), 1e-5, gate, up, down, float8]
 
 
 def gated_mlp_example(device: str, dtype: torch.dtype, float8: bool = False) -> list[Any]:

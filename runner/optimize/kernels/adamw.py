@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runner.optimize.kernels.launch import blocks_in
 
-BLOCK, WARPS = 2048, 8
+BLOCK, WARPS = 1024, 4
 ALIGNMENT = tl.constexpr(16)
 COLUMNS = tl.constexpr(6)
 """Of the table: the addresses of a weight, its gradient, its two averages and its step, and then its size."""

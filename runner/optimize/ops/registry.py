@@ -1,7 +1,7 @@
 """The ops that are loaded: registered with torch, keyed for its caches, and checked."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +21,8 @@ from runner.devices.base import Device
 from runner.dtypes import DType
 from runner.errors import InputError
 from runner.optimize.compile.keys import digest
+from runner.optimize.first_use import rehearse
+from runner.optimize.kernels.ahead import builds_ahead, wait_for_builds
 from runner.optimize.ops import loading
 from runner.optimize.ops.declaration import NAMESPACE, Example, register
 from runner.optimize.ops.loading import LoadedOp
@@ -92,6 +94,16 @@ class Registry:
         for name, example in examples.items():
             self.check_on(name, example)
         return [op.name for op in here if op.name not in examples]
+
+    def check_own(self, examples: Mapping[str, Example]) -> None:
+        """Of our own ops, whose kernels can be built side by side."""
+        examples = {name: example for name, example in examples.items() if self.factor and name not in self.checks}
+        for name, example in examples.items() if builds_ahead(torch.device(self.device.torch_device)) else ():
+            with torch.enable_grad():
+                rehearse(self.loaded[name].call, self._sample_of(example))
+        wait_for_builds()
+        for name, example in examples.items():
+            self.check_on(name, example, remember=True)
 
     def check_on(self, name: str, example: Example, remember: bool = False) -> None:
         """`remember` is for our own ops, all of whose source is known: one pass serves every later run like this."""

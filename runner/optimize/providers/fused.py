@@ -1,5 +1,6 @@
 """Our own kernels. Where they do not apply, the model's own code runs, and the witness says why."""
 
+import sys
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -29,15 +30,24 @@ def fuse_model(model: nn.Module, undo: UndoLog, *, dtype: DType | None = None, f
     where, weights = device_of(model.parameters()), (str(weight.dtype) for weight in model.parameters())
     dtype = dtype or DType(weights=next(weights, "float32").removeprefix("torch."))
     registry, witness = Registry(device_class(where.type)(where.index or 0), dtype, undo), Witness()
-    if installer := installer_for(type(model).__name__, registry, witness, fuse_from):
-        installer.install(model, undo, "its callers may need the logits")
+    if reason := why_no_kernels(registry):
+        witness.pass_over(type(model).__name__, NAME, reason)
+    else:
+        from runner.optimize.fused.layers import LlamaInstaller
+
+        LlamaInstaller(registry, witness, fuse_from).install(model, undo, "its callers may need the logits")
     return witness
 
 
-def installer_for(name: str, registry: Registry, witness: Witness, fuse_from: int) -> "Installer | None":
+def installer_for(model: nn.Module, registry: Registry, witness: Witness, fuse_from: int) -> "Installer | None":
     if reason := why_no_kernels(registry):
-        witness.pass_over(name, NAME, reason)
+        witness.pass_over(type(model).__name__, NAME, reason)
         return None
+    # Importing transformers' models takes seconds.
+    if "transformers" in sys.modules and any(hasattr(each, "post_attention_layernorm") for each in model.modules()):
+        from runner.optimize.fused.layers import LlamaInstaller
+
+        return LlamaInstaller(registry, witness, fuse_from)
     from runner.optimize.fused.install import Installer
 
     return Installer(registry, witness, fuse_from)
@@ -50,9 +60,9 @@ def provide(registry: Registry, workload: Workload) -> None:
         workload.witness.pass_over(workload.name, NAME, reason)
         return
     with registry.importing("the fused kernels"):
-        from runner.optimize.fused.install import Installer
+        from runner.optimize.fused.layers import LlamaInstaller
         from runner.optimize.llama import why_logits_stay
-    installer = Installer(registry, workload.witness, workload.fuse_from, workload.splits_matrices)
+    installer = LlamaInstaller(registry, workload.witness, workload.fuse_from, workload.splits_matrices)
 
     def install(instance: Instance, undo: UndoLog) -> None:
         tokens = instance.kwargs.get("input_ids")

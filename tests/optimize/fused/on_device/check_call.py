@@ -22,12 +22,14 @@ from runner.optimize.fused import blocks, ops, optimizer
 from runner.optimize.kernels.portable import Kernels
 from runner.optimize.ops.declaration import declaration_of
 from runner.torch_private import options
+from runner.undo import UndoLog
 
 DEVICE = os.environ["KERNEL_DEVICE"]
 BACKEND = "eager" if DEVICE == "cpu" else "inductor"
 CLASSES = 41
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": CLASSES}
-LLAMA_OPS = {"attention_inputs", "feed_forward", "linear_cross_entropy", "torch.compile"}
+LLAMA_OPS = {"attention_inputs", "feed_forward", "linear_cross_entropy"}
+UNDO = UndoLog()
 
 
 def build(kind="llama", auto=transformers.AutoModelForCausalLM, **settings):
@@ -39,6 +41,7 @@ def build(kind="llama", auto=transformers.AutoModelForCausalLM, **settings):
 def with_plain_copy(model, backend=BACKEND):
     plain = copy.deepcopy(model)
     assert api.optimize(model, backend=backend, fuse_from=1, quiet=True) is model
+    UNDO.defer("an optimization", api.optimization_of(model).undo)
     return model, plain
 
 
@@ -68,6 +71,12 @@ def assert_same_step(model, plain, loss_of=None, tolerance=1e-4, **inputs):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def undone():
+    with UNDO:
+        yield
+
+
 @pytest.fixture(autouse=True)
 def few_programs(monkeypatch):
     """The interpreter takes as long over an idle program as over a busy one."""
@@ -88,7 +97,7 @@ def test_padded_packed_and_changing_batches(llamas):
     limit = options.read("dynamo.recompile_limit")
     for inputs in (batch(), padded | {"num_items_in_batch": 17}, packed):
         assert_same_step(*llamas, **inputs)
-    assert applied(llamas[0]) >= LLAMA_OPS
+    assert applied(llamas[0]) == LLAMA_OPS | {"torch.compile"}
     assert reasons(llamas[0]) == ""
     assert options.read("dynamo.recompile_limit") == limit
 
@@ -302,6 +311,7 @@ def test_undo_and_dropping_leave_nothing_behind(capsys):
     assert api.optimization_of(model) is None
     assert type(model(ids)) is torch.Tensor
     usual(api.optimize(model, backend=BACKEND, fuse_from=1)(ids), ids).backward()
+    UNDO.defer("its ops", api.optimization_of(model)._process.unwind)
     weight = weakref.ref(model.out.weight)
     del model
     gc.collect()
@@ -331,7 +341,7 @@ def on_ranks(rank, ranks, store):
     for each in (model, plain):
         for unit in (*each.blocks, each.out, each):
             fully_shard(unit)
-    api.optimize(model, backend=BACKEND, fuse_from=1, quiet=True)
+    UNDO.defer("it", api.optimization_of(api.optimize(model, backend=BACKEND, fuse_from=1, quiet=True)).undo)
     for _ in range(2):
         assert_same_step(model, plain, lambda each: usual(each(ids), ids))
     assert applied(model) == {"linear_cross_entropy", "torch.compile"}
