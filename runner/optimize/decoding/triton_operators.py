@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.devices.base import Device
 from runner.optimize.decoding import tiles
 from runner.optimize.decoding.cache import LayerCache, Lengths
+from runner.optimize.decoding.int8 import is_int8, project_int8
 from runner.optimize.decoding.operators import Operators
 from runner.optimize.decoding.structure import Activation, Attention, Moe, Norm, is_plain
 from runner.optimize.kernels.decode_attention import attend_kernel, fill_cache_kernel, join_kernel
@@ -115,6 +116,8 @@ class TritonOperators(Operators):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if is_int8(linears):
+            return project_int8(self.norm(x, norm) if norm else x, linears, activation, residual, self.overlap)
         if not (matrices := matrices_of(linears)):
             return super().project(x, linears, norm, activation, residual)
         if activation and len(matrices) == 1:

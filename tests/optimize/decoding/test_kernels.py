@@ -15,6 +15,6 @@ def test_the_kernels_give_the_models_logits(device):
     variables = {"KERNEL_DEVICE": device, "TRITON_INTERPRET": str(int(device == "cpu"))}
     # On a GPU the time goes into compiling.
     workers = "0" if device == "cpu" else "3"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, ON_DEVICE / "check_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, *sorted(ON_DEVICE.glob("check_*"))]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
