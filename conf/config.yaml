@@ -32,6 +32,7 @@ distributed:
 sweep:
   paired: []
   trials: null
+  max_latency: null
 
 hydra:
   run:

@@ -74,6 +74,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
+def is_too_large(reason: str) -> bool:
+    """Whether a case failed for lack of memory, before it was built or after."""
+    return bool(re.search(r"out of memory|GiB free", reason, re.IGNORECASE))
+
+
 def first_cause(error: BaseException) -> str:
     """In one line. torch wraps the error of an extension or a compiler in one that names no cause."""
     while cause := error.__cause__ or error.__context__:

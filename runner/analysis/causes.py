@@ -90,6 +90,7 @@ def _facts(case: CaseResult) -> dict[str, object]:
         "compile.cache_hits": compiled.cache_hits,
         "compile.cache_misses": compiled.cache_misses,
         "compile.fallbacks": compiled.fallbacks,
+        "decoding.path": case.decoding and case.decoding.path,
         "cpu_fallbacks": case.cpu_fallbacks,
         "telemetry.throttling": telemetry.throttling,
         "telemetry.other_processes": telemetry.other_processes,

@@ -31,9 +31,12 @@ class SweepSettings:
     """Keys that advance together instead of being crossed: one list of keys, or a list of such lists."""
     trials: int | None = None
     """Search the grid for the best throughput in this many runs, instead of running all of it."""
+    max_latency: float | None = None
+    """Seconds a token. A sweep of inference steps marks the largest batch that meets it."""
 
     def __post_init__(self) -> None:
         require_range("sweep.trials", self.trials, 1, 100_000)
+        require_range("sweep.max_latency", self.max_latency, 1e-6, 3600)
 
 
 @dataclass

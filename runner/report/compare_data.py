@@ -7,17 +7,25 @@ from runner.analysis.causes import BREAKDOWNS, fact_differences, setup_differenc
 from runner.analysis.code_diff import code_difference
 from runner.analysis.comparison import Comparison, Pair
 from runner.analysis.gate import gate_failures, ratio_limit, why_it_fails
+from runner.analysis.measures import BANDWIDTH_USE, FIRST_TOKEN, NEXT_TOKEN, NEXT_TOKEN_P99
 from runner.report.spreadsheet import write_csv
 from runner.results.store import FORMAT
 
 UNPAIRED = ("side", "point", "case", "reason", "is_regression")
 RATES = ("mfu", "tokens_per_second", "flops_per_second")
+OF_INFERENCE = {
+    "time_to_first_token": FIRST_TOKEN,
+    "time_between_tokens": NEXT_TOKEN,
+    "time_between_tokens_p99": NEXT_TOKEN_P99,
+    "bandwidth_use": BANDWIDTH_USE,
+}
 COLUMNS = (
     *("a", "b", "point", "case", "a_seconds", "b_seconds", "a_processes", "b_processes"),
     *("ratio", "low", "high", "verdict", "notes"),
     *("a_peak_memory", "b_peak_memory", "memory_ratio", "memory_verdict", "fails"),
     *("judged_by", "throughput_ratio", "throughput_low", "throughput_high"),
     *(f"{side}_{name}" for name in (*RATES, "device") for side in "ab"),
+    *(f"{side}_{name}" for name in OF_INFERENCE for side in "ab"),
 )
 
 
@@ -30,6 +38,7 @@ def _row(pair: Pair, limit: float) -> dict[str, Any]:
         row |= {name: side.side.name, f"{name}_peak_memory": side.case.peak_memory}
         row |= {f"{name}_seconds": side.estimate.seconds, f"{name}_processes": side.estimate.processes}
         row |= {f"{name}_{rate}": getattr(side.case, rate) for rate in RATES}
+        row |= {f"{name}_{key}": measure.of(side.case) for key, measure in OF_INFERENCE.items()}
         row[f"{name}_device"] = side.run.record.device.label if side.run.record.device.name else None
     row |= {"memory_ratio": pair.memory and pair.memory.ratio, "memory_verdict": pair.memory and pair.memory.verdict}
     return row | {"notes": pair.caveats, "fails": why_it_fails(pair, limit) or None}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.analysis.comparison import Pair, Timed
-from runner.analysis.measures import FLOP_RATE, METRICS, MFU, TOKEN_RATE
+from runner.analysis.measures import FLOP_RATE, METRICS, MFU, OF_INFERENCE, TOKEN_RATE
 from runner.report.blocks import Cell, Table, table_of, text
 from runner.report.headline import measure_cell
 from runner.report.links import Links
@@ -25,5 +25,6 @@ def sides_table(pairs: Sequence[Pair], links: Links) -> Table:
 
 
 def _figures(timed: Timed) -> dict[str, Cell]:
-    figures = {measure.title: measure_cell(timed.case, measure) for measure in MEASURES}
+    measures = (*MEASURES, *OF_INFERENCE) if timed.case.decoding else MEASURES
+    figures = {measure.title: measure_cell(timed.case, measure) for measure in measures}
     return {"device": text(timed.run.record.device.label), **figures}

@@ -9,13 +9,15 @@ from runner import units
 from runner.analysis import sweeps
 from runner.analysis.findings import SHOWN
 from runner.analysis.history import SHORT_HASH, histories, history_findings
-from runner.analysis.measures import BOUND, METRICS, MFU, PREDICTED, Measure
+from runner.analysis.measures import BOUND, METRICS, MFU, OF_INFERENCE, PREDICTED, Measure
+from runner.analysis.serving import curves_of
 from runner.analysis.sweeps import Point, are_comparable
 from runner.report.blocks import Cell, Findings, Page, Table, Tone, number, table_of, text
 from runner.report.headline import headline, measure_cell
 from runner.report.history_charts import history_blocks
 from runner.report.links import Links
 from runner.report.predictions import ABOUT, prediction_columns
+from runner.report.serving import serving_blocks
 from runner.results.manifests import PointSummary
 from runner.results.mappings import label_of
 from runner.results.provenance import OURS
@@ -42,6 +44,7 @@ def sweep_page(stored: Stored, links: Links) -> Page:
         page.add("", Findings(sweeps.sweep_findings(stored)))
         if best := sweeps.best_point(stored):
             page.add("The best point", *headline(best[0].record))
+    page.add("Throughput against latency", *serving_blocks(curves_of(stored), links))
     measures = (sweeps.ranking_measure(stored), MFU, sweeps.predicted_measure(stored), BOUND)
     page.add("Heat maps", *(table for measure in measures for table in _heat_maps(stored, measure, links)))
     tables = [replace(table, folded=bool(over_commits)) for table in _points_tables(stored, links)]
@@ -136,6 +139,7 @@ def _points_tables(stored: Stored, links: Links) -> list[Table]:
                     "role": text(_role(case), tone),
                     "measured on": text(run.record.device.label if case.step_seconds and len(devices) > 1 else None),
                     **{measure.title: measure_cell(case, measure) for measure in METRICS.values()},
+                    **{measure.title: measure_cell(case, measure) for measure in OF_INFERENCE if case.decoding},
                     "compile time": number(case.compile.first_step_seconds if case.compile else None, units.seconds),
                 }
                 measured.append(row | figures)

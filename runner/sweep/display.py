@@ -12,11 +12,13 @@ from rich.text import Text
 
 from runner import units
 from runner.analysis.measures import BOUND, MFU, STEP_TIME, TOKEN_RATE
+from runner.analysis.serving import curves_of
 from runner.analysis.sweeps import axes_of, means_along, points_of, sweep_findings
 from runner.devices.lock import WAITING
 from runner.pipeline import Part
 from runner.report.blocks import Cell, Notes, Table, number, table_of, text
 from runner.report.predictions import prediction_cell
+from runner.report.serving import batch_tables
 from runner.report.terminal import as_grid, print_blocks
 from runner.results.reader import Stored
 from runner.results.result import Result
@@ -98,7 +100,8 @@ def print_summary(rows: Sequence[Row], stored: Stored, console: Console) -> None
         for row in rows
         if (error := row.result.error) and row.status != "interrupted"
     ]
-    print_blocks([Notes(lines), points, _keys_table(rows, stored), Notes([*errors, text(_counted(rows))])], console)
+    tables = [points, _keys_table(rows, stored), *batch_tables(curves_of(stored))]
+    print_blocks([Notes(lines), *tables, Notes([*errors, text(_counted(rows))])], console)
 
 
 def _points_table(rows: Sequence[Row]) -> Table:
