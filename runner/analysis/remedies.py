@@ -5,6 +5,7 @@ from typing import NamedTuple
 from runner.analysis.facts import applied_settings
 from runner.analysis.memory import has_no_room_to_grow
 from runner.results.mappings import lookup
+from runner.results.records import DECODER
 from runner.results.result import CaseResult, Result
 
 SIGNS_OF_COMPILING = ("triton_poi", "triton_per", "triton_red", "triton_tem", "triton_unk", "generated code")
@@ -123,6 +124,8 @@ class Remedies:
     def memory_bound_kernels(self) -> Remedy:
         if remedy := self._compiling("Compiling fuses them."):
             return remedy
+        if self._case.compile and self._case.compile.strategy == DECODER:
+            return Remedy("A decoder runs them, with no torch.compile. compile.decoder=false compiles the model.")
         providers = self._setting("custom_ops.providers")
         if self._is_hf and self._device != "cpu" and self._has_stage("custom_ops") and not providers:
             return _overriding("Our kernels fuse the norms, gates and loss of Llama-like models.", "custom_ops=fused")

@@ -18,9 +18,9 @@ from runner.profiles.walk import Progress
 # cuDNN's and CUTLASS's attention kernels also carry the words of a matmul.
 WORDS: Words = (
     ("communication", "nccl"),
-    ("attention", "flash|fmha|sdpa"),
+    ("attention", "flash|fmha|sdpa|^(attend|join)_kernel$"),
     ("format_conversion", "nchwtonhwc|nhwctonchw"),
-    ("matmul", "gemm|gemv|nvjet|xmma|cutlass|cublas|^cijk_|^triton_tem(?!.*attention)"),
+    ("matmul", "gemm|gemv|matvec|nvjet|xmma|cutlass|cublas|^cijk_|^triton_tem(?!.*attention)"),
 )
 # The capitals are those of torch before 1.13.
 HOST: dict[str, Category] = {"cpu_op": "operator", "Operator": "operator", "user_annotation": "range"}

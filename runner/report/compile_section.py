@@ -9,7 +9,7 @@ from runner.report.blocks import Block, Chart, Code, Table, number, table_of, te
 from runner.report.charts import Mark, rows
 from runner.report.links import Links
 from runner.results.reader import StoredRun
-from runner.results.records import Compilation
+from runner.results.records import DECODER, Compilation
 
 # Each point of a sweep has a report, so a report must stay small.
 MOST_BYTES_OF_CODE = 300_000
@@ -37,7 +37,9 @@ def _summary(cases: Compiled) -> Table:
         {
             "case": text(name),
             "strategy": text(record.strategy),
-            "compiled": text("yes") if record.compiled else text("no", "warning"),
+            "compiled": text("yes")
+            if record.compiled
+            else text("no", "plain" if record.strategy == DECODER else "warning"),
             "check": text(record.check and {True: "passed", False: "FAILED", None: None}[record.check.passed]),
             "cache": text(record.cache),
             "first step": number(record.first_step_seconds, units.seconds),

@@ -10,7 +10,7 @@ from runner.analysis.rooflines import is_memory_bound
 from runner.report.blocks import Cell, Figure, Figures, Notes, Table, Tone, grouped_notes, number, table_of, text
 from runner.report.inference import latency_figures, path_figures
 from runner.report.predictions import prediction_cell, prediction_figures
-from runner.results.records import Compilation, Timing
+from runner.results.records import DECODER, Compilation, Timing
 from runner.results.result import Bound, CaseResult, Error, Result
 from runner.units import some
 
@@ -133,7 +133,9 @@ def _of_a_job(case: CaseResult, sign: str) -> Iterator[Figure]:
 
 
 def _compile_time(record: Compilation | None) -> Iterator[Figure]:
-    if record and record.compiled:
+    if record and record.strategy == DECODER:
+        yield from _figure("set-up time", record.first_step_seconds, units.seconds, "of the decoder, to the first step")
+    elif record and record.compiled:
         how = [record.strategy, record.cache and f"{record.cache} cache", "to the first step"]
         yield from _figure("compile time", record.first_step_seconds, units.seconds, ", ".join(filter(None, how)))
     elif record:

@@ -12,6 +12,8 @@ from msgspec import Meta
 from runner.layout import Layout
 
 INFERENCE_STEPS = ("prefill", "decode", "generate")
+DECODER = "decoder"
+"""The strategy of such a step that runs without torch.compile, on a static cache."""
 
 Shapes = list[list[int | None]]
 # The limits are checked when a record is read, so that no arithmetic on a damaged one overflows.

@@ -61,6 +61,13 @@ class GradientSync:
     norm: Norm = total_norm
 
 
+@dataclass(frozen=True)
+class DecoderCache:
+    """Measuring memory finds the tensors through this, since it does not look into our own objects."""
+
+    tensors: list[torch.Tensor]
+
+
 @dataclass
 class Instance:
     runs_own_backward: ClassVar[bool] = False
@@ -104,6 +111,7 @@ class Instance:
     prompt: torch.Tensor | None = None
     """Of a prefill, decode or generate step: all its token ids, those in the cache included."""
     new_tokens: int = 0
+    decoder_cache: DecoderCache | None = None
     requests: list[list[float]] = field(default_factory=list)
     """For each generate step so far, the seconds from its start to each token."""
 

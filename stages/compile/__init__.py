@@ -13,6 +13,8 @@ from runner.pipeline import Case, Facts, Run, Stage
 
 __all__ = ["Call", "CompileStage"]
 
+NOTHING_COMPILED = {"cache": None, "cache_folder": None, "fresh_process": None}
+
 
 @dataclass
 class CompileStage(CompileOptions, Stage):
@@ -21,6 +23,8 @@ class CompileStage(CompileOptions, Stage):
 
     without_compiler: str = "fail"
     """What follows when Inductor can compile nothing on this machine: `fail`, or measure `eager` code and say so."""
+    decoder: bool = True
+    """Whether a prefill, decode or generate step may take a static cache and our kernels, in place of torch.compile."""
     cache: str = "shared"
     cache_dir: str | None = None
     """Where the shared cache lives, if not under the user's cache folder."""
@@ -56,15 +60,20 @@ class CompileStage(CompileOptions, Stage):
         return {event: given if isinstance(given, list) else [given] for event, given in self.resolvers.items()}
 
     def warm_up(self) -> None:
-        from runner.stages.compile import ahead, cases, set_up  # noqa: F401
+        from runner.stages.compile import ahead, cases, decoding, set_up  # noqa: F401
 
         set_up.warm_up(self)
 
     def run(self, run: Run, folder: Path) -> Facts | None:
         from runner.stages.compile.ahead import Ahead
         from runner.stages.compile.cases import compile_case, leave_eager
+        from runner.stages.compile.decoding import choose_path
         from runner.stages.compile.set_up import compiling
 
+        if any(case.record.decoding for case in run.cases):
+            run.for_each_case(lambda case: choose_path(case, self, run))
+            if all(case.record.compile for case in run.cases if case.status == "ok" and case.role != "bound_only"):
+                return dict(NOTHING_COMPILED)
         try:
             with compiling(self, run, folder) as (compiler, is_fresh):
                 ahead = Ahead(self, run, compiler)
@@ -78,7 +87,7 @@ class CompileStage(CompileOptions, Stage):
             if self.without_compiler == "fail":
                 raise InputError(f"{error}\ncompile.without_compiler=eager measures eager code instead.") from error
             run.for_each_case(partial(leave_eager, reason=str(error)))
-            return {"cache": None, "cache_folder": None, "fresh_process": None}
+            return dict(NOTHING_COMPILED)
         shared = str(compiler.cache.folder) if compiler.cache.is_shared else None
         facts = {"cache": "shared" if shared else "cold", "cache_folder": shared, "fresh_process": is_fresh}
         return facts | ({"compiled_ahead": ahead.facts} if ahead.facts else {})

@@ -20,8 +20,7 @@ def compile_case(case: Case, settings: CompileStage, run: Run, compiler: Compile
     if case.record.candidate:
         case.record.compile = Compilation(compiled=False, reason="the candidate is timed as it is")
         return
-    if case.recipe.describe().get("step") == "generate":
-        case.record.compile = Compilation(compiled=False, reason="each token of a growing cache has a new shape")
+    if case.record.compile:
         return
     compiled = _CompiledCase(case, run, compiler, CompiledModel(compiler, case=case.name))
     case.add_transform("compile", compiled.transform)

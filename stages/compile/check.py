@@ -31,8 +31,12 @@ def applying(compiled: CompiledModel) -> Transform:
     return transform
 
 
-def check_case(case: Case, settings: CompileStage, run: Run, compiler: Compiler, timed: Compilation) -> Check:
+def check_case(case: Case, settings: CompileStage, run: Run, compiler: Compiler | None, timed: Compilation) -> Check:
+    """A candidate with no `compiler` has no code to compile again."""
+
     def recompiled(case: Case) -> Case:
+        if compiler is None:
+            return case
         why_whole = timed.why if timed.strategy == "whole" else None
         compiled = CompiledModel(compiler, why_whole or "", case=case.name, for_check=True)
         kept = [(phase, transform) for phase, transform in case.transforms if phase not in ("shard", "compile")]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.errors import InputError
+from runner.tensors import bytes_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -40,7 +41,11 @@ class Decoder(ABC):
 
     @property
     @abstractmethod
-    def cache_bytes(self) -> int: ...
+    def cache_tensors(self) -> list[Tensor]: ...
+
+    @property
+    def cache_bytes(self) -> int:
+        return bytes_of(self.cache_tensors)
 
     @abstractmethod
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:

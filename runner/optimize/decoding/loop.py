@@ -10,7 +10,6 @@ from runner.optimize.decoding.base import Decoder, on_its_device
 from runner.optimize.decoding.cache import LayerCache, Lengths, allocate
 from runner.optimize.decoding.operators import Operators
 from runner.optimize.decoding.structure import Mlp, Norm, Stack
-from runner.tensors import bytes_of
 
 PROMPT_TOKENS_AT_ONCE = 16384
 """Bounds the activations of a large batch. One prompt is never split."""
@@ -36,8 +35,8 @@ class LoopDecoder(Decoder):
         self._has_stepped = False
 
     @property
-    def cache_bytes(self) -> int:
-        return bytes_of([tensor for cache in self._caches for tensor in (cache.keys, cache.values)])
+    def cache_tensors(self) -> list[Tensor]:
+        return [tensor for cache in self._caches for tensor in (cache.keys, cache.values)]
 
     @on_its_device
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:

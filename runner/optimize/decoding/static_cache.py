@@ -11,7 +11,6 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 from runner.devices.base import Device
 from runner.errors import first_cause
 from runner.optimize.decoding.base import Decoder, on_its_device
-from runner.tensors import bytes_of
 
 
 def cache_name(takes_it: Callable[..., Any]) -> str | None:
@@ -49,9 +48,9 @@ class StaticCacheDecoder(Decoder):
         self._length, self._has_stepped = 0, False
 
     @property
-    def cache_bytes(self) -> int:
+    def cache_tensors(self) -> list[Tensor]:
         layers = [layer for layer in self._cache.layers if layer.is_initialized]
-        return bytes_of([tensor for layer in layers for tensor in (layer.keys, layer.values)])
+        return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
     @on_its_device
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
