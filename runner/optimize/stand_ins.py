@@ -1,7 +1,7 @@
-"""Another `forward` for a module of the user's, which a copy or a pickle of the module does not get."""
+"""Another method for a module of the user's, which a copy or a pickle of the module does not get."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from types import MethodType
 from typing import Any
 
@@ -10,8 +10,7 @@ from torch import nn
 from runner.torch_private.modules import REPLICATE
 from runner.undo import UndoLog
 
-OWN_NAMES = ("forward", "__getstate__", REPLICATE)
-MARK = "stands_in"
+MARK, CLEANER = "stands_in", "without_stand_ins"
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -19,40 +18,42 @@ def is_patched(module: nn.Module) -> bool:
     return "forward" in vars(module) and not hasattr(module.forward, MARK)
 
 
-def stand_in(module: nn.Module, call: Callable[..., Any], undo: UndoLog) -> None:
+def stand_in(module: nn.Module, call: Callable[..., Any], undo: UndoLog, name: str = "forward") -> None:
     """It is a method with the signature of the one that it replaces, as Trainer and accelerate need."""
-    own, before, calls = (
-        module.forward,
-        {name: vars(module)[name] for name in OWN_NAMES if name in vars(module)},
-        [call],
-    )
+    own, calls, names = getattr(module, name), [call], (name, "__getstate__", REPLICATE)
+    before = {each: vars(module)[each] for each in names if each in vars(module)}
+    without_earlier = getattr(before.get("__getstate__"), CLEANER, lambda state: state)
 
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return calls[0](*args, **kwargs)
 
-    wraps(getattr(own, "__func__", type(module).forward))(forward)
+    wraps(getattr(own, "__func__", getattr(type(module), name)))(method)
     if not is_patched(module):
-        setattr(forward, MARK, True)
+        setattr(method, MARK, True)
 
     def without_us(state: dict[str, Any]) -> dict[str, Any]:
-        """Another library may have wrapped our `forward` since, and its wrapper stays."""
-        for name in [name for name, value in ours.items() if state.get(name) is value]:
-            del state[name]
-            state |= {name: before[name]} if name in before else {}
+        """Another library may have wrapped our method since, and its wrapper stays."""
+        for each in [each for each, value in ours.items() if state.get(each) is value]:
+            del state[each]
+            state |= {each: before[each]} if each in before else {}
         return state
+
+    def without_any(state: dict[str, Any]) -> Any:
+        return without_earlier(without_us(state))
+
+    def get_state() -> Any:
+        return without_any(dict(type(module).__getstate__(module)))
 
     def replicate() -> nn.Module:
         replica: nn.Module = getattr(type(module), REPLICATE)(module)
-        without_us(vars(replica))
+        without_any(vars(replica))
         return replica
 
     def restore() -> None:
         calls[0] = own
         without_us(vars(module))
 
-    state = partial(type(module).__getstate__, module)
-    ours = dict(
-        zip(OWN_NAMES, (MethodType(forward, module), lambda: without_us(dict(state())), replicate), strict=True)
-    )
-    undo.defer(f"the forward of a {type(module).__name__}", restore)
+    setattr(get_state, CLEANER, without_any)
+    ours = dict(zip(names, (MethodType(method, module), get_state, replicate), strict=True))
+    undo.defer(f"the {name} of a {type(module).__name__}", restore)
     vars(module).update(ours)

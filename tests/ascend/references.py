@@ -130,8 +130,8 @@ def npu_dynamic_quant(x):
 
 
 @operator(
-    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? pertoken_scale=None, "
-    "ScalarType? output_dtype=None) -> Tensor"
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None, "
+    "Tensor? bias=None, int? output_dtype=None) -> Tensor"
 )
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
     assert x1.dtype == x2.dtype == torch.int8 and max(x2.shape) <= MOST_LENGTH and output_dtype in HALVES
@@ -142,8 +142,16 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
 
 # The three operators of decoding follow their manuals there too.
 @operator(
-    "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, SymInt[]? actual_seq_lengths_kv=None, "
-    'int num_heads=1, float scale=1.0, str input_layout="BSH", int num_key_value_heads=0) -> (Tensor, Tensor)'
+    "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, "
+    "Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
+    "Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
+    "Tensor? quant_offset2=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, "
+    "Tensor? key_antiquant_scale=None, Tensor? key_antiquant_offset=None, Tensor? value_antiquant_scale=None, "
+    "Tensor? value_antiquant_offset=None, Tensor? block_table=None, Tensor? query_padding_size=None, "
+    "Tensor? kv_padding_size=None, Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None, "
+    "SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1., int pre_tokens=2147483647, "
+    'int next_tokens=2147483647, str input_layout="BSH", int num_key_value_heads=0) -> (Tensor, Tensor)'
 )
 def npu_fused_infer_attention_score(
     query, key, value, *, actual_seq_lengths_kv, num_heads, scale, input_layout, num_key_value_heads
@@ -160,7 +168,7 @@ def npu_fused_infer_attention_score(
     return (scores.softmax(-1) @ value).to(query.dtype), torch.empty(0)
 
 
-@operator("scatter_update_(Tensor(a!) self, Tensor indices, Tensor updates, int axis) -> Tensor(a!)")
+@operator("scatter_update_(Tensor(a!) input, Tensor indices, Tensor updates, int axis) -> Tensor(a!)")
 def scatter_update_(data, indices, updates, axis):
     """Each row of the batch gets its updates from its own index on."""
     assert data.dtype == updates.dtype and data.dim() == updates.dim() and indices.shape == data.shape[:1] and axis
@@ -170,7 +178,10 @@ def scatter_update_(data, indices, updates, axis):
 
 
 @operator(
-    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor? group_list=None, int? split_item=0, "
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
+    "Tensor[]? per_token_scale=None, Tensor? group_list=None, Tensor[]? activation_input=None, "
+    "Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, int? split_item=0, "
     "int? group_type=None) -> Tensor[]"
 )
 def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type):

@@ -27,6 +27,7 @@ from runner.undo import UndoLog
 from runner.workloads.blocks import has_weights, unwrapped
 
 if TYPE_CHECKING:
+    from runner.optimize.decoding.hf_generate import FastGenerate
     from runner.optimize.fused.install import Installer
 
 _OPTIMIZED: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimization]]" = weakref.WeakKeyDictionary()
@@ -72,6 +73,12 @@ class Optimization:
                 stand_in(member, Switch(member, region, self), self._modules)
         if cached := next(filter(_makes_a_cache, model.modules()), None):
             stand_in(cached, partial(_without_cache, cached, cached.forward), self._modules)
+        self.generate: FastGenerate | None = None
+        """Where the model has transformers' `generate`."""
+        if any(hasattr(module, "generation_config") for module in model.modules()):
+            from runner.optimize.decoding.hf_generate import speed_up_generate
+
+            self.generate = speed_up_generate(model, self._modules, self.witness)
         self._modules.set_item(_OPTIMIZED, model, weakref.ref(self))
 
     @property

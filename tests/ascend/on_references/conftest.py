@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from runner.optimize.fused import blocks, install
+from runner.optimize.fused import blocks, layers
 from runner.optimize.kernels.npu import AscendKernels
 from runner.optimize.kernels.portable import Kernels
 from tests.ascend.references import REFERENCES
@@ -35,7 +35,7 @@ class Chip:
 @pytest.fixture(autouse=True)
 def chip(monkeypatch):
     chip = Chip()
-    for module in (blocks, install):
+    for module in (blocks, layers):
         monkeypatch.setattr(module, "kernels_for", lambda device: chip.kernels if device.type == "cpu" else Kernels())
     with torch.library._scoped_library("npu", "FRAGMENT") as library:
         for schema, reference in REFERENCES.items():

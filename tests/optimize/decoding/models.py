@@ -10,6 +10,7 @@ SIZES = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 101, "max_position_embeddings": 4096,
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+    "tie_word_embeddings": False,  # a random model that is tied repeats its last token for ever
 }  # fmt: skip
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
