@@ -18,7 +18,7 @@ from runner.pipeline.settings import Distributed
 from runner.predict.job import Job
 from runner.results.mappings import lookup
 from runner.results.presets import Preset
-from runner.results.records import is_operator
+from runner.results.records import INFERENCE_STEPS, is_operator
 
 if TYPE_CHECKING:
     from runner.pipeline.plan import Plan
@@ -61,7 +61,7 @@ class PredictStage(Stage):
         self._is_only_answer = plan.stages.keys() <= NEED_NO_DEVICE
         distributed, launched = settings.distributed, launched_rank(settings)
         chips = self.chips or (launched.ranks if launched else distributed.ranks)
-        if not launched and (self._is_only_answer or (self.chips and distributed.ranks == 1)):
+        if starts_no_ranks := not launched and bool(self._is_only_answer or (self.chips and distributed.ranks == 1)):
             settings.distributed = Distributed()
         layout = replace(distributed.layout(chips), one_rank=False)
         try:
@@ -70,6 +70,8 @@ class PredictStage(Stage):
             raise ImpossibleError(self.in_own_words(error)) from None
         if self.virtual_stages > 1 and layout.pipeline == 1:
             raise InputError("predict.virtual_stages divides the stages of a pipeline. Set distributed.pipeline too.")
+        # With no sizes, a strategy says that the weights are to be sharded as in a run.
+        is_served = layout.ranks > 1 and (distributed.strategy != "fsdp2" or layout.is_split or layout.pipeline > 1)
         compiles = "compile" in plan.stages
         self._providers = list(lookup(config, "custom_ops.providers") or ()) if "custom_ops" in plan.stages else []
         self.job = Job(
@@ -79,6 +81,7 @@ class PredictStage(Stage):
             graphed=(compiles and lookup(config, "compile.mode") in GRAPH_MODES)
             or ("benchmark" in plan.stages and lookup(config, "benchmark.mode") in ("graph", "kernel")),
             ddp=distributed.strategy == "ddp" and not layout.is_split and layout.replicas > 1,
+            served=starts_no_ranks and is_served and lookup(config, "workload.step") in INFERENCE_STEPS,
             reshard=self.reshard,
             virtual_stages=self.virtual_stages,
         )

@@ -10,6 +10,7 @@ buffers:
   shared: {value: 233472, source: *sheet}  # 228 KiB
 l2_cache: {value: 52428800, source: *sheet}  # 50 MiB
 memory: {value: 80000000000, source: *sheet}  # 80 GB, as published
+reported_memory: {value: 85018279936, source: "The device properties in a trace of AMD-AGI/TraceLens at 171dd74"}
 bandwidth: {value: 3.35e+12, source: *sheet}
 peak:
   fp64:

@@ -12,6 +12,7 @@ l2_cache: {value: 52428800, source: *sheet}  # 50 MiB
 memory:
   value: 141000000000  # 141 GB, as published
   source: &memory "NVIDIA's H200 SXM figures, as tabulated in stas00/ml-engineering, compute/accelerator"
+reported_memory: {value: 150109880320, source: "torch.cuda.get_device_properties on an H200"}
 bandwidth: {value: 4.8e+12, source: *memory}
 peak:
   fp64:

@@ -15,6 +15,8 @@ class Job:
     """Replayed as one device graph, so that the host launches nothing."""
     ddp: bool = False
     """Whole weights on every rank, under DistributedDataParallel."""
+    served: bool = False
+    """For inference: divided as a server does it, with no FSDP2 and no divided sequence."""
     reshard: bool = True
     """Whether FSDP2 frees a block's gathered weights after each use. A pipeline never does."""
     virtual_stages: int = 1

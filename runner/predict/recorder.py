@@ -28,6 +28,7 @@ from runner.torch_private import autograd, dispatch
 COLLECTIVES: dict[str, CollectiveKind] = {
     "_c10d_functional::all_gather_into_tensor": "all_gather",
     "_c10d_functional::reduce_scatter_tensor": "reduce_scatter",
+    "_c10d_functional::all_reduce": "all_reduce",
     "_c10d_functional::all_to_all_single": "all_to_all",
 }
 NOT_FUSED = ("sort", "optimizer")

@@ -46,7 +46,7 @@ def shard_unit(unit: Unit, traced: Traced, job: Job) -> Sharded:
     gathered, reduced = Counter[int](), Counter[int]()
     for weight in unit.weights:
         stride = getattr(layout, weight.spread) if weight.spread else 1
-        is_managed = not job.ddp and layout.state_shards * layout.replicas > stride
+        is_managed = not (job.ddp or job.served) and layout.state_shards * layout.replicas > stride
         shards = layout.state_shards // stride if is_managed else 1
         is_narrow = weight.is_trained and weight.bytes == 2 * weight.elements
         stored = FP32 * weight.elements if is_managed and is_narrow and traced.master_weights else weight.bytes

@@ -112,6 +112,7 @@ class Predictor:
     def traced(self, job: Job) -> Traced:
         layout = job.layout
         build = Job(Layout(1, 1, layout.context, layout.tensor, layout.expert), job.compiled, job.fused)
+        build = replace(build, served=job.served)
         key = build, job.batch or self._recipe.describe().get("batch")
         if key not in self._traces:
             if not self._open or self._open[0] != build:
@@ -153,7 +154,7 @@ class Predictor:
         shares = {f"{name}_share": time.split[kind] / time.seconds for name, kind in SHARES.items() if time.seconds}
         low, high = prices.chip.interval(time.seconds, compiled=job.compiled, **shares)
         peak = sum(picture.parts.values())
-        needed, room = needed_for(peak, preset, job), round(preset.memory.value) if preset.memory else None
+        needed, room = needed_for(peak, preset, job), preset.room
         return Prediction(
             soc=preset.name,
             chips=job.layout.ranks,
@@ -196,7 +197,7 @@ class Predictor:
 
     def largest_batch(self, job: Job) -> int | None:
         """0 where not even one sequence fits. Memory grows almost in a line, so a few traces find the batch."""
-        traced, room = self.traced(job), self._preset.memory and self._preset.memory.value
+        traced, room = self.traced(job), self._preset.room
         if not (room and traced.batch):
             return None
         parts, batch = self.memory(job).parts, traced.batch

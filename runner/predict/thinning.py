@@ -122,11 +122,12 @@ def _shapes(tensors: list[Tensor]) -> list[object]:
 
 
 def _as_inputs(output: Any, inputs: list[Tensor]) -> tuple[list[int | None], Any] | None:
-    """For each result, the input that can stand for it: the first for the first, and else the very same tensor."""
+    """For each result, the input that can stand for it: the first for the first, and else the very same tensor.
+
+    Any other, such as the weights of an attention, becomes None. A model that needs it fails, and is traced whole.
+    """
     leaves, tree = dispatch.tree_flatten(output)
     if not (leaves and inputs and isinstance(leaves[0], Tensor) and _shapes(leaves[:1]) == _shapes(inputs[:1])):
         return None
-    known: dict[int, int | None] = {id(None): None, **{id(each): at for at, each in enumerate(inputs)}}
-    if not all(id(leaf) in known for leaf in leaves[1:]):
-        return None
-    return [0, *(known[id(leaf)] for leaf in leaves[1:])], tree
+    known = {id(each): at for at, each in enumerate(inputs)}
+    return [0, *(known.get(id(leaf)) for leaf in leaves[1:])], tree

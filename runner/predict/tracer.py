@@ -106,7 +106,12 @@ class Tracer:
         if self._device == "meta":
             undo.enter(on_meta())
             Target(self._preset.kind, undo)
-        instance = self._recipe.build(self._device, undo)
+        if self._job.served and layout.is_split:
+            from runner.predict.serving import build_served
+
+            instance, layout = build_served(self._recipe, layout, undo), Layout()
+        else:
+            instance = self._recipe.build(self._device, undo)
         instance.on_outputs, instance.share = lambda _: None, Share(0, layout.sequence_parts)
         model = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
         self._modules = [*own_embedding(model), *(blocks := blocks_of(model))]

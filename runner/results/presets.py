@@ -95,6 +95,8 @@ class Preset:
     """Dense matrix FLOP/s by format."""
     memory: Figure | None = None
     """Bytes."""
+    reported_memory: Figure | None = None
+    """Bytes, as the runtime reports them, where that is not the published figure."""
     bandwidth: Figure | None = None
     """Bytes a second, to and from memory."""
     l2_cache: Figure | None = None
@@ -129,6 +131,12 @@ class Preset:
             if not link.chips and (scope != "network" or link.topology == "mesh"):
                 raise InputError(f"The {scope} link of the preset {self.name} needs chips: how many it joins.")
         self.links = {scope: self.links[scope] for scope in SCOPES if scope in self.links}
+
+    @property
+    def room(self) -> int | None:
+        """The bytes of memory that a job has."""
+        figure = self.reported_memory or self.memory
+        return round(figure.value) if figure else None
 
 
 def _format(name: str) -> str:

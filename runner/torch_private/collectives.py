@@ -14,6 +14,7 @@ FUNCTIONAL = "torch:ops._c10d_functional"
 PATHS = {
     "all_gather": f"{FUNCTIONAL}.all_gather_into_tensor.default",
     "reduce_scatter": f"{FUNCTIONAL}.reduce_scatter_tensor.default",
+    "all_reduce": f"{FUNCTIONAL}.all_reduce.default",
     "all_to_all": f"{FUNCTIONAL}.all_to_all_single.default",
     "wait": f"{FUNCTIONAL}.wait_tensor.default",
     "derivatives": "torch.distributed._functional_collectives:all_gather_into_tensor_backward",

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runner.devices.cpu import Cpu
+from runner.dtypes import DType
 from runner.layout import Layout
 from runner.parallel.alone import join_fake_group
 from runner.parallel.meshes import Meshes
@@ -38,6 +39,7 @@ from tests.predict.models import (
 
 TOKENS = BATCH * SEQ
 MATMUL_WEIGHTS = LAYERS * (LAYER_WEIGHTS - 2 * HIDDEN) + VOCABULARY * HIDDEN
+STEPS = ("generate", "prefill", "decode")
 T5 = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 5, "num_decoder_layers": 5}
 
 
@@ -205,4 +207,13 @@ def test_a_request_is_its_prefill_and_its_decode_steps_on_a_static_cache():
     assert decode.memory.parts["temporary"] < cache / 10 < memory(hf(step="decode"))["temporary"]
 
 
-STEPS = ("generate", "prefill", "decode")
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_server_divides_the_weights_and_the_cache_and_sums_twice_a_layer(model_type):
+    recipe, job = hf(model_type, step="decode", dtype=DType("w8")), Job(Layout(8, tensor=4), compiled=True, served=True)
+    with Predictor(recipe, preset()) as predictor:
+        whole, part = predictor.memory(Job(compiled=True)).parts, predictor.memory(job).parts
+        calls = [call for place in predictor.traced(job).places for call in place.segment.calls]
+    table = 2 * VOCABULARY * HIDDEN
+    assert part["weights"] - table == pytest.approx((whole["weights"] - table) / 4, rel=0.1)
+    assert part["cache"] == pytest.approx(whole["cache"] / 4, rel=0.02)
+    assert sum(Collective("all_reduce", 2 * BATCH * HIDDEN, 4) in call.kernels for call in calls) == 2 * LAYERS
