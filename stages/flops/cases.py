@@ -82,7 +82,7 @@ def _count(stage: FlopsStage, run: Run, case: Case) -> Count:
             log.info("%s cannot be counted on meta, so it is counted on the device", case.name, exc_info=True)
         # On a device, a quantised model has the format that is timed, and may dequantise weights that it never uses.
         is_final = case.recipe.is_never_whole or case.recipe.quantisation or not may_use_device
-        if guessed and (is_final or not _is_worth_a_real_step(guessed, run)):
+        if guessed and (is_final or not _is_worth_a_real_step(guessed, case, run)):
             return guessed
     try:
         return _count_on(run.device.torch_device, case, needs_both_forms=False)
@@ -94,8 +94,11 @@ def _count(stage: FlopsStage, run: Run, case: Case) -> Count:
         return guessed
 
 
-def _is_worth_a_real_step(counted: Count, run: Run) -> bool:
-    is_quick = run.device.is_accelerator or counted.model <= MOST_FLOPS_TO_RECOUNT_ON_A_HOST
+def _is_worth_a_real_step(counted: Count, case: Case, run: Run) -> bool:
+    work = case.recipe.describe()
+    # A decode step is built by filling its cache, token by token.
+    steps = work.get("seq") or 1 if work.get("step") == "decode" else 1
+    is_quick = run.device.is_accelerator or steps * counted.model <= MOST_FLOPS_TO_RECOUNT_ON_A_HOST
     return is_quick and any(note in GUESSES for note in counted.notes)
 
 
