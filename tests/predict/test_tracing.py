@@ -177,7 +177,7 @@ def test_master_weights_and_moments_are_sharded(job, bytes_a_weight):
 
 
 def test_a_pipelines_bubble_and_its_activations_in_flight():
-    recipe = hf(config=LLAMA | {"vocab_size": 8}, batch=512, step="backward")
+    recipe = hf(config=LLAMA | {"vocab_size": 8, "num_hidden_layers": 48}, batch=512, step="backward")
     with Predictor(recipe, preset()) as predictor:
         alone = predictor.predict(Job())
         plain, interleaved = (
