@@ -36,6 +36,8 @@ class ThreadState(threading.local):
     """Whether this thread is inside `counting`, or works for one that is."""
     in_whole_call: bool = False
     in_formula: bool = False
+    meta_attention: Callable[..., Any] | None = None
+    """Takes the place of `scaled_dot_product_attention` on meta, to choose a kernel as some chip would."""
     whole_backward: ExitStack | None = None
     """Open while an autograd node runs whose work a formula has counted."""
 

@@ -66,7 +66,9 @@ def chunked_losses() -> list[Any]:
 
 def _counted(op: Any, original: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
     run: Callable[..., Any] = partial(original, keys)
-    if op is ATTENTION and STATE.is_observed and _has_quick_meta_form(*args, **kwargs):
+    if op is ATTENTION and STATE.meta_attention and args[0].is_meta:
+        run = STATE.meta_attention
+    elif op is ATTENTION and STATE.is_observed and _has_quick_meta_form(*args, **kwargs):
         run = _attention_on_meta
     formula = STATE.tally and formula_of(op)
     if op is ATTENTION and autograd.replays_attention(dispatch.modes()):

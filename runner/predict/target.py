@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.flops.calls import STATE
 from runner.torch_private import dispatch, kernels
 from runner.torch_private.operators import open_library
 from runner.undo import UndoLog
@@ -36,7 +37,7 @@ class Target:
         self._casts: dict[Tensor, Tensor] = {}
         self._has_autocast = False
         self._library = open_library("aten", "IMPL", undo)
-        self._replace(aten.scaled_dot_product_attention.default, self._attention)
+        undo.set_attribute(STATE, "meta_attention", partial(self._narrowed, self._attend))
         self._replace(aten.dropout.default, _dropout)
         if kind == "cuda":
             self._replace(aten.rms_norm.default, _rms_norm)
@@ -98,9 +99,6 @@ class Target:
         if tensor not in self._casts:
             self._casts[tensor] = tensor.to(dtype)
         return self._casts[tensor]
-
-    def _attention(self, _: object, *args: Any, **kwargs: Any) -> Any:
-        return self._narrowed(self._attend, *args, **kwargs)
 
     def _attend(
         self,
