@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runner import units
-from runner.analysis.facts import applied_settings, why_not_compiled
+from runner.analysis.facts import applied_settings, time_shares, why_not_compiled
+from runner.analysis.rooflines import is_memory_bound
 from runner.analysis.significance import processes_of, scatter
 from runner.analysis.speed import speed_findings
 from runner.results.files import RunFiles
@@ -89,9 +90,12 @@ def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
     case, timing = timed[0]
     if (seen := case.telemetry) and seen.throttling and (clock := seen.clock_hz) and (least := seen.least_clock_hz):
         advice = f"It ran at {clock / 1e6:,.0f} MHz, and fell to {least / 1e6:,.0f}. The peak assumes the full clock."
-        yield Finding(
-            "throttling", f"The chip throttled: {some(seen.throttling)}", advice, max(0.05, 1 - least / clock)
-        )
+        shares, most = time_shares(case), seen.most_clock_hz
+        # Kernels that wait for memory gain nothing from a higher clock.
+        computing = 0 if is_memory_bound(case) else shares.get("matmul", 0) + shares.get("attention", 0)
+        seconds = (timing.median or 0) * computing * (1 - clock / most) if most else 0
+        message, weight = f"The chip throttled: {some(seen.throttling)}", max(0.05, 1 - least / clock)
+        yield Finding("throttling", message, advice, weight, seconds or None)
     if len(processes_of(timing)) == 1:
         advice = "Add repeats=5 before comparing this run with another."
         yield Finding("one_process", "The times come from one process", advice, 0.02, fix=["repeats=5"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from runner import units
-from runner.analysis.facts import input_share
+from runner.analysis.facts import input_share, time_shares
 from runner.results.result import CaseResult, Finding
 
 LEAST_OF_THE_WALL_TIME = 0.1
@@ -17,7 +17,10 @@ def job_findings(case: CaseResult, least_share: float) -> Iterator[Finding]:
     if not (job := case.job) or not (step := case.rated_seconds):
         return
     if job.padding and job.padding >= least_share:
-        share = job.padding * (1 - input_share(case))
+        profile = case.profile
+        # Neither the host's time nor the optimizer's grows with the tokens.
+        fixed = time_shares(case).get("idle", 0) + profile.phases.get("optimizer", 0) / step if profile else 0
+        share = job.padding * max(0, 1 - max(fixed, input_share(case)))
         advice = "Group sequences of like length, pad each batch to its longest, or pack them."
         yield Finding("padding", f"{job.padding:.0%} of the tokens are padding", advice, share, share * step)
     for part, (what, advice) in PAUSES.items():

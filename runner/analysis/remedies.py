@@ -8,7 +8,15 @@ from runner.results.mappings import lookup
 from runner.results.records import DECODER
 from runner.results.result import CaseResult, Result
 
-SIGNS_OF_COMPILING = ("triton_poi", "triton_per", "triton_red", "triton_tem", "triton_unk", "generated code")
+SIGNS_OF_COMPILING = (
+    "triton_poi",
+    "triton_per",
+    "triton_red",
+    "triton_tem",
+    "triton_unk",
+    "cpp_fused",
+    "generated code",
+)
 LEAST_GENERATED = 0.25
 SDPA = "F.scaled_dot_product_attention(q, k, v, is_causal=True)"
 
@@ -121,7 +129,7 @@ class Remedies:
             return Remedy(f"{why} The model's own code casts these to fp32.")
         return Remedy(f'{why} Run them under `with torch.autocast("{self._device}", torch.bfloat16):`.')
 
-    def memory_bound_kernels(self) -> Remedy:
+    def memory_bound_kernels(self, *, are_eager: bool = False) -> Remedy:
         if remedy := self._compiling("Compiling fuses them."):
             return remedy
         if self._case.compile and self._case.compile.strategy == DECODER:
@@ -131,7 +139,18 @@ class Remedies:
             return _overriding("Our kernels fuse the norms, gates and loss of Llama-like models.", "custom_ops=fused")
         if not self._is_compiled:
             return Remedy("Compiling would fuse them, but this step was not compiled.")
+        if are_eager:
+            return Remedy("They run outside the compiled code. Compiling their module too would fuse them.")
         return Remedy("They are compiled already. What is left is a kernel of your own, or a narrower dtype.")
+
+    def host_copies(self) -> Remedy:
+        return Remedy(
+            "Keep on the device what is used again, and copy narrow dtypes. Copy the rest from pinned memory, with "
+            "`non_blocking=True` on a second stream, so that compute hides it."
+        )
+
+    def graph_break(self) -> Remedy:
+        return Remedy("Each one ends a fused region and returns to Python. TORCH_LOGS=graph_breaks gives the reasons.")
 
     def format_conversion(self) -> Remedy:
         code = (

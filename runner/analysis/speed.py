@@ -28,6 +28,9 @@ FUSED_ATTENTION_RATE = 0.5
 """What a fused attention is taken to reach, of the rate of the step's matmuls."""
 FUSED_OPTIMIZER_SAVES = 13 / 20
 """torch's unfused AdamW reads or writes 20 tensors of a weight's size, and its fused one 7."""
+FUSING_SAVES, OUR_KERNELS_SAVE = 0.75, 0.5
+"""Of the time of eager kernels with no matrix work, and of that of generated ones."""
+GOOD_BANDWIDTH = 0.7
 LARGE_OPTIMIZER = 0.15
 GOOD_MATMULS = {"measured ceiling": 0.9, "peak": 0.6}
 
@@ -38,6 +41,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     yield from filter(None, of_the_step)
     yield from rank_findings(case)
     yield from job_findings(case, LEAST_SHARE)
+    yield from filter(None, [step.of_graph_breaks()])
     yield from _of_compiling(case)
     for name, flops in flops_by_module(case)[: bool(case.model_flops)]:
         message = f"{name} holds {flops / (case.model_flops or flops):.0%} of the FLOPs"
@@ -76,11 +80,16 @@ class _Step:
         advice, where, step = remedy.advice, (shown.where or shown.example) if shown else None, self.case.rated_seconds
         if shown and shown.example:
             advice = f"The longest is {clipped(shown.example, 90)}. {advice}"
-        if shown and shown.where and not shown.where.startswith("("):
-            source = self.profile.modules.get(shown.where, ModuleTime()).source or ""
-            line = f" ({source.rpartition('/')[2]})" if source and "torch/nn/" not in source else ""
-            advice = f"The largest part is in {shown.where}{line}. {advice}"
-        return Finding(cause, message, advice, min(stake, 0.99), step * stake if step else None, where, remedy.fix)
+        advice, line = (self._place_of(shown) + advice, shown.line) if shown else (advice, None)
+        seconds = step * stake if step else None
+        return Finding(cause, message, advice, min(stake, 0.99), seconds, where, remedy.fix, line)
+
+    def _place_of(self, shown: Suspect) -> str:
+        forward = self.profile.modules.get(shown.where or "", ModuleTime()).source or ""
+        line = (shown.line or ("" if "torch/nn/" in forward else forward)).rpartition("/")[2]
+        if shown.where and not shown.where.startswith("("):
+            return f"The largest part is in {shown.where}{f' ({line})' if line else ''}. "
+        return f"The largest part is at {line}. " if line else ""
 
     def of_attention(self, files: RunFiles) -> Iterator[Finding | None]:
         def beyond_fused(shown: Suspect) -> float:
@@ -126,7 +135,7 @@ class _Step:
         rated = [each for each in self.profile.shapes if each.kind == "matmul" and each.lost_seconds]
         if not (worst := max(rated, key=lambda each: each.lost_seconds or 0, default=None)):
             return self.shown("slow_matmul")
-        return Suspect(where=worst.where, example=f"{worst.operator} {worst.shapes}")
+        return Suspect(where=worst.where, example=f"{worst.operator} {worst.shapes}", line=worst.line)
 
     def _unaligned(self) -> Finding | None:
         shown = self.shown("unaligned_matmul")
@@ -163,7 +172,9 @@ class _Step:
             return None
         if shown.flops:
             message = f"Recomputation takes {shown.seconds:.0%} of the step"
-            return self.finding("recompute", message, self.remedies.recompute(), shown.seconds, shown)
+            return self.finding(
+                "recompute", message, self.remedies.recompute(), shown.seconds + self.idle("launching_recompute"), shown
+            )
         busy = 1 - self.shares.get("idle", 0) - self.shares.get("communication", 0)
         message = f"{extra:.0%} of the FLOPs are recomputed"
         return self.finding("recompute", message, self.remedies.recompute(), extra * busy)
@@ -176,13 +187,35 @@ class _Step:
         stake = max(in_kernels, case.bandwidth_use or 0) - min(self.achieved, in_kernels)
         return self.finding("bandwidth_bound", message, self.remedies.bandwidth_bound(), stake)
 
-    def of_other_kernels(self) -> Iterator[Finding | None]:
-        remedies, shown = self.remedies, self.shown("memory_bound_kernels")
+    def _memory_bound_kernels(self) -> Finding | None:
+        every, eager, generated = map(self.shown, ("memory_bound_kernels", "eager_kernels", "generated_kernels"))
         if not self.profile.suspects:
             longest = next((kernel.name for kernel in self.profile.kernels if kernel.kind == "other"), None)
-            shown = Suspect(self.shares.get("other", 0), example=longest)
-        message = f"Kernels with no matrix work take {shown.seconds:.0%} of the step"
-        yield self.finding("memory_bound_kernels", message, remedies.memory_bound_kernels(), shown.seconds, shown)
+            every = Suspect(self.shares.get("other", 0), example=longest)
+        unfused = FUSING_SAVES * (eager.seconds - self.shown("graph_break").seconds)
+        bandwidth = self.result.presets.detected and self.result.presets.detected.bandwidth
+        least = generated.bytes / (GOOD_BANDWIDTH * bandwidth.value * self._whole) if bandwidth else generated.seconds
+        stake, shown = (
+            unfused + max(0, generated.seconds - least),
+            eager if unfused >= generated.seconds - least else generated,
+        )
+        remedy = self.remedies.memory_bound_kernels(are_eager=shown is eager and bool(eager.seconds))
+        if not self.profile.suspects:
+            stake, shown = every.seconds, every
+        elif remedy.fix:
+            stake = max(stake, unfused + OUR_KERNELS_SAVE * (every.seconds - eager.seconds))
+        message = f"Kernels with no matrix work take {every.seconds:.0%} of the step"
+        return self.finding("memory_bound_kernels", message, remedy, stake, shown if shown.seconds else every)
+
+    def of_other_kernels(self) -> Iterator[Finding | None]:
+        remedies, shown = self.remedies, self.shown("host_copies")
+        yield self._memory_bound_kernels()
+        # A copy on a stream of its own may hide behind compute, and is then no part of the split.
+        share = shown.seconds - max(
+            0, sum(self.profile.phases.values()) / self._whole - (1 - self.shares.get("idle", 0))
+        )
+        message = f"Copies between host and device take {share:.0%} of the step"
+        yield self.finding("host_copies", message, remedies.host_copies(), share, shown)
         share, shown = self.shares.get("format_conversion", 0), self.shown("format_conversion")
         message = f"Format conversions take {share:.0%} of the step"
         yield self.finding("format_conversion", message, remedies.format_conversion(), share, shown)
@@ -212,22 +245,31 @@ class _Step:
         yield self.finding("recompile", f"Compiling takes {compiling:.0%} of the step", remedies.recompile(), compiling)
         message = f"The host waits for the device {plural(max(1, round(shown.calls)), 'time')} a step"
         yield self.finding("synchronisation", message, remedies.synchronisation(), syncing, shown)
-        share = self.shares.get("idle", 0) - waiting - compiling - syncing
+        share = self.shares.get("idle", 0) - waiting - compiling - syncing - self.idle("graph_break")
         share -= self.idle("launching_optimizer") if "optimizer" in self.profile.suspects else 0
         what = "Python between operators takes" if on_cpu else "The device waits for the host for"
         yield self.finding("host_bound", f"{what} {share:.0%} of the step", remedies.host_bound(), share)
 
-
-def _of_compiling(case: CaseResult) -> Iterator[Finding]:
-    if not (compiled := case.compile):
-        return
-    if breaks := graph_breaks(case):
+    def of_graph_breaks(self) -> Finding | None:
+        """With no profile of Inductor's code, they rank by their number."""
+        shown, compiled = self.shown("graph_break"), self.case.compile
+        stake, step = FUSING_SAVES * shown.seconds + self.idle("graph_break"), self.case.rated_seconds
+        if not (compiled and (breaks := graph_breaks(self.case))):
+            message = f"The step passes {plural(round(shown.calls), 'graph break')}"
+            return self.finding("graph_break", message, self.remedies.graph_break(), stake, shown)
         where, count = breaks.most_common(1)[0]
         reason = next((entry.reason for entry in compiled.breaks if entry.where == where), None)
         elsewhere = f", and {breaks.total() - count:,} elsewhere" if len(breaks) > 1 else ""
         message = f"{plural(count, 'graph break')} at {where.rpartition('/')[2]}{elsewhere}"
         advice = clipped(reason or "", 200) or "Each one ends a fused region and returns to Python."
-        yield Finding("graph_break", message, advice, min(0.9, 0.3 + 0.05 * breaks.total()), where=where)
+        if shown.calls and step:
+            return Finding("graph_break", message, advice, max(stake, LEAST_SHARE), step * stake, where, line=where)
+        return Finding("graph_break", message, advice, min(0.9, 0.3 + 0.05 * breaks.total()), where=where)
+
+
+def _of_compiling(case: CaseResult) -> Iterator[Finding]:
+    if not (compiled := case.compile):
+        return
     if compiled.recompiles:
         advice = "The timeline names the guard that failed each time."
         yield Finding("recompile", plural(compiled.recompiles, "recompile"), advice, 0.15)

@@ -1,22 +1,35 @@
 """Each kernel's module, phase and shapes, and the causes of lost time that those show."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
+from runner.profiles.breaks import Breaks, Code
 from runner.profiles.events import HostEvent, Kernel, Label, Phase
 from runner.profiles.idle import Idle
 from runner.profiles.kinds import kind_of
+from runner.profiles.memory import TracedMemory
 from runner.profiles.owners import OUTSIDE, ModuleMap, Owners
-from runner.profiles.suspects import SUSPECTS, Cost, PlainAttention, Row, matmul_sizes, shapes_of
-from runner.profiles.walk import GENERATED_CODE
+from runner.profiles.suspects import (
+    SUSPECTS,
+    Cost,
+    PlainAttention,
+    Row,
+    between_graphs,
+    matmul_sizes,
+    shapes_of,
+    tensors_of,
+)
+from runner.profiles.timeline import Timeline
+from runner.profiles.walk import is_generated_cpp, walk
 from runner.results.records import ModuleTime, Profile, ShapeTime, Suspect
 
 CostOf = Callable[[Label], Cost]
 
 MOST_ROWS = 50_000
 """Past this, as where the shapes never repeat, kernels are summed without their shapes."""
-MOST_MODULES, MOST_SHAPES = 300, 40
+MOST_MODULES, MOST_SHAPES, MOST_LINES = 300, 40, 40
 COMMUNICATION, COMPILED = "(communication)", "(compiled code)"
 
 
@@ -25,38 +38,50 @@ class Attribution:
 
     def __init__(self, device_kind: str) -> None:
         self.device_kind = device_kind
-        self._owners, self._idle, self._attention = Owners(), Idle(device_kind != "cpu"), PlainAttention()
-        self._rows: dict[tuple[str, Phase | None, Label | None, str, bool, Label | None], Row] = {}
+        self._owners, self._attention, self._breaks = Owners(), PlainAttention(), Breaks()
+        self._idle = Idle(device_kind != "cpu", self._owners, self._breaks)
+        self.memory = TracedMemory(self._owners)
+        self._rows: dict[tuple[str, Phase | None, Label | None, str, bool, Label | None, str | None, Code], Row] = {}
         self._last_call: HostEvent | None = None
         self._last_custom_call: HostEvent | None = None
 
-    def see(self, item: HostEvent | Kernel) -> None:
-        self.kernel(item) if isinstance(item, Kernel) else self.event(item)
+    def walk(self, timeline: Timeline) -> Iterator[HostEvent | Kernel]:
+        """Sees all of a timeline whose every kernel counts."""
+        with self.memory.reading(timeline):
+            for item in walk(timeline):
+                self.kernel(item) if isinstance(item, Kernel) else self.event(item)
+                yield item
 
     def event(self, event: HostEvent) -> None:
+        if self.memory.has_events:
+            self.memory.event(event)
         self._owners.event(event)
         self._idle.event(event)
+        self._breaks.event(event)
 
     def kernel(self, kernel: Kernel, counts: bool = True) -> None:
         """One between two steps does not count."""
-        owner = self._owners.of(kernel)
-        self._idle.kernel(kernel, owner, counts)
+        if self.memory.next_time < kernel.launched:
+            self.memory.until(kernel.launched)
+        owner, code = self._owners.of(kernel), self._breaks.code_of(kernel)
+        self._idle.kernel(kernel, owner, code, counts)
         if not counts:
             return
         call = _call_of(kernel)
-        owner = COMPILED if owner == OUTSIDE and kernel.launcher and kernel.launcher.is_compiled else owner
+        owner = COMPILED if owner == OUTSIDE and code == "compiled" else owner
         has_own_shapes = kernel.label is not None and kernel.label.task is not None
         label = kernel.label if has_own_shapes else call.label if call else None
         phase = kernel.launcher.phase if kernel.launcher else "optimizer" if "ApplyAdam" in kernel.name else None
-        on_scores = kernel.name == GENERATED_CODE and self._attention.follows_scores
+        on_scores = self._attention.follows_scores and is_generated_cpp(kernel.name)
         custom_call = None if has_own_shapes else _custom_op_around(call)
         has_room = len(self._rows) < MOST_ROWS
         custom_op = custom_call.label if custom_call and has_room else None
-        key = (owner, phase, label if has_room else None, kernel.name, on_scores, custom_op)
+        mark = self._owners.mark_in(kernel.launcher, kernel.launcher.thread) if kernel.launcher and has_room else None
+        key = (owner, phase, label if has_room else None, kernel.name, on_scores, custom_op, mark, code)
         if (row := self._rows.get(key)) is None:
-            operator = (call.label.name if call and kernel.name != GENERATED_CODE else None) or kernel.name
+            operator = (call.label.name if call and not is_generated_cpp(kernel.name) else None) or kernel.name
             core = kernel.label.core if kernel.label else None
-            row = self._rows[key] = Row(owner, phase, key[2], operator, kernel.name, kind_of(kernel), core)
+            row = self._rows[key] = Row(owner, phase, key[2], operator, kernel.name, kind_of(kernel), core, mark, code)
             row.scores, row.custom_op = self._attention.last_product if on_scores else None, custom_op
         row.seconds += kernel.seconds
         if custom_call and custom_call is not self._last_custom_call and row.kind in ("matmul", "attention"):
@@ -75,6 +100,7 @@ class Attribution:
             ours.custom_calls += row.custom_calls
             ours.calls += row.calls
         self._idle.update(other._idle)
+        self._breaks.update(other._breaks)
         self._attention.scores |= other._attention.scores
         self._owners.sources |= other._owners.sources
 
@@ -85,8 +111,13 @@ class Attribution:
         steps: int = 1,
         modules: ModuleMap | None = None,
         model_flops: float | None = None,
+        lead: float = 0.0,
     ) -> None:
-        """Add to the profile of the mean step. `model_flops` tell how much of attention its masks hide."""
+        """Add to the profile of the mean step. `model_flops` tell how much of attention its masks hide.
+
+        `lead` is the seconds of work that the usual step finds queued on the device.
+        """
+        self._idle.add_lead(lead)
         rows = [self._priced(row, cost_of, steps) for row in self._rows.values()]
         self._name_plain_attention(rows, profile.split)
         _leave_out_hidden_pairs(rows, model_flops)
@@ -94,10 +125,15 @@ class Attribution:
             _narrow(rows, modules)
         profile.modules = _by_module(rows, self._owners.sources | (modules.sources if modules else {}))
         profile.phases = dict(_seconds_by(lambda row: row.phase, rows).most_common())
+        profile.lines = dict(_seconds_by(lambda row: row.line, rows).most_common(MOST_LINES))
         profile.shapes = _by_shape(rows)
         profile.idle = self._idle.shares_of(profile.split.get("idle", 0), steps)
         found = {cause: _suspect(shown_by(rows, self.device_kind)) for cause, shown_by in SUSPECTS.items()}
         found["synchronisation"] = self._idle.synchronisation(steps)
+        if self._breaks.count:
+            found["graph_break"] = replace(
+                _suspect(between_graphs(rows)) or Suspect(), calls=self._breaks.count / steps
+            )
         profile.suspects = {cause: suspect for cause, suspect in found.items() if suspect}
 
     def _priced(self, row: Row, cost_of: CostOf, steps: int) -> Row:
@@ -150,9 +186,12 @@ def _leave_out_hidden_pairs(rows: list[Row], model_flops: float | None) -> None:
 
 
 def _narrow(rows: list[Row], modules: ModuleMap) -> None:
-    """Compiled code calls no module. A matmul in it is still known by its weight, in either pass."""
+    """Compiled code calls no module. A kernel in it is still known by its line, and a matmul by its weight."""
+    innermost = cache(modules.innermost)
     for row in rows:
         row.owner = modules.root if row.owner == COMPILED and modules.root else row.owner
+        row.owner = innermost(row.owner, row.mark, has_weight=row.kind == "matmul")
+    _narrow_custom_ops(rows, modules)
     matmuls = [(row, found) for row in rows if row.kind == "matmul" and (found := matmul_sizes(row.label))]
     holders: defaultdict[tuple[str, tuple[int, ...]], set[str]] = defaultdict(set)
     for row, (batch, *sizes) in matmuls:
@@ -163,6 +202,19 @@ def _narrow(rows: list[Row], modules: ModuleMap) -> None:
     for row in rows:
         if row.kind == "attention":
             row.owner = modules.narrowest(row.owner, modules.attentions)
+
+
+def _narrow_custom_ops(rows: list[Row], modules: ModuleMap) -> None:
+    """A fused op goes to the module that holds the weights that it takes, and its backward op follows it."""
+    ops = [(row, row.custom_op) for row in rows if row.custom_op]
+    holders: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for row, op in ops:
+        # The first is the activation, which may have a weight's sizes by chance.
+        activation, *others = tensors_of(op) or [[]]
+        for sizes in (tuple(sorted(shape)) for shape in others if shape != activation and row.phase == "forward"):
+            holders[row.owner, op.name] |= modules.by_weight[sizes] or modules.by_merged_weight[sizes]
+    for row, op in ops:
+        row.owner = modules.narrowest(row.owner, holders[row.owner, op.name.removesuffix("_backward")])
 
 
 def _seconds_by(name_of: Callable[[Row], str | None], rows: Iterable[Row]) -> Counter[str]:
@@ -202,6 +254,7 @@ def _by_shape(rows: list[Row]) -> list[ShapeTime]:
         main = max(group, key=lambda row: row.seconds)
         each = ShapeTime(operator, shapes, sum(row.seconds for row in group), sum(row.calls for row in group))
         each.kind, each.dtype, each.where = main.kind, main.dtype, _longest(lambda row: row.owner, group)
+        each.line = _longest(lambda row: row.line, group)
         each.flops = round(sum(row.flops for row in group)) or None
         each.bytes = round(sum(row.bytes for row in group)) or None
         found.append(each)
@@ -211,10 +264,13 @@ def _by_shape(rows: list[Row]) -> list[ShapeTime]:
 def _suspect(rows: Sequence[Row]) -> Suspect | None:
     if not rows:
         return None
+    where = _longest(lambda row: row.owner, rows)
     return Suspect(
         sum(row.seconds for row in rows),
         sum(row.calls for row in rows),
         round(sum(row.flops for row in rows)),
-        _longest(lambda row: row.owner, rows),
+        where,
         _longest(lambda row: f"{row.operator} {shapes_of(row.label)} {row.dtype or ''}".strip(), rows),
+        _longest(lambda row: row.line, [row for row in rows if row.owner == (where or OUTSIDE)]),
+        round(sum(row.bytes for row in rows)),
     )

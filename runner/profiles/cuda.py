@@ -18,7 +18,11 @@ def record(recorded: Recorded, trace: Path | None) -> Iterator[None]:
     """The host's operators are recorded only for a trace, since that slows it."""
     in_detail = trace is not None
     with torch.autograd.profiler.profile(
-        use_kineto=True, use_device="cuda", use_cpu=in_detail, record_shapes=in_detail
+        use_kineto=True,
+        use_device="cuda",
+        use_cpu=in_detail,
+        record_shapes=in_detail,
+        profile_memory=recorded.wants_memory,
     ) as profile:
         yield
     if trace:

@@ -19,6 +19,7 @@ WORDS: Words = (
 )
 # Inductor names a fused kernel after the operators around it, though it holds only their elementwise parts.
 ELEMENTWISE = re.compile(r"triton_(poi|red|per|unk)|cpp_fused")
+CPP_KERNEL = re.compile(r"cpp_fused\w*")
 
 
 @lru_cache(maxsize=1 << 14)

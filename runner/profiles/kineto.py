@@ -1,5 +1,6 @@
 """The traces that torch.profiler exports, of a CPU or a GPU."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from math import prod
@@ -12,7 +13,7 @@ from runner.profiles.collectives import collective_in, transfer_of
 from runner.profiles.events import Category, Label, Transfer, is_telling
 from runner.profiles.json_events import Events
 from runner.profiles.kinds import FLOPS_RANGE, Words, kind_by
-from runner.profiles.timeline import HostRow, KernelRow, LaunchRow, Timeline
+from runner.profiles.timeline import AllocationRow, HostRow, KernelRow, LaunchRow, Timeline
 from runner.profiles.walk import Progress
 
 # cuDNN's and CUTLASS's attention kernels also carry the words of a matmul.
@@ -29,6 +30,7 @@ KERNELS = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"}
 IN_DETAIL: dict[str, Category] = {"python_function": "python", **dict.fromkeys(RUNTIME, "runtime")}
 SAMPLE, MOST_GAPS = 1000, 0.25
 """A trace that was only cut to a window of time has a few gaps too."""
+ALLOCATION = "[memory]"
 NULL = Raw(b"null")
 
 
@@ -47,6 +49,10 @@ class Arguments(Struct, gc=False):
     elements_out: int = field(default=0, name="Out msg nelems")
     ranks: int = field(default=0, name="Group size")
     dtype: Any = ""
+    address: Any = field(default=None, name="Addr")
+    size: Any = field(default=None, name="Bytes")
+    total: Any = field(default=0, name="Total Allocated")
+    memory_device: Any = field(default=-1, name="Device Id")
 
 
 NO_ARGUMENTS = Arguments()
@@ -106,14 +112,17 @@ class Reader:
         hosts: list[HostRow] = []
         kernels: list[KernelRow] = []
         launches: list[LaunchRow] = []
+        memory: list[Event] = []
         categories, threads, encode, known = self.host_categories, self._threads, json.encode, self._labels
         if self._origin is None:
-            self._origin = next((int(event.ts) for event in batch if event.dur >= 0), None)
+            self._origin = next((int(each.ts) for each in batch if each.dur >= 0 or each.name == ALLOCATION), None)
         if len(known) > len(self.timeline.labels.numbers):
             known.clear()
         origin = self._origin or 0
         for event in batch:
             if event.dur < 0:
+                if event.name == ALLOCATION:
+                    memory.append(event)
                 continue
             cat = event.cat or ""
             category = categories.get(cat) if cat not in IN_DETAIL or is_telling(event.name) else None
@@ -138,6 +147,15 @@ class Reader:
         self.timeline.add_hosts(hosts)
         self.timeline.add_kernels(kernels)
         self.timeline.add_launches(launches)
+        self.timeline.add_allocations(list(self._allocations(memory, origin)))
+
+    def _allocations(self, events: list[Event], origin: int) -> Iterator[AllocationRow]:
+        for event in events:
+            args = event.args or NO_ARGUMENTS
+            numbers = args.memory_device, args.address, args.size, args.total
+            if all(type(number) is int for number in numbers):
+                thread = self._threads.setdefault(event.tid, len(self._threads))
+                yield round((event.ts - origin) * 1000), thread, *numbers
 
     def _kernel(self, event: Event, args: Arguments) -> int:
         label = Label(event.name, "kernel", kind=kind_by(WORDS, event.name))

@@ -5,18 +5,21 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from runner.profiles.owners import MODULE_RANGE, ModuleMap
+from runner.profiles.lines import marking_lines
+from runner.profiles.owners import MODULE_RANGE, ModuleMap, Stack
 from runner.reach import reachable
 from runner.torch_private import modules as internals
 from runner.torch_private import optional
 
 WRAPPED = "_orig_mod"
+MOST_MERGED = 3
 FUNCTION = "(your function)"
 """A callable workload's own code, which we wrap in a module."""
 
@@ -54,19 +57,30 @@ def _name_tree(module: nn.Module, path: str, prefix: str, paths: dict[nn.Module,
 def map_of(paths: dict[nn.Module, str]) -> ModuleMap:
     found = ModuleMap(next(iter(paths.values()), None))
     for module, path in paths.items():
-        if source := _source_of(type(module)):
-            found.sources[path] = source
+        if code := _code_of(type(module)):
+            found.sources[path] = f"{code.co_filename}:{code.co_firstlineno}"
+            for line in filter(None, {line for _, _, line in code.co_lines()}):
+                found.by_line[code.co_filename, line].add(path)
         if "attention" in (name := type(module).__name__.lower()) or "attn" in name:
             found.attentions.add(path)
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             if not nn.parameter.is_lazy(weight) and weight.dim() == 2:
                 found.by_weight[tuple(sorted(weight.shape))].add(path)
+        for sizes in _merged_weights(module):
+            found.by_merged_weight[sizes].add(path)
     return found
 
 
-def _source_of(kind: type[nn.Module]) -> str | None:
-    code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else None
+def _code_of(kind: type[nn.Module]) -> CodeType | None:
+    return getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
+
+
+def _merged_weights(module: nn.Module) -> Iterator[tuple[int, ...]]:
+    """A fusion may join the weights of linear layers that follow each other, as of queries, keys and values."""
+    linears = [each for each in module.children() if isinstance(each, nn.Linear)][:MOST_MERGED]
+    for end, last in enumerate(linears[1:], 2):
+        if all(each.in_features == last.in_features for each in linears[:end]):
+            yield tuple(sorted((sum(each.out_features for each in linears[:end]), last.in_features)))
 
 
 @contextmanager
@@ -85,14 +99,16 @@ def marking(paths: dict[nn.Module, str]) -> Iterator[None]:
 
 
 @contextmanager
-def marking_in_a_job(paths: dict[nn.Module, str]) -> Iterator[None]:
-    """A job may copy or save a module at any time, so none gets a hook of its own.
+def marking_in_a_job(paths: dict[nn.Module, str], stacks: dict[str, Stack]) -> Iterator[None]:
+    """Its modules and its lines. A job may copy or save a module at any time, so none gets a hook of its own.
 
-    Compiled code guards on the global hooks. Where there is any, no module is marked.
+    Compiled code guards on the global hooks. Where there is any, the modules are marked as the lines are.
     """
     with ExitStack() as stack:
         with optional("time by module"):
-            if not internals.has_compiled():
+            if internals.has_compiled():
+                stack.enter_context(marking_lines(stacks, paths))
+            else:
                 ranges, by_id = _Ranges(internals.quick_range()), {id(each): path for each, path in paths.items()}
 
                 def begin(module: nn.Module, inputs: object) -> None:
@@ -102,6 +118,7 @@ def marking_in_a_job(paths: dict[nn.Module, str]) -> Iterator[None]:
                 stack.enter_context(internals.compiling_nothing())
                 stack.enter_context(register_module_forward_pre_hook(begin))
                 stack.enter_context(register_module_forward_hook(ranges.end, always_call=True))
+                stack.enter_context(marking_lines(stacks))
         yield
 
 

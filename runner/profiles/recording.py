@@ -16,9 +16,9 @@ from runner.torch_private import optional
 
 
 @contextmanager
-def recording(device: Device, trace: Path | None = None) -> Iterator[Recorded]:
+def recording(device: Device, trace: Path | None = None, *, with_memory: bool = False) -> Iterator[Recorded]:
     """Filled once the block ends. With `trace`, write a Perfetto file and name the operators on an accelerator too."""
-    recorded = Recorded(attribution=Attribution(device.kind) if trace else None)
+    recorded = Recorded(attribution=Attribution(device.kind) if trace else None, wants_memory=with_memory)
     device.synchronize()
     with optional("the profile"), import_module(f"runner.profiles.{device.kind}").record(recorded, trace):
         yield recorded

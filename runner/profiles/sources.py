@@ -82,15 +82,14 @@ class Recorded:
     """The highest that the chip reported."""
     attribution: Attribution | None = None
     """Where one is given, it sees the whole recording."""
+    wants_memory: bool = False
 
     def read(self, source: Source, kind: str) -> None:
         try:
             with read_source(source, in_detail=self.attribution is not None) as timeline:
-                for item in walk(timeline) if timeline.facts.kind == kind else ():
-                    if isinstance(item, Kernel):
-                        self.kernels.append(item)
-                    if self.attribution:
-                        self.attribution.see(item)
+                if timeline.facts.kind == kind:
+                    items = self.attribution.walk(timeline) if self.attribution else walk(timeline)
+                    self.kernels += [item for item in items if isinstance(item, Kernel)]
                 self.kernels.sort(key=lambda kernel: kernel.start)
                 self.clock_hz = max(timeline.facts.clocks, default=None)
         except InputError as error:  # Older profilers write a range's name into JSON as it is, quotes and all.

@@ -7,10 +7,11 @@ from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
+from runner.profiles.breaks import Code
 from runner.profiles.events import Dims, Label, Phase
-from runner.profiles.kinds import WORDS, kind_by
-from runner.profiles.owners import LOADER
-from runner.profiles.walk import GENERATED_CODE
+from runner.profiles.kinds import ELEMENTWISE, WORDS, kind_by
+from runner.profiles.owners import LOADER, line_in
+from runner.profiles.walk import is_generated_cpp
 
 Scores = tuple[int, int, int]
 """Sequences times heads, queries and keys."""
@@ -18,6 +19,7 @@ Scores = tuple[int, int, int]
 FIRST_OPERAND = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 TF32_KERNEL = re.compile("tf32|s1688|tensorop|nvjet")
 FUSED_OPTIMIZER = re.compile("fused|apply_?adam|triton|generated", re.IGNORECASE)
+HOST_COPY = re.compile(r"Memcpy (HtoD|DtoH)")
 WIDEST_HEAD = 256
 # cuBLAS's fast kernels load 16 bytes at a time. An Ascend cube takes blocks of 32 bytes a row.
 ALIGNMENT_BYTES = {"cuda": 16, "npu": 32}
@@ -45,6 +47,9 @@ class Row:
     kernel: str
     kind: str
     core: str | None = None
+    mark: str | None = None
+    """Of the source line that launched it."""
+    code: Code = "eager"
     scores: Scores | None = None
     """For generated code, which has no shapes: the result of the batched matmul just before it."""
     custom_op: Label | None = None
@@ -57,6 +62,10 @@ class Row:
     bytes: float = 0
     dtype: str | None = None
     is_plain_attention: bool = False
+
+    @property
+    def line(self) -> str | None:
+        return line_in(self.mark)
 
     @cached_property
     def may_begin_a_call(self) -> bool:
@@ -122,7 +131,7 @@ class PlainAttention:
     def see(self, row: Row, label: Label | None) -> None:
         if row.kind != "matmul":
             # On a CPU, a softmax in generated code has no name.
-            self._has_softmax |= row.is_softmax or (self._is_narrow and row.kernel == GENERATED_CODE)
+            self._has_softmax |= row.is_softmax or (self._is_narrow and is_generated_cpp(row.kernel))
         elif (sizes := matmul_sizes(label)) and sizes[0] > 1:
             batch, rows, inner, columns = sizes
             if self._has_softmax and self.last_product == (batch, rows, inner):
@@ -170,6 +179,24 @@ def _unfused_optimizer(rows: list[Row], _: str) -> list[Row]:
     return own if not is_fused and any("sqrt" in row.operator for row in own) else []
 
 
+def _has_no_matrix_work(row: Row) -> bool:
+    """And no other cause claims it."""
+    is_claimed = row.phase in ("optimizer", "recompute") or row.owner == LOADER or row.core == "AI_CPU"
+    return row.kind == "other" and not is_claimed and not HOST_COPY.match(row.kernel)
+
+
+def _is_eager(row: Row) -> bool:
+    """A trace with no events of the host tells generated kernels only by their names."""
+    return _has_no_matrix_work(row) and row.code != "compiled" and not ELEMENTWISE.match(row.kernel)
+
+
+def between_graphs(rows: list[Row]) -> list[Row]:
+    """The eager kernels that a graph break leaves unfused, and those of their backward pass."""
+    eager = list(filter(_is_eager, rows))
+    places = {(row.owner, row.mark) for row in eager if row.code == "between_graphs" and row.mark}
+    return [row for row in eager if row.code == "between_graphs" or (row.owner, row.mark) in places]
+
+
 def _rows_where(is_shown_by: Callable[[Row], bool]) -> Callable[[list[Row], str], list[Row]]:
     return lambda rows, _: list(filter(is_shown_by, rows))
 
@@ -184,14 +211,11 @@ SUSPECTS: dict[str, Callable[[list[Row], str], list[Row]]] = {
     "input_wait": _rows_where(lambda row: row.owner == LOADER),
     "cpu_fallback": _rows_where(lambda row: row.core == "AI_CPU" and row.kind != "communication"),
     "format_conversion": _rows_where(lambda row: row.kind == "format_conversion"),
-    "memory_bound_kernels": _rows_where(
-        lambda row: (
-            row.kind == "other"
-            and row.phase not in ("optimizer", "recompute")
-            and row.owner != LOADER
-            and row.core != "AI_CPU"
-        )
-    ),
+    "host_copies": _rows_where(lambda row: bool(HOST_COPY.match(row.kernel))),
+    "memory_bound_kernels": _rows_where(_has_no_matrix_work),
+    # Two parts of those. The rest are in custom ops, or in C++ with no shapes.
+    "eager_kernels": _rows_where(_is_eager),
+    "generated_kernels": _rows_where(lambda row: _has_no_matrix_work(row) and not _is_eager(row) and row.bytes > 0),
     "slow_attention": _rows_where(lambda row: row.kind == "attention" and not row.is_plain_attention),
     "slow_matmul": _rows_where(lambda row: row.kind == "matmul"),
 }

@@ -23,6 +23,8 @@ KernelRow = tuple[int, int, int, int, int]
 """Link, start, end, label and device."""
 LaunchRow = tuple[int, int, int]
 """The link that it shares with its kernels, time and thread. Links rise in the order of launching."""
+AllocationRow = tuple[int, int, int, int, int, int]
+"""Time, thread, device or -1 for the host, address, bytes (negative for a free), and the allocator's total."""
 
 
 class Mark(NamedTuple):
@@ -52,12 +54,13 @@ class Timeline:
         """`marker` begins the names of further ranges to list in `marks`."""
         self.facts, self.labels = Facts(), Labels()
         self.hosts, self._kernels, self._launches = Spill(6), Spill(5), Spill(3)
+        self.allocations = Spill(6)
         self.marks: list[Mark] = []
         self.first_host, self.last_host, self.first_kernel, self.last_kernel = LAST, FIRST, LAST, FIRST
         self._markers = (PROFILER_STEP, OPTIMIZER_STEP, *filter(None, [marker]))
         self._mark_names: dict[int, str] = {}
         self._busy: Counter[int] = Counter()
-        self._open = [self.hosts, self._kernels, self._launches]
+        self._open = [self.hosts, self._kernels, self._launches, self.allocations]
 
     def __enter__(self) -> Self:
         return self
@@ -109,6 +112,10 @@ class Timeline:
     def add_launches(self, launches: Sequence[LaunchRow]) -> None:
         if launches:
             self._launches.add(_as_array(launches))
+
+    def add_allocations(self, allocations: Sequence[AllocationRow]) -> None:
+        if allocations:
+            self.allocations.add(_as_array(allocations))
 
     def launched_kernels(self) -> Spill:
         """Rows of the launch's time and thread, and the kernel's start, end and label."""

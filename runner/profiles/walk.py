@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.errors import InputError
 from runner.profiles.events import HostEvent, Kernel, Label, Phase
+from runner.profiles.kinds import CPP_KERNEL
 from runner.profiles.spill import Rows, windows
 from runner.profiles.timeline import OPTIMIZER_STEP, Timeline
 
@@ -38,6 +39,11 @@ def walk(timeline: Timeline, progress: Progress = lambda share: None) -> Iterato
     """Each host event at its start and each kernel at its launch, in order of time. Nothing is kept but open events."""
     items = _nested(timeline, progress)
     return _with_host_kernels(items) if timeline.facts.kind == "cpu" else items
+
+
+def is_generated_cpp(kernel: str) -> bool:
+    """It has no shapes. Only where the lines were marked has it a name."""
+    return kernel == GENERATED_CODE or bool(CPP_KERNEL.match(kernel))
 
 
 def _is_operator(name: str, kind: str) -> bool:
@@ -175,7 +181,7 @@ def _with_host_kernels(events: Iterator[HostEvent | Kernel]) -> Iterator[HostEve
             covered[event.thread] = event.end
             if event.end > event.start:
                 yield _launched(label, event.start, event.end - event.start, event.start, event)
-        elif is_operator or label.name.startswith(COMPILED_CALL):
+        elif is_operator or label.name.startswith(COMPILED_CALL) or CPP_KERNEL.match(label.name):
             covered[event.thread] = event.start
             holders[event.thread].append(event)
     for thread in holders:

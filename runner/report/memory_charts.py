@@ -12,13 +12,19 @@ from runner.results.records import MemoryPicture
 def memory_blocks(picture: MemoryPicture) -> Iterator[Block]:
     if not (peak := sum(picture.parts.values())):
         return
+
+    def label(part: str) -> str:
+        return units.size(picture.parts[part]) + ", inferred" * (part in picture.inferred)
+
     lanes = [
-        (part, [Mark(0, f"{part}: {units.percent(size / peak)}", end=size / peak, label=units.size(size))])
+        (part, [Mark(0, f"{part}: {units.percent(size / peak)}", end=size / peak, label=label(part))])
         for part, size in picture.parts.items()
         if size
     ]
     when = f" It falls in the {picture.phase} phase." if picture.phase else ""
     note = f"What one chip holds at its peak of {units.size(peak)}.{when}"
+    if picture.inferred:
+        note += " A trace does not show what was allocated before it. Inferred sizes follow from the gradients'."
     yield Chart("Memory at the peak", rows(lanes, units.exact_percent), note)
     if modules := [(name, size) for name, size in picture.activations.items() if size]:
         note = "As shares of the peak, by the module that made them."

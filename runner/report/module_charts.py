@@ -41,6 +41,21 @@ def time_blocks(profile: Profile) -> Iterator[Block]:
     yield table_of("Time of every module", table, folded=True)
 
 
+def line_blocks(profile: Profile) -> Iterator[Block]:
+    if not (step := sum(profile.split.values())) or not profile.lines:
+        return
+    table = [
+        {
+            "line": text(line.rpartition("/")[2]),
+            "time": number(seconds, units.seconds),
+            "of the step": number(seconds / step, units.percent),
+            "folder": text(line.rpartition("/")[0]),
+        }
+        for line, seconds in profile.lines.items()
+    ]
+    yield table_of("Time by source line", table, "Backward work has the line of its forward pass.", folded=True)
+
+
 def flops_blocks(case: CaseResult) -> Iterator[Block]:
     if not (modules := flops_by_module(case)):
         return

@@ -13,7 +13,7 @@ from runner.report.distributions import MOST_LANES, distributions
 from runner.report.headline import headline, warnings
 from runner.report.links import Links
 from runner.report.memory_charts import memory_blocks
-from runner.report.module_charts import flops_blocks, shares_chart, time_blocks
+from runner.report.module_charts import flops_blocks, line_blocks, shares_chart, time_blocks
 from runner.report.predictions import prediction_charts
 from runner.report.rank_charts import rank_charts
 from runner.report.rank_tables import collectives_table, ranks_table
@@ -75,6 +75,7 @@ def _case(result: Result, case: CaseResult) -> Iterator[Block | None]:
     yield steps_chart(case)
     yield waterfall(case)
     yield from time_blocks(profile)
+    yield from line_blocks(profile)
     yield from rank_charts(case)
     yield wall_time_chart(case)
     yield _idle_chart(profile)

@@ -247,6 +247,10 @@ class Warmup:
 class Repeat:
     median: Amount | None = None
     samples: list[Amount] = field(default_factory=list)
+    meeting: str | None = None
+    """A name that it shares with the processes of other runs with which it sampled in turn."""
+    turns: list[Whole] = field(default_factory=list)
+    """How many samples each of its turns took."""
 
 
 @dataclass(slots=True)
@@ -267,6 +271,9 @@ class Timing:
     """On a CPU, the seconds of fixed work done after sampling, by name."""
     repeats: list[Repeat] = field(default_factory=list)
     """One for each process."""
+    meeting: str | None = None
+    turns: list[Whole] = field(default_factory=list)
+    """Both as in a repeat, until the repeats are merged."""
     by_rank: list[float] | None = None
     mean: Amount | None = None
     """Of a job's steps, whose work may differ. Rates are then the mean work over this, and not over the median."""
@@ -322,6 +329,8 @@ class Ceiling:
 class Telemetry:
     clock_hz: Amount | None = None
     least_clock_hz: Amount | None = None
+    most_clock_hz: Amount | None = None
+    """The highest that was seen, also before the load."""
     power_watts: Amount | None = None
     throttling: list[str] | None = None
     other_processes: Whole | None = None
@@ -393,6 +402,8 @@ class ShapeTime:
     """compute or memory. The analysis fills it, and `lost_seconds`."""
     lost_seconds: Amount | None = None
     """Beyond what its own roofline needs."""
+    line: str | None = None
+    """The file and line that launch most of it."""
 
 
 @dataclass(slots=True)
@@ -406,6 +417,10 @@ class Suspect:
     """The module that has most of its time."""
     example: str | None = None
     """The operator or kernel that has most of its time."""
+    line: str | None = None
+    """The file and line that launch most of it in that module."""
+    bytes: Whole = 0
+    """Of the kernels that tell theirs."""
 
 
 @dataclass(slots=True)
@@ -430,6 +445,8 @@ class Profile:
     """What the host did while the device was idle. It sums to the split's `idle`."""
     suspects: dict[str, Suspect] = field(default_factory=dict)
     """By cause."""
+    lines: dict[str, Amount] = field(default_factory=dict)
+    """Seconds of kernels by the file and line that launched them, or their forward pass. The longest first."""
 
 
 @dataclass(slots=True)
@@ -442,6 +459,8 @@ class MemoryPicture:
     """By the module that made them, named as in a profile. The largest first."""
     phase: str | None = None
     """The one in which the peak fell."""
+    inferred: list[str] = field(default_factory=list)
+    """The parts that a trace does not show, whose size is worked out from that of the gradients."""
 
 
 @dataclass(slots=True)

@@ -33,6 +33,8 @@ class Finding:
     """A source line, module, operator, kernel, stage or case."""
     fix: list[str] | None = None
     """Overrides to try."""
+    line: str | None = None
+    """The file and line that launch most of the kernels at stake."""
 
 
 @dataclass(slots=True)

@@ -15,6 +15,8 @@ from runner.scripts.segments import Kind, Knowledge, Piece, Segment
 TIMED, MEASURING, WARMUP = "steps", "measuring", "warmup"
 ESTIMATED_WITHIN = 0.01
 MOST_WAITING = 500
+STEPS_WITH_A_LEAD = 40
+"""Later, the host's clock and the device's may have drifted apart."""
 GOLDEN = (5**0.5 - 1) / 2
 
 VARIES = (
@@ -126,6 +128,12 @@ class History:
         self.unread: deque[Stretch] = deque()
         self._waiting: deque[Read] = deque()
         """Steps whose FLOPs a later count may settle."""
+        self._lead, self._leads = 0.0, list[float]()
+
+    @property
+    def usual_lead(self) -> float:
+        """The seconds of work that are still queued on the device as a timed step begins."""
+        return median(self._leads or [0.0])
 
     def catch_up(self) -> None:
         has_learnt = False
@@ -133,6 +141,9 @@ class History:
             stretch = self.unread.popleft()
             seconds = between(stretch.start, end)
             self.seconds[stretch.kind] += seconds
+            if stretch.kind == TIMED and stretch.number and len(self._leads) < STEPS_WITH_A_LEAD:
+                self._leads.append(self._lead)
+            self._lead = max(0.0, self._lead + seconds - (end[0] - stretch.start[0]))
             if stretch.number is not None:
                 self.steps[stretch.kind] += 1
                 has_learnt = has_learnt or any(segment.count for segment in stretch.segments)

@@ -54,9 +54,8 @@ class Hooks:
         taps.tap_module_calls(watcher, call_module, undo)
         self._tap(taps.BACKWARD, self._before_backward)
         self._tap("torch.optim:Optimizer.add_param_group", self._before_optimizer_is_made)
-        hook = taps.never_compiled(
-            lambda optimizer, *_: None if is_compiling() else self._end_optimizer(id(optimizer), True)
-        )
+        after_step = self.safely(self._after_eager_optimizer)
+        hook = taps.never_compiled(lambda optimizer, *_: None if is_compiling() else after_step(optimizer))
         undo.defer("the optimizers' hook", register_optimizer_step_post_hook(hook).remove)
         for feature, paths, before in (
             ("the wait for input", (taps.NEXT_BATCH, "torch.utils.data:DataLoader.__iter__"), self._before_fetch),
@@ -101,6 +100,8 @@ class Hooks:
             self._before_call(module)
         names = chain(model.names, repeat(""))
         self.watcher.call(model, module.training, chain(zip(names, args, strict=False), kwargs.items()))
+        if self.watcher.profiling.is_on:
+            self.watcher.profiling.see(chain(args, kwargs.values()))
         live = self.watcher.counting.live
         if live and live.tally and isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
             live.tally.add_uncounted(OTHER_THREADS, [])
@@ -132,6 +133,10 @@ class Hooks:
 
     def _before_optimizer_is_made(self, *_: Any, **__: Any) -> None:
         self.watcher.end_steps_at("optimizer")
+
+    def _after_eager_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.watcher.profiling.optimizers[id(optimizer)] = optimizer
+        self._after_optimizer(id(optimizer), has_returned=True)
 
     def _after_optimizer(self, optimizer: int, has_returned: bool) -> None:
         is_ours = self._in_backward or (threading.get_ident() == self.watcher.thread and not self._is_compiling)

@@ -1,16 +1,17 @@
 """The profile of a job: one or two of its steps, at the same numbers on every rank."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from weakref import WeakValueDictionary
 
 from runner.devices.base import Device
-from runner.results.records import Profile, StepRecord
+from runner.results.records import MemoryPicture, Profile, StepRecord
 from runner.torch_private import taps
 
 AFTER_WARMUP = (5, 7, 40, 100)
@@ -27,7 +28,10 @@ class Profiling:
         self._open: tuple[ExitStack, Any, Device, int, float] | None = None
         self._best: tuple[int, float, Profile] | None = None
         self.called_modules: Callable[[], list[Any]] = list
+        self.optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.memory: MemoryPicture | None = None
         self._modules: Any = None
+        self._state: Any = None
         self._explain: Callable[..., None] | None = None
         self._taken, self._wanted = 0, 1
         self.has_graphs = False
@@ -47,17 +51,27 @@ class Profiling:
         """A CPU's times are noisy, and a rank may wait for another whose profiler is slow to start. They get two."""
         from runner.profiles.marks import map_of, marking_in_a_job, paths_of
         from runner.profiles.recording import recording
+        from runner.scripts.memory import JobState
 
         self._wanted = 2 if (ranks > 1 or not device.is_accelerator) and operators <= MOST_OPERATORS_TO_REPEAT else 1
         self.folder.mkdir(parents=True, exist_ok=True)
         self._modules = map_of(paths := paths_of(self.called_modules()))
         stack, self.is_starting = ExitStack(), True
         try:
-            recorded = stack.enter_context(recording(device, self._draft))
-            stack.enter_context(marking_in_a_job(paths))
+            recorded = stack.enter_context(recording(device, self._draft, with_memory=True))
+            self._state = JobState(device, paths, self.optimizers.values())
+            stack.enter_context(self._state.watched(recorded))
+            stack.enter_context(marking_in_a_job(paths, self._modules.stacks))
+        except BaseException:
+            stack.close()
+            raise
         finally:
             self.is_starting = False
         self._open = stack, recorded, device, number, perf_counter()
+
+    def see(self, arguments: Iterable[object]) -> None:
+        """Those of a model's call in the profiled step."""
+        self._state.see(arguments)
 
     @property
     def _draft(self) -> Path:
@@ -81,19 +95,24 @@ class Profiling:
                 profile = break_down(recorded.kernels, ended - began, {})
                 self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)
                 self._explain = partial(recorded.attribution.explain, modules=self._modules)
+                blocks = recorded.attribution.memory.blocks
+                self.memory = blocks.picture(self._state.after, module_of=self._modules.innermost)
                 self._draft.replace(self.folder / name)
         self._draft.unlink(missing_ok=True)
 
     def forget(self) -> None:
         """In a forked child, or once the steps turn out to be others."""
-        self._open, self._best, self._taken, self.attempts = None, None, 0, 0
+        self._open, self._best, self.memory, self._taken, self.attempts = None, None, None, 0, 0
 
     @property
     def number(self) -> int | None:
         return self._best[0] if self._best else None
 
-    def profile(self, record: StepRecord, flops: float | None) -> Profile | None:
-        """`flops` are the profiled step's. The profiler slows the host, so idle time is what the usual step leaves."""
+    def profile(self, record: StepRecord, flops: float | None, lead: float) -> Profile | None:
+        """`flops` are the profiled step's, and `lead` is how far the host is ahead as the usual step begins.
+
+        The profiler slows the host, so idle time is what the usual step leaves.
+        """
         if not (self._best and record.seconds and record.seconds.mean and record.flops):
             return None
         _, seconds, profile = self._best
@@ -105,5 +124,5 @@ class Profiling:
         if self._explain:
             from runner.traces.costs import Costs
 
-            self._explain(profile, Costs(), model_flops=flops)
+            self._explain(profile, Costs(), model_flops=flops, lead=lead)
         return profile

@@ -361,7 +361,9 @@ class Watcher:
 
     def record(self) -> StepRecord:
         record = self.history.record(perf_counter() - self.began)
-        record.profile = self.profiling.profile(record, self.history.watched.get(self.profiling.number or 0))
+        flops = self.history.watched.get(self.profiling.number or 0)
+        record.profile = self.profiling.profile(record, flops, self.history.usual_lead)
+        record.memory = self.profiling.memory
         if record.job:
             record.job.ends_at, record.job.rank, record.job.ranks = self.ender, self.rank, self.ranks
         if self.number > 1 and self.device.is_accelerator:

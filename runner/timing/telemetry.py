@@ -51,6 +51,7 @@ class Monitor:
         return Telemetry(
             clock_hz=over_all("clock_hz", median),
             least_clock_hz=over_all("clock_hz", min),
+            most_clock_hz=max((reading.get("clock_hz") or 0 for _, reading in earlier)) or None,
             power_watts=over_all("power_watts", median),
             throttling=over_all("throttling", lambda lists: sorted(set().union(*lists))),
             other_processes=over_all("other_processes", max),

@@ -1,7 +1,7 @@
 """What it takes to watch modules without changing what a compiler has made of them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -57,3 +57,13 @@ def can_take_a_hook_unseen(module: torch.nn.Module) -> bool:
 def compiling_nothing() -> AbstractContextManager[object]:
     """Code that is compiled runs, and any other runs eagerly."""
     return torch.compiler.set_stance("eager_on_recompile") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def has_inductor() -> bool:
+    return "torch._inductor.codecache" in sys.modules
+
+
+@may_change()
+def line_maps() -> Mapping[str, Sequence[Any]]:
+    """By each file that Inductor generated: where in it each operator begins, and the operators' stack traces."""
+    return find("torch._inductor.codecache:PyCodeCache").linemaps if has_inductor() else {}

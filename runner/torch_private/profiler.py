@@ -1,18 +1,35 @@
 """The raw records of torch's profiler. Its public events take longer to build than a short case takes to time."""
 
+import ctypes
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from runner.torch_private import dispatch, find, may_change
+from runner.torch_private import MissingNameError, dispatch, find, may_change
 
 PATHS = {
     "event_tree": "torch._C._autograd:_ProfilerResult.experimental_event_tree",
     "ALLOCATION": "torch._C._profiler:_EventType.Allocation",
     "schemas_of": "torch._C:_jit_get_schemas_for_operator",
 }
+ERRORS_ONLY = 2
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """While it records a CPU's memory, torch warns on the standard error of each older block that is freed."""
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    except (ValueError, OSError) as error:
+        raise MissingNameError("this torch has no FLAGS_caffe2_log_level") from error
+    before, level.value = level.value, max(level.value, ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def record(work: Callable[[], object], **options: Any) -> Any:

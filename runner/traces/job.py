@@ -144,6 +144,8 @@ def _record(ranks: dict[int, Process]) -> StepRecord:
     attribution.explain(profile, Costs(), sum(len(process.steps) for process in processes))
     profile.clock_hz = max((clock for process in processes for clock in process.facts.clocks), default=None)
     record = StepRecord(flops=count, seconds=timing_of(steps), steps=thinned(steps), profile=profile)
+    pictures = filter(None, (process.attribution.memory.inferred_picture() for process in processes))
+    record.memory = max(pictures, key=lambda picture: sum(picture.parts.values()), default=None)
     record.notes = list(dict.fromkeys(notes))
     if len(ranks) > 1 and record.seconds:
         record.ranks = [_rank(number, process, count) for number, process in ranks.items()]

@@ -53,7 +53,8 @@ def read_process(source: Source, marker: str | None, progress: Progress) -> Proc
         if not timeline.has_kernels and (timeline.facts.kind != "cpu" or not timeline.hosts.rows):
             raise NoStepError(f"{source.path} holds no kernel. Record again, with the device among the activities.")
         reader = Reader(timeline, Steps(timeline, marker), DeviceTime(spill))
-        reader.read(lambda share: progress(SHARE_OF_PARSING + share * (1 - SHARE_OF_PARSING)))
+        with reader.attribution.memory.reading(timeline):
+            reader.read(lambda share: progress(SHARE_OF_PARSING + share * (1 - SHARE_OF_PARSING)))
         return reader.process(source)
 
 

@@ -1,11 +1,17 @@
 """Causes in traces whose every time is known, in microseconds, and in real profiles."""
 
 import csv
+from itertools import pairwise
 
 import pytest
 
 from runner.flops.registry import REGISTERED
+from runner.profiles.attribution import Attribution
+from runner.profiles.sources import Recorded, Source
+from runner.results.records import Profile
 from runner.results.result import result_from_json
+from runner.scripts.history import TIMED, History, Stretch
+from runner.traces.costs import Costs
 from tests.profiles.outside import outside
 from tests.traces.written import GEMM, Trace, kernel_details
 
@@ -135,3 +141,63 @@ def test_a_real_ascend_profile_shows_its_causes(case_of):
     assert case.profile.suspects["format_conversion"].seconds == pytest.approx(converting * US)
     assert case.profile.modules["AlexNet.Sequential.Conv2d"].by_phase.keys() == {"forward", "backward"}
     assert case.findings[0].cause == "communication"
+
+
+def test_a_wait_that_begins_a_step_drains_what_the_usual_step_finds_queued(tmp_path):
+    """`loss.item()` after the optimizer. The profiled step begins with an empty queue, so it hardly waits."""
+    trace = step(1000).range("line: /src/train.py:42 #1", 1, 1).add("cpu_op", "aten::_local_scalar_dense", 2, 10)
+    path = trace.matmul(395, 400, 1000).write(tmp_path / "trace.json")
+    Recorded(attribution=(attribution := Attribution("cuda"))).read(Source(path, "torch"), "cuda")
+    for lead, expected in ((0, 10), (250, 260), (900, 400)):
+        attribution.explain(profile := Profile(split={"matmul": 600 * US, "idle": 400 * US}), Costs(), lead=lead * US)
+        assert profile.idle["synchronisation"] == pytest.approx(expected * US)
+    assert profile.suspects["synchronisation"].line == "/src/train.py:42"
+
+
+def test_the_lead_is_what_the_device_takes_longer_than_the_host():
+    class Event(float):
+        query = staticmethod(lambda: True)
+
+        def elapsed_time(self, later):
+            return 1000 * (later - self)
+
+    # The host's clock and the device's. The queue is empty at first, and then three seconds long.
+    marks = [(host, Event(device)) for host, device in ((0, 100), (1, 104), (6, 109), (11, 114))]
+    history = History(None)
+    history.unread += [Stretch(TIMED, *ends, number) for number, ends in enumerate(pairwise(marks), 1)]
+    history.catch_up()
+    assert history.usual_lead == pytest.approx(3)
+
+
+def test_a_graph_break_costs_its_eager_kernels_and_the_entries_of_further_graphs(case_of):
+    trace = step(1000).range("Torch-Compiled Region: 0/0", 0, 990).range("Torch-Compiled Region: 1/0", 600, 980)
+    trace.range("## Call CompiledFxGraph a ##", 30, 60).range("## Call CompiledFxGraph b ##", 690, 720)
+    launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 40, 260, GEMM)
+    launch(trace, "aten::mul", [[4096, 4096], [4096, 4096]], 300, 500)
+    launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 700, 1000, GEMM)
+    found = {each.cause: each.seconds / US for each in case_of(trace).findings if each.seconds}
+    # Three quarters of the eager kernel, the gap before it, and half of the gaps before the two graphs.
+    assert found["graph_break"] == pytest.approx(0.75 * 200 + 40 + (40 + 200) / 2)
+    assert found["host_bound"] == pytest.approx((40 + 200) / 2)
+    assert "memory_bound_kernels" not in found
+
+
+@pytest.mark.parametrize(("copy_starts", "seconds"), [(700, 300), (500, 100), (100, None)])
+def test_copies_to_the_device_count_where_no_compute_hides_them(case_of, copy_starts, seconds):
+    trace = step(max(700, copy_starts + 300))
+    launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 10, 700, GEMM)
+    launch(trace, "aten::copy_", [[4096], [4096]], copy_starts, copy_starts + 300, "Memcpy HtoD (Pinned -> Device)")
+    found = {each.cause: each.seconds / US for each in case_of(trace).findings if each.seconds}
+    assert found.get("host_copies") == (seconds and pytest.approx(seconds))
+    assert "memory_bound_kernels" not in found
+
+
+def test_generated_kernels_lose_only_their_time_beyond_a_good_bandwidth(case_of):
+    """An H100 moves 3.35 TB/s. The second kernel takes ten times as long for the same bytes."""
+    for took, is_found in ((35, False), (350, True)):
+        trace = step(300 + took)
+        launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 10, 300, GEMM)
+        launch(trace, "triton_poi_fused_add_0", [[4096, 4096]] * 3, 300, 300 + took, "triton_poi_fused_add_0")
+        found = {each.cause: each.seconds / US for each in case_of(trace).findings if each.seconds}
+        expected = pytest.approx(took - 3 * 2 * 4096**2 / (0.7 * 3.35e12) / US) if is_found else None
+        assert found.get("memory_bound_kernels") == expected

@@ -125,3 +125,10 @@ def test_a_doubt_that_a_stand_in_shares_with_its_model_is_shown_once(headlines):
     flops = count(uncounted=[{"op": "mine::gemm"}])
     found = headlines(profiled_case(role="stand_in", flops=flops), samples.case(role="bound_only", flops=flops))
     assert found[:2] == ["The FLOPs of 1 operator are not counted", "The full-size model was not measured"]
+
+
+def test_throttling_costs_the_matrix_kernels_what_the_clock_fell(stored):
+    telemetry = {"clock_hz": 1.5e9, "least_clock_hz": 1.4e9, "most_clock_hz": 2e9, "throttling": ["power cap"]}
+    findings = stored(profiled_case(matmul=0.1, idle=0.02, telemetry=telemetry)).record.cases[0].findings
+    # The matmuls take 100 ms, and attention 80.
+    assert next(each.seconds for each in findings if each.cause == "throttling") == pytest.approx(0.18 / 4)

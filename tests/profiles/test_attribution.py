@@ -1,5 +1,8 @@
 """Real steps on this CPU. FLOPs and bytes are worked out by hand, and no test depends on a time."""
 
+import linecache
+import sys
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -8,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.devices.cpu import Cpu
+from runner.devices.cuda import Cuda
 from runner.profiles.attribution import Attribution
+from runner.profiles.lines import _stack_in, marking_lines
 from runner.profiles.marks import map_of, marking, marking_in_a_job, modules_of
 from runner.profiles.owners import ModuleMap
 from runner.profiles.recording import profile_step
@@ -53,11 +58,23 @@ def training(model):
     return step
 
 
-def profiled(model, step, tmp_path, marked=marking):
+@contextmanager
+def marking_in_a_run(paths, stacks):
+    with marking(paths):
+        yield marking_lines(stacks)
+
+
+@contextmanager
+def marking_a_job(paths, stacks):
+    yield marking_in_a_job(paths, stacks)
+
+
+def profiled(model, step, tmp_path, marked=marking_in_a_run, device=Cpu):
     paths = modules_of(model)
-    explain = partial(Attribution.explain, cost_of=Costs(), modules=map_of(paths))
-    with marked(paths):
-        return profile_step(Cpu(), step, tmp_path / "trace.json", explain=explain)
+    modules = map_of(paths)
+    explain = partial(Attribution.explain, cost_of=Costs(), modules=modules)
+    with marked(paths, modules.stacks) as around_step:
+        return profile_step(device(), around_step(step), tmp_path / "trace.json", explain=explain)
 
 
 def flops_of(profile):
@@ -67,10 +84,12 @@ def flops_of(profile):
 ONE_LAYER, HEAD = BLOCKS * 3 * 2 * ROWS * WIDTH * INNER, 3 * 2 * ROWS * WIDTH * CLASSES
 
 
-@pytest.mark.parametrize("marked", [marking, marking_in_a_job])
+@pytest.mark.parametrize(
+    ("marked", "has_compiled"), [(marking_in_a_run, False), (marking_a_job, False), (marking_a_job, True)]
+)
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_each_pass_belongs_to_its_module(tmp_path, reentrant, marked, monkeypatch):
-    monkeypatch.setattr("runner.torch_private.modules.has_compiled", lambda: False)  # An earlier test may have.
+def test_each_pass_belongs_to_its_module(tmp_path, reentrant, marked, has_compiled, monkeypatch):
+    monkeypatch.setattr("runner.torch_private.modules.has_compiled", lambda: has_compiled)
     profile = profiled(model := Net(reentrant), training(model), tmp_path, marked)
     assert flops_of(profile) == {"layers.*.mlp.0": ONE_LAYER, "layers.*.mlp.2": ONE_LAYER, "head": HEAD}
     phases = {"forward", "backward"} | (set() if reentrant is None else {"recompute"})
@@ -111,6 +130,96 @@ def test_what_a_compiled_function_runs_belongs_to_its_model(tmp_path):
     profile = profiled(model, step, tmp_path)
     assert flops_of(profile).keys() == {"layers.*.mlp", "head"}
     assert profile.modules["Net"].by_phase.keys() == {"forward", "backward"}
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        x = self.up(x)
+        x = x.erf()
+        return self.down(x)
+
+
+class TwoGates(nn.Module):
+    """All four weights have one shape, so only the source tells their matmuls apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Gate(), Gate()
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x)
+
+
+def text_at(line):
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).strip()
+
+
+def test_a_kernel_has_the_line_that_launched_it_or_its_forward_pass(tmp_path):
+    model, x = TwoGates(), torch.randn(ROWS, WIDTH)
+    profile = profiled(model, lambda: model(x).sum().backward(), tmp_path)
+    lines = {each.operator: text_at(each.line) for each in profile.shapes if each.line}
+    assert lines["aten::erf"] == lines["aten::exp"] == "x = x.erf()"  # The second is in the backward pass.
+    assert {"x = self.up(x)", "return self.down(x)"} < set(map(text_at, profile.lines))
+    assert sum(profile.lines.values()) == pytest.approx(sum(each.seconds for each in profile.modules.values()))
+    assert sys.gettrace() is None
+
+
+def test_a_debugger_keeps_its_tracing_and_a_long_loop_makes_few_marks():
+    def debugger(*_):
+        return None
+
+    def loop():
+        for _ in range(50_000):
+            torch.is_grad_enabled()
+
+    sys.settrace(debugger)
+    try:
+        with marking_lines(stacks := {}):
+            loop()
+        assert (sys.gettrace(), stacks) == (debugger, {})
+    finally:
+        sys.settrace(None)
+    with torch.profiler.profile() as profiler, marking_lines({}):
+        loop()
+    assert 1000 < len(profiler.events()) < 2100
+
+
+@pytest.mark.parametrize("device", [Cpu, pytest.param(Cuda, marks=pytest.mark.cuda)])
+def test_inductors_kernels_have_names_modules_and_lines(tmp_path, device):
+    model, x = TwoGates().to(device.kind), torch.randn(ROWS, WIDTH, device=device.kind)
+    compiled, x = torch.compile(model), x.requires_grad_()
+    step = lambda: compiled(x).backward(x)  # noqa: E731
+    step()
+    profile = profiled(model, step, tmp_path, marking_a_job, device)
+    paths = [f"{gate}.{linear}" for gate in ("first", "second") for linear in ("up", "down")]
+    assert flops_of(profile) == dict.fromkeys(paths, 3 * 2 * ROWS * WIDTH * WIDTH)
+    assert [profile.modules[gate].by_phase.keys() for gate in ("first", "second")] == [{"forward", "backward"}] * 2
+    assert any("_fused_erf" in kernel.name for kernel in profile.kernels)
+    assert "x = x.erf()" in map(text_at, profile.lines)
+
+
+def test_a_fused_op_belongs_to_the_module_whose_weights_it_takes(tmp_path):
+    @torch.library.custom_op("attribution_test::merged", mutates_args=())
+    def merged(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x @ weight.T
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.block = Gate(), Block()
+
+        def forward(self, x):
+            merged(x, torch.cat([self.attention.up.weight, self.attention.down.weight]))
+
+    # The activation has the sizes of the other block's weights.
+    model, x = Layer().requires_grad_(False), torch.randn(INNER, WIDTH)
+    assert flops_of(profiled(model, lambda: model(x), tmp_path)) == {"attention": 2 * INNER * 2 * WIDTH**2}
 
 
 def test_an_encoder_and_a_decoder_share_the_path_of_their_like_layers():
@@ -157,3 +266,10 @@ def test_a_run_says_where_its_time_and_memory_go(run_here, device):
     weights = case["size"]["parameter_bytes"]
     assert (parts["weights"], parts["optimizer"]) == pytest.approx((weights, 2 * weights), rel=0.01)
     assert sum(parts.values()) == pytest.approx(case["peak_memory"], rel=0.05)
+
+
+def test_a_line_of_cached_code_is_found_where_it_has_moved(tmp_path):
+    (file := tmp_path / "model.py").write_text("# new\n# lines\nx = x.erf()\nx = x.sin()\n")
+    frames = ((1, "x = x.erf()"), (2, "x = x.cos()"))
+    trace = "".join(f'  File "{file}", line {line}, in forward\n    {text}\n' for line, text in frames)
+    assert _stack_in(trace) == ((str(file), 3),)

@@ -18,4 +18,6 @@ def test_the_monitor_reads_a_device_from_its_thread():
             time.sleep(0.05)
     end = time.perf_counter()
     assert monitor.watts(start, end) == pytest.approx(300, rel=0.2)
-    assert monitor.summary(start, end) == Telemetry(clock_hz=1e9, least_clock_hz=1e9, throttling=["power cap"])
+    assert monitor.summary(start, end) == Telemetry(
+        clock_hz=1e9, least_clock_hz=1e9, most_clock_hz=1e9, throttling=["power cap"]
+    )
