@@ -33,6 +33,7 @@ sweep:
   paired: []
   trials: null
   max_latency: null
+  in_turn: 8
 
 hydra:
   run:

@@ -21,6 +21,7 @@ from runner.isolation.ledger import UnsavedError, claim
 from runner.isolation.scripts import ScriptSupervisor, assist_script
 from runner.isolation.server_process import STOP
 from runner.isolation.supervisor import Listener, Supervisor
+from runner.isolation.turns import Seat
 from runner.pipeline.executor import Job, on_signals
 from runner.pipeline.plan import Plan
 from runner.progress import RunProgress
@@ -83,10 +84,22 @@ def _run_script(plan: Plan, folder: Path, overrides: Sequence[str]) -> int:
     return supervisor.exit_status
 
 
-def run_with_report(job: Job, overrides: Sequence[str], listener: Listener) -> Result:
-    result = (ScriptSupervisor(job, overrides) if job.plan.script else Supervisor(job, overrides, listener)).run()
+def run_with_report(job: Job, overrides: Sequence[str], listener: Listener, seat: Seat | None = None) -> Result:
+    supervisor = (
+        ScriptSupervisor(job, overrides, seat) if job.plan.script else Supervisor(job, overrides, listener, seat)
+    )
+    result = supervisor.run()
     _write_report(job.folder, listener)
     return result
+
+
+def run_in_turn(job: Job, overrides: Sequence[str], listener: Listener, seat: Seat) -> Result:
+    """Call it in a thread of its own."""
+    try:
+        seat.before_repeat(0)
+        return run_with_report(job, overrides, listener, seat)
+    finally:
+        seat.circle.leave(seat)
 
 
 def _write_report(folder: Path, listener: Listener) -> None:

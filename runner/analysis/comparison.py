@@ -15,6 +15,8 @@ from runner.analysis.significance import (
     TimeChange,
     estimate,
     memory_change,
+    paired_change,
+    paired_estimate,
     stray_limit,
     time_change,
 )
@@ -56,6 +58,8 @@ class Pair:
     """B over A for each gauge of the machine that moved by more than the least effect."""
     memory: MemoryChange | None
     """Of the peak memory, where both sides have one."""
+    paired: int = 0
+    """How many pairs of processes sampled in turn, if the ratio and its interval come from those."""
 
     @property
     def name(self) -> str:
@@ -194,11 +198,17 @@ def compare(sides: list[Side], rule: Rule) -> Comparison:
 
 
 def _judge(a: Timed, b: Timed, point: str, rule: Rule, pairs: int) -> Pair:
-    gauges = _gauge_ratios(a, b) if rule.drift else {}
+    paired = paired_estimate(a.timing, b.timing)
+    gauges = _gauge_ratios(a, b) if rule.drift and not paired else {}
+    if paired:
+        a, b = (replace(side, estimate=replace(side.estimate, strays=())) for side in (a, b))
 
     def change_by(measure: Measure | None) -> TimeChange:
-        old, new = (side.estimate.per(amount_of(side.case, measure)) for side in (a, b))
-        change = time_change(old, new, rule, pairs, list(gauges.values()))
+        old, new = (amount_of(side.case, measure) for side in (a, b))
+        if paired:
+            change = paired_change(paired.per(new / old), rule, pairs)
+        else:
+            change = time_change(a.estimate.per(old), b.estimate.per(new), rule, pairs, list(gauges.values()))
         is_unfair = a.timing.mode != b.timing.mode or (not measure and change.verdict != "slower")
         return replace(change, verdict="inconclusive") if is_unfair else change
 
@@ -206,7 +216,7 @@ def _judge(a: Timed, b: Timed, point: str, rule: Rule, pairs: int) -> Pair:
     measure, time = fair_measure(a.case, b.case, counted_alike=counted_alike), change_by(STEP_TIME)
     change = time if measure is STEP_TIME else change_by(measure)
     drift = {name: ratio for name, ratio in gauges.items() if max(ratio, 1 / ratio) > 1 + rule.least_effect}
-    return Pair(a, b, point, time, measure, change, drift, _memory(a, b, rule))
+    return Pair(a, b, point, time, measure, change, drift, _memory(a, b, rule), paired.processes if paired else 0)
 
 
 def _memory(a: Timed, b: Timed, rule: Rule) -> MemoryChange | None:

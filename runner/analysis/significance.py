@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist, fmean, median, quantiles
+from itertools import islice
+from operator import sub
+from statistics import NormalDist, fmean, median, quantiles, stdev
 from typing import Literal
 
 from runner.errors import require_range
@@ -22,6 +24,9 @@ LEAST_STRAY = 0.05
 FEWEST_KEPT = 3
 # For the drift between two runs that no gauge shows, the interval must clear this share of the least effect.
 DRIFT_SHARE = 1 / 3
+# Of the differences between two processes' turns, so much is left out at each end.
+TRIMMED_SHARE = 0.1
+SHORTEST_SAMPLE = 1e-9
 # By how many bytes the peak resident sets of identical processes may differ. Version 0.1.0 stored those.
 CPU_MEMORY_NOISE = 4 * 2**20
 QUARTILE_IN_DEVIATIONS = NormalDist().inv_cdf(0.75)
@@ -128,6 +133,27 @@ def estimate(timing: Timing, device_kind: str | None, rule: Rule, limit: float) 
     return Estimate(mean, rule.noise or max(assumed, scatter(timing.samples)), 1)
 
 
+def paired_estimate(a: Timing, b: Timing) -> Estimate | None:
+    """Of B's time over A's, where most of their processes sampled in turn. Each pair of those gives one figure."""
+    met = {process.meeting: process for process in a.repeats if process.meeting and process.median}
+    pairs = [(met[process.meeting], process) for process in b.repeats if process.meeting in met and process.median]
+    changes = [_trimmed_mean(changes) for pair in pairs if (changes := list(map(sub, *map(_turns_of, pair[::-1]))))]
+    if len(changes) < max(FEWEST_KEPT, len(a.repeats) / 2, len(b.repeats) / 2):
+        return None
+    return Estimate(fmean(changes), max(stdev(changes), LEAST_NOISE), len(changes))
+
+
+def _turns_of(process: Repeat) -> list[float]:
+    """The mean logarithm of each turn's samples."""
+    logs = (math.log(max(sample, SHORTEST_SAMPLE)) for sample in process.samples)
+    return [fmean(turn) for length in process.turns if (turn := list(islice(logs, length)))]
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    trimmed = int(TRIMMED_SHARE * len(values))
+    return fmean(sorted(values)[trimmed : len(values) - trimmed])
+
+
 def scatter(samples: list[float]) -> float:
     """The relative standard deviation, from the quartiles, so that a stray sample does not count."""
     if len(samples) < 2:
@@ -141,23 +167,41 @@ def time_change(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequen
 
     `gauges` are B over A for fixed work. The interval also takes in what the machine's own change could explain.
     """
-    # scipy.stats has this test whole, but takes longer to import than a comparison may take.
-    from scipy.special import stdtrit
-
     variance = a.variance_of_mean + b.variance_of_mean
     doubt = sum(side.variance_of_mean**2 / (side.processes - 1) for side in (a, b) if side.processes > 1)
     freedom = variance**2 / doubt if doubt else math.inf
-    margin = -float(stdtrit(freedom, (1 - rule.confidence) / (2 * pairs))) * math.sqrt(variance)
+    margin = _margin(variance, freedom, rule, pairs)
     return judged(b.mean - a.mean, margin, rule, gauges, may_be_same=min(a.processes, b.processes) > 1)
 
 
-def judged(change: float, margin: float, rule: Rule, gauges: Sequence[float], *, may_be_same: bool) -> TimeChange:
+def paired_change(change: Estimate, rule: Rule, pairs: int) -> TimeChange:
+    """Student's interval. Both sides met the same drift, so none is allowed for."""
+    margin = _margin(change.variance_of_mean, change.processes - 1, rule, pairs)
+    return judged(change.mean, margin, rule, (), may_be_same=True, drift_share=0)
+
+
+def _margin(variance: float, freedom: float, rule: Rule, pairs: int) -> float:
+    # scipy.stats has these tests whole, but takes longer to import than a comparison may take.
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(freedom, (1 - rule.confidence) / (2 * pairs))) * math.sqrt(variance)
+
+
+def judged(
+    change: float,
+    margin: float,
+    rule: Rule,
+    gauges: Sequence[float],
+    *,
+    may_be_same: bool,
+    drift_share: float = DRIFT_SHARE,
+) -> TimeChange:
     """`change` and `margin` are on a log scale."""
     least = math.log1p(rule.least_effect)
     drifts = [0, *(rule.drift * math.log(ratio) for ratio in gauges)]
     low, high = change - margin - max(drifts), change + margin - min(drifts)
     verdict: Verdict = "inconclusive"
-    if max(low, -high) > DRIFT_SHARE * least and abs(change) >= least:
+    if max(low, -high) > drift_share * least and abs(change) >= least:
         verdict = "slower" if change > 0 else "faster"
     elif max(high, -low) <= least and may_be_same:
         verdict = "same"

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 from runner import units
 from runner.analysis.comparison import compare
+from runner.analysis.memory import has_no_room_to_grow
 from runner.analysis.pairing import Side
 from runner.analysis.significance import Rule
+from runner.results.mappings import lookup
 from runner.results.reader import StoredRun
 from runner.results.result import Finding, Result
 
+RULE = Rule(least_effect=0.01)
+"""Small gains add up, so the least effect is a third of the usual one."""
 CHANGE_THE_MODEL = ("dtype=", "workload.config.")
 """No check can call these right: the results are meant to differ."""
 
@@ -22,6 +26,8 @@ class Trial:
     gain: float | None = None
     """Its throughput over that of the best run before it."""
     interval: tuple[float, float] | None = None
+    is_right: bool = False
+    """Whether it was timed, and passed the check against eager."""
 
 
 def _with_fixes(result: Result) -> list[Finding]:
@@ -43,6 +49,23 @@ def next_to_try(best: Result, tried: Collection[Trial]) -> Finding | None:
     return max(untried, key=lambda each: ("pipeline=" in "".join(each.fix or ()), each.seconds), default=None)
 
 
+def larger_batch(best: Result, tried: Collection[Trial], largest: int) -> Finding | None:
+    """The largest first, and then half of it, until one is kept."""
+    case, fixes = best.cases[0], [trial.finding.fix for trial in tried]
+    batch = lookup(best.config, "workload.batch") if case.work.get("kind") == "hf" else None
+    while isinstance(batch, int) and largest > batch and not has_no_room_to_grow(case, best):
+        if (fix := [f"workload.batch={largest}"]) not in fixes:
+            return Finding("small_step", "The batch may grow", fix=fix)
+        largest //= 2
+    return None
+
+
+def is_promising(first: Trial, device_kind: str | None) -> bool:
+    """By one process a side. On a CPU that says little, so only a clear loss ends the trial."""
+    may_gain = first.verdict != "slower" if device_kind == "cpu" else (first.gain or 0) > 1
+    return first.is_right and may_gain
+
+
 def judge(finding: Finding, best: StoredRun, trial: StoredRun, rule: Rule) -> Trial:
     if (record := trial.record).status != "ok":
         return Trial(finding, f"{record.status}: {units.clipped(record.error.message, 160) if record.error else ''}")
@@ -52,4 +75,4 @@ def judge(finding: Finding, best: StoredRun, trial: StoredRun, rule: Rule) -> Tr
     check = compiled and compiled.check
     is_right = bool(check and check.passed and check.conclusive)
     verdict = "faster, but not checked against eager" if change.verdict == "faster" and not is_right else change.verdict
-    return Trial(finding, verdict, verdict == "faster", 1 / change.ratio, (1 / change.high, 1 / change.low))
+    return Trial(finding, verdict, verdict == "faster", 1 / change.ratio, (1 / change.high, 1 / change.low), is_right)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -43,9 +44,20 @@ class Worker:
             with suppress(OSError):
                 self.events.send("go")
 
+    def stand_still_during(self, wait: Callable[[], object]) -> None:
+        """It waits for the answer. Its threads would still spin, or load ahead, while another process times."""
+        self._send(signal.SIGSTOP)
+        answer = wait()
+        self._send(signal.SIGCONT)
+        with suppress(OSError):
+            self.events.send(answer)
+
     def interrupt(self) -> None:
+        self._send(signal.SIGINT)
+
+    def _send(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGINT)
+            os.kill(self.pid, number)
 
     def has_died(self) -> bool:
         try:

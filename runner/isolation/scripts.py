@@ -21,6 +21,7 @@ from runner.isolation.log import LogPipe
 from runner.isolation.relay import relaying
 from runner.isolation.server_process import STOP
 from runner.isolation.supervisor import SECONDS_TO_UNWIND
+from runner.isolation.turns import Seat
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.order import ORDER, VARIABLE, Order
@@ -67,9 +68,11 @@ def end_records(ledger: Ledger, repeat: int, status: Status, message: str | None
 
 
 class ScriptSupervisor:
-    def __init__(self, job: Job, overrides: Sequence[str], *, is_attached: bool = False) -> None:
+    def __init__(
+        self, job: Job, overrides: Sequence[str], seat: Seat | None = None, *, is_attached: bool = False
+    ) -> None:
         """A script that is attached has our terminal and our signals. Any other writes to runner.log."""
-        self.job, self.is_attached = job, is_attached
+        self.job, self.seat, self.is_attached = job, seat, is_attached
         self.ledger = Ledger(job.plan, job.folder, overrides)
         self.exit_status = 1
         self._seen: dict[Path, tuple[int, Result]] = {}
@@ -77,6 +80,11 @@ class ScriptSupervisor:
     def run(self) -> Result:
         self.ledger.write()
         for repeat in range(self.job.plan.limits.repeats):
+            if self.seat:
+                self.seat.before_repeat(repeat)
+                if STOP.is_set():
+                    self.ledger.end(Part(repeat), "interrupted", "Interrupted.")
+                    break
             with scratch_folder() as scratch:
                 self._seen = {}
                 status, message = self._run_once(repeat, scratch)

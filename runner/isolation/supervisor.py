@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from runner.isolation.ledger import Ledger
 from runner.isolation.pool import Worker, shared_pool
 from runner.isolation.server import Survey
 from runner.isolation.server_process import STOP
+from runner.isolation.turns import Seat
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.ranks import Rendezvous
@@ -32,12 +34,13 @@ class Listener(Protocol):
 
 
 class Supervisor:
-    def __init__(self, job: Job, overrides: Sequence[str], listener: Listener) -> None:
-        self.job, self.listener = job, listener
+    def __init__(self, job: Job, overrides: Sequence[str], listener: Listener, seat: Seat | None = None) -> None:
+        self.job, self.listener, self.seat = job, listener, seat
         self.ledger = Ledger(job.plan, job.folder, overrides)
         self.workers: dict[Part, Worker] = {}
         self._waiting: set[Part] = set()
         self._has_waited = False
+        self._seconds_of_others = 0.0
 
     def run(self) -> Result:
         """The finished result.json."""
@@ -48,6 +51,8 @@ class Supervisor:
             lock_folder()
             with scratch_folder() as scratch:
                 for repeat in range(self.job.plan.limits.repeats):
+                    if self.seat:
+                        self.seat.before_repeat(repeat)
                     if STOP.is_set():
                         raise InterruptedRunError
                     if not self._run_together(self._jobs(repeat, scratch)):
@@ -89,13 +94,14 @@ class Supervisor:
         parts_left = (self.job.plan.limits.repeats - jobs[0].part.repeat) * len(jobs)
         for started, job in enumerate(jobs, 1):
             followed = replace(job, followers=self.job.followers + parts_left - started)
+            followed.takes_turns = bool(self.seat and self.seat.has_company and len(jobs) == 1)
             self.workers[job.part] = shared_pool().start(followed, self.job.folder / "runner.log")
         timeout = self.job.plan.limits.timeout
-        spent, last = 0.0, time.monotonic()
+        spent, last = 0.0, self._own_time()
         while self.workers:
             is_waiting = bool(self._waiting & self.workers.keys())
             ended = self._listen()
-            now = time.monotonic()
+            now = self._own_time()
             spent, last = spent if is_waiting else spent + now - last, now
             if STOP.is_set():
                 self._stop_all("interrupted", "Interrupted.")
@@ -105,6 +111,9 @@ class Supervisor:
                 # A crash is the cause where the others fail for having lost a peer.
                 self._stop_all("interrupted", f"Stopped because rank {dead[0].rank} ended.", spare_no_time=True)
         return all(self._status(job.part) == "ok" for job in jobs)
+
+    def _own_time(self) -> float:
+        return time.monotonic() - self._seconds_of_others
 
     def _status(self, part: Part) -> Status:
         return self.ledger.record_of(part).status
@@ -145,6 +154,10 @@ class Supervisor:
             self._note_wait(part, content)
         elif kind == "timing":
             self.workers[part].note_timing(content)
+        elif kind == "turn" and self.seat:
+            began = time.monotonic()
+            self.workers[part].stand_still_during(partial(self.seat.pass_turn, *content))
+            self._seconds_of_others += time.monotonic() - began
         elif not (part.shard or part.rank):
             self.listener.progress(self.job.plan.secrets.mask(content))
 

@@ -49,7 +49,13 @@ def work(job: Job, log: int, events: Connection, imports: list[dict[str, Any]]) 
         teardown = replace(own.teardown, imports=[*imports, *own.teardown.imports])
         events.send(("records", [replace(own, teardown=teardown), *others]))
 
-    Executor(job, publish, lambda text: events.send(("progress", text))).execute()
+    def pass_turn(*wish: object) -> Any:
+        events.send(("turn", wish))
+        return events.recv()
+
+    Executor(
+        job, publish, lambda text: events.send(("progress", text)), pass_turn if job.takes_turns else None
+    ).execute()
 
 
 def leave(status: int) -> NoReturn:

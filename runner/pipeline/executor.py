@@ -43,6 +43,7 @@ class Job:
     rendezvous: Rendezvous | None = None
     followers: int = 0
     """At least how many workers the command will start after this one."""
+    takes_turns: bool = False
 
     def environment(self, defaults: dict[str, str]) -> dict[str, str]:
         """For its process. The user's variables win over `defaults`, and the stages' over both."""
@@ -65,9 +66,10 @@ class Executor:
         job: Job,
         publish: Callable[[list[Result]], None] = lambda records: None,
         progress: Callable[[str], None] = log.debug,
+        pass_turn: Callable[[str, float], str | None] | None = None,
     ) -> None:
         """`publish` gets this part's record and, at the end of a run under torchrun, those of the other ranks."""
-        self.job, self._publish, self._progress = job, publish, progress
+        self.job, self._publish, self._progress, self._pass_turn = job, publish, progress, pass_turn
         self.record = new_record(job.plan)
         self.run: Run | None = None
         self._other_ranks: list[Result] = []
@@ -132,6 +134,7 @@ class Executor:
             exported=job.exported,
             importing=watch.importing,
             progress=self._report_progress,
+            pass_turn=self._pass_turn,
             plan=job.plan,
         )
 

@@ -33,10 +33,13 @@ class SweepSettings:
     """Search the grid for the best throughput in this many runs, instead of running all of it."""
     max_latency: float | None = None
     """Seconds a token. A sweep of inference steps marks the largest batch that meets it."""
+    in_turn: int = 8
+    """How many points take their repeats in turn. 1 runs each point to its end before the next."""
 
     def __post_init__(self) -> None:
         require_range("sweep.trials", self.trials, 1, 100_000)
         require_range("sweep.max_latency", self.max_latency, 1e-6, 3600)
+        require_range("sweep.in_turn", self.in_turn, 1, 64)
 
 
 @dataclass

@@ -66,6 +66,8 @@ class Run:
     """In a distributed run, the layout's dimension for the name of a process group."""
     plan: Plan | None = None
     """For a stage that hands some of its work to other processes."""
+    pass_turn: Callable[[str, float], str | None] | None = None
+    """Where the points of a sweep take turns: `Seat.pass_turn`, in the command's process."""
 
     def record_source(self, file: Path | str) -> None:
         """Call it on reading a local file that decides what is measured. An imported module needs no call."""

@@ -26,11 +26,13 @@ COLUMNS = (
     *("judged_by", "throughput_ratio", "throughput_low", "throughput_high"),
     *(f"{side}_{name}" for name in (*RATES, "device") for side in "ab"),
     *(f"{side}_{name}" for name in OF_INFERENCE for side in "ab"),
+    "paired_processes",
 )
 
 
 def _row(pair: Pair, limit: float) -> dict[str, Any]:
     row = {"case": pair.b.case.name, "point": pair.point, **vars(pair.time), "verdict": pair.change.verdict}
+    row["paired_processes"] = pair.paired
     row["judged_by"] = pair.rate.title if pair.rate else "time"
     for name, time in (("ratio", pair.change.ratio), ("low", pair.change.high), ("high", pair.change.low)):
         row[f"throughput_{name}"] = 1 / time if pair.measure else None

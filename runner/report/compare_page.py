@@ -92,7 +92,7 @@ def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
             "judged by": text(pair.rate and pair.rate.title),
             "for equal work": number(pair.change.ratio if pair.rate else None, units.ratio, tone),
             "interval": Cell(pair.interval, pair.change.low),
-            "processes": text(f"{pair.a.estimate.processes} + {pair.b.estimate.processes}"),
+            "processes": text(_processes(pair)),
             "verdict": text(pair.change.verdict, tone),
         }
         for pair, tone in zip(pairs, tones, strict=True)
@@ -190,6 +190,10 @@ def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
         yield Notes([text(f"Kernels only in {side}: {units.some(names)}") for side, names in sides if names])
         same = Notes([text("The generated code is the same.", "muted")])
         yield Code("Generated code", code.diff, is_diff=True) if code.diff else same
+
+
+def _processes(pair: Pair) -> str:
+    return f"{pair.paired} pairs" if pair.paired else f"{pair.a.estimate.processes} + {pair.b.estimate.processes}"
 
 
 def _intervals(comparison: Comparison, pairs: list[Pair]) -> Chart:

@@ -156,6 +156,8 @@ def _repeated(timings: list[Timing]) -> Timing | None:
         mean=fmean(means) if means else None,
         median=median(timing.median or 0 for timing in timings),
         samples=[sample for timing in timings for sample in timing.samples],
-        repeats=[Repeat(timing.median, timing.samples) for timing in timings],
+        repeats=[Repeat(timing.median, timing.samples, timing.meeting, timing.turns) for timing in timings],
+        meeting=None,
+        turns=[],
         gauge={name: median(gauge[name] for gauge in gauges) for name in gauges[0]} if gauges else None,
     )

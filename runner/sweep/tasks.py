@@ -17,7 +17,8 @@ from runner.isolation.launchers import launched_rank
 from runner.isolation.ledger import claim
 from runner.isolation.pool import shared_pool
 from runner.isolation.supervisor import Listener
-from runner.launch import assist, run_with_report
+from runner.isolation.turns import Circle
+from runner.launch import assist, run_in_turn, run_with_report
 from runner.pipeline import Part
 from runner.pipeline.executor import Job
 from runner.pipeline.plan import Plan
@@ -76,6 +77,7 @@ class LocalTask(Task):
         self._listener = listener
         self._threads = ThreadPoolExecutor(max_workers=1024)
         self._busy: dict[int, tuple[str, Future[Any]]] = {}
+        self._circle = Circle()
 
     def __call__(self, config: DictConfig) -> None:
         job, overrides = self.prepare(config)
@@ -85,19 +87,35 @@ class LocalTask(Task):
         with suppress(RunError):
             if not job.plan.script and job.plan.shards == 1 and not job.plan.settings.distributed.needs_peers:
                 devices = shared_pool().survey(job).devices
+        if devices == 1 and job.plan.limits.repeats > 1:
+            self._take_turns(job, overrides, listener)
+            return
         if devices == 1:
             self.wait_until_at_most(0)
             run_with_report(job, overrides, listener)
             return
+        if self._circle.seats:
+            self.wait_until_at_most(0)
         job.device_index = min(set(range(devices)) - self._busy.keys())
         self._busy[job.device_index] = job.folder.name, self._threads.submit(run_with_report, job, overrides, listener)
         self.wait_until_at_most(devices - 1)
+
+    def _take_turns(self, job: Job, overrides: list[str], listener: Listener) -> None:
+        """The points start once their circle is full, or once no other can join it."""
+        if not self._circle.seats:
+            self.wait_until_at_most(0)
+        seats, seat = self._circle.seats, self._circle.join()
+        self._busy[len(seats)] = job.folder.name, self._threads.submit(run_in_turn, job, overrides, listener, seat)
+        if len(seats) >= job.plan.sweep.in_turn:
+            self.wait_until_at_most(0)
 
     @property
     def running(self) -> set[str]:
         return {folder for folder, _ in self._busy.values()}
 
     def wait_until_at_most(self, points: int) -> None:
+        circle, self._circle = self._circle, Circle()
+        circle.open()
         while len(self._busy) > points:
             done, _ = wait([future for _, future in self._busy.values()], return_when=FIRST_COMPLETED)
             self._busy = {device: entry for device, entry in self._busy.items() if entry[1] not in done}

@@ -11,7 +11,8 @@ from runner.devices.base import Device
 from runner.errors import RunError
 from runner.profiles.events import Kernel
 from runner.profiles.recording import record_kernels
-from runner.timing.sampling import Agree, Take
+from runner.timing.sampling import Agree
+from runner.timing.turns import Take
 
 Step = Callable[[], object]
 

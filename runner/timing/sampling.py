@@ -12,9 +12,8 @@ from scipy.special import bdtr
 
 from runner.devices.base import Budget
 from runner.results.records import Warmup
+from runner.timing.turns import Take, Turns
 
-Take = Callable[[int], list[list[float]]]
-"""Takes so many samples of each step, in alternation: one list of seconds for each step."""
 Agree = Callable[[bool], bool]
 """From this rank's wish to stop, whether any rank wants to."""
 
@@ -60,6 +59,8 @@ class Sampler:
     agree: Agree | None = None
     """For several ranks. Their clocks differ, so each round is then agreed on."""
     now: Callable[[], float] = time.perf_counter
+    turns: Turns | None = None
+    """With other processes. Its clock must be `now`."""
     began: float = field(default=0.0, init=False)
     """When the first sample was taken."""
     _round_seconds: float = field(default=math.inf, init=False)
@@ -91,6 +92,7 @@ class Sampler:
     def sample(self, take: Take, steps: int) -> tuple[list[list[float]], str]:
         """The samples of each step, and what ended them."""
         series: list[list[float]] = [[] for _ in range(steps)]
+        take = self.turns.around(take) if self.turns else take
         self.began = self.now()
 
         def extend(count: int) -> int:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median
-from time import perf_counter
 
 from runner.devices.base import Device
 from runner.results.records import Timing
 from runner.timing import modes
 from runner.timing.modes import Step
 from runner.timing.recompiles import forbid_compiling, forbid_giving_up
-from runner.timing.sampling import Sampler, Take, median_interval
+from runner.timing.sampling import Sampler, median_interval
+from runner.timing.turns import Take
 
 HOST_EQUIVALENTS = {
     "kernel": "wall time of a call after a cache flush: a CPU runs its kernels inside the call",
@@ -34,7 +34,7 @@ class Timer:
         """The steps are called in turn. Each of `restores` runs before its step, off the clock."""
         device, mode = self.device, self.mode
         sampler = sampler or Sampler(device.model_budget)
-        started = perf_counter()
+        started = sampler.now()
         with forbid_giving_up():
             take = self._take(steps, restores, in_lockstep=sampler.agree is not None)
             # The profiler is slow to start, so an accelerator's kernels are warmed up by the clock.
@@ -43,7 +43,9 @@ class Timer:
             warmup = sampler.warm_up(warming, calls_made)
         with forbid_compiling():
             series, stopped = sampler.sample(take, len(steps))
-        how = Timing(mode=mode, stopped=stopped, warmup=warmup, spent=perf_counter() - started)
+        how = Timing(mode=mode, stopped=stopped, warmup=warmup, spent=sampler.now() - started)
+        if sampler.turns:
+            how.meeting, how.turns = sampler.turns.meeting, sampler.turns.lengths
         if mode == "graph" and restores:
             how.equivalent = ONE_REPLAY
         elif not device.is_accelerator:

@@ -1,24 +1,30 @@
 """Try the fixes of a run's findings, keep those that are right and faster, and write the winner as an experiment."""
 
-import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
 from rich.console import Console
 
 from runner import units
-from runner.analysis.significance import Rule
-from runner.analysis.trials import Trial, judge, left_to_the_user, next_to_try
+from runner.analysis.trials import RULE, Trial, is_promising, judge, larger_batch, left_to_the_user, next_to_try
+from runner.config.composer import Composer
 from runner.config.experiments import experiment_text
-from runner.config.quoting import quote
-from runner.errors import InputError, RunError, require_range
+from runner.errors import InputError, InterruptedRunError, RunError, require_range
+from runner.isolation.ledger import claim
+from runner.isolation.server_process import STOP
+from runner.isolation.turns import Circle
+from runner.launch import run_in_turn, stop_on_signals
+from runner.pipeline.executor import Job
 from runner.report.blocks import Notes, table_of, text
 from runner.report.terminal import print_blocks
 from runner.results.reader import StoredRun, open_stored
-from runner.results.result import Result
-from runner.verbs import own_arguments, users_path
+from runner.results.result import Finding, Result
+from runner.sweep.tasks import Silence
+from runner.verbs import users_path
+from runner.verbs.rerun import compose_again
 
 EXPERIMENT = Path("experiment", "improved.yaml")
 
@@ -29,7 +35,8 @@ def _parser() -> ArgumentParser:
     add("path", type=users_path, metavar="RUN", help="the folder of a run of a model or a callable")
     add("settings", nargs="*", metavar="KEY=VALUE", help="for every trial, as for rerun")
     add("-o", "--output", type=users_path, help="a new folder for the trials and the experiment")
-    add("--repeats", type=int, default=3, help="processes for each trial (%(default)s)")
+    add("--repeats", type=int, default=3, help="processes for a fix that may gain (%(default)s)")
+    add("--largest-batch", type=int, metavar="N", help="also try a larger batch, of up to N, by its tokens/s")
     add("--trials", type=int, default=8, help="the most fixes to try (%(default)s)")
     add("--config-dir", help="for your own SoC presets")
     return parser
@@ -41,30 +48,84 @@ def main(argv: list[str]) -> int:
     require_range("--trials", options.trials, 1, 100)
     original = _read(options.path).record
     _require_improvable(original, options.path)
-    trials: list[Trial] = []
-    if not next_to_try(original, trials):
-        _print(trials, original, "No finding of this run has a fix to try.")
+    require_range("--largest-batch", options.largest_batch, 1, 2**20)
+    search = _Search(options, original)
+    if not search.next_finding(original):
+        _print([], original, "No finding of this run has a fix to try.")
         return 0
-    folder = options.output or Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_improve")
-    if folder.exists() and any(folder.iterdir()):
+    if (folder := search.folder).exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and nothing is overwritten. Give a new folder with --output.")
-    # Measured again, since the machine may have changed.
-    best = _rerun(options, folder / "0_baseline", [])
-    if error := best.record.error:
-        raise RunError(f"The run no longer works as it is: {error.message}")
-    kept: list[str] = []
-    while len(trials) < options.trials and (
-        finding := next_to_try(best.record, trials) or (None if kept else next_to_try(original, trials))
-    ):
-        fixes = [*kept, *(finding.fix or ())]
-        run = _rerun(options, folder / f"{len(trials) + 1}_{finding.cause}", fixes)
-        trials.append(trial := judge(finding, best, run, Rule()))
-        if trial.is_kept:
-            best, kept = run, fixes
-            write_experiment(folder / EXPERIMENT, best.record, trials, original.config.get("repeats", 1))
+    with stop_on_signals():
+        best = search.run()
     to_run = f"Run the winner with: python -m runner --config-dir {folder} +experiment={EXPERIMENT.stem}"
-    _print(trials, best.record, to_run if kept else f"No fix was both right and faster. The trials are in {folder}.")
-    return 0
+    failure = f"No fix was both right and faster. The trials are in {folder}."
+    _print(search.trials, best, to_run if search.kept else failure)
+    return InterruptedRunError.exit_status if STOP.is_set() else 0
+
+
+class _Search:
+    """Each measurement has processes of its own, so a fix that runs out of memory costs only its trial."""
+
+    def __init__(self, options: Namespace, original: Result) -> None:
+        self._options, self._original, self._composer = options, original, Composer(options.config_dir)
+        self.folder = options.output or Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_improve")
+        self.trials: list[Trial] = []
+        self.kept: list[str] = []
+
+    def next_finding(self, best: Result) -> Finding | None:
+        finding = next_to_try(best, self.trials) or (None if self.kept else next_to_try(self._original, self.trials))
+        return finding or larger_batch(best, self.trials, self._options.largest_batch or 0)
+
+    def run(self) -> Result:
+        # Measured again, since the machine may have changed.
+        (best,) = self._measure({"0_baseline": []}, repeats=1)
+        if (error := best.record.error) and not STOP.is_set():
+            raise RunError(f"The run no longer works as it is: {error.message}")
+        while len(self.trials) < self._options.trials and not STOP.is_set():
+            if not (finding := self.next_finding(best.record)):
+                break
+            best = self._try(finding, best)
+        return best.record
+
+    def _try(self, finding: Finding, best: StoredRun) -> StoredRun:
+        """One process shows whether the fix is worth its repeats. It gives the best run from now on."""
+        name, fixes = f"{len(self.trials) + 1}_{finding.cause}", [*self.kept, *(finding.fix or ())]
+        repeats, kind = self._options.repeats, best.record.device.kind
+        (run,) = self._measure({name: fixes}, repeats=1)
+        trial = judge(finding, best, run, RULE)
+        if repeats > 1 and is_promising(trial, kind):
+            # A CPU drifts, so there the best run takes turns with each trial.
+            has_repeats = kind != "cpu" and best.record.config.get("repeats") == repeats
+            again = {} if has_repeats else {f"{name}_against": self.kept}
+            run, *rest = self._measure({f"{name}_repeated": fixes, **again}, repeats)
+            best = rest[0] if rest and rest[0].record.status == "ok" else best
+            trial = judge(finding, best, run, RULE)
+        self.trials.append(trial)
+        if not trial.is_kept:
+            return best
+        self.kept = fixes
+        write_experiment(self.folder / EXPERIMENT, run.record, self.trials, self._original.config.get("repeats", 1))
+        return run
+
+    def _measure(self, runs: dict[str, list[str]], repeats: int) -> list[StoredRun]:
+        """By the names of their folders. They take turns."""
+        jobs = []
+        for name, fixes in runs.items():
+            print(f"Measuring {' '.join(fixes) or 'the run as it is'}", file=sys.stderr, flush=True)
+            # A later fix of a setting replaces an earlier one.
+            by_key = {each.partition("=")[0]: each for each in (*fixes, *self._options.settings, f"repeats={repeats}")}
+            _, plan = compose_again(self._composer, self._original, list(by_key.values()))
+            job = Job(plan, (self.folder / name).absolute(), sweep_folder=self.folder.absolute())
+            jobs.append((job, [*self._original.overrides, *by_key.values()]))
+        circle = Circle()
+        for job, _ in jobs:
+            claim(job.folder)
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            futures = [threads.submit(run_in_turn, *each, Silence(), circle.join()) for each in jobs]
+            circle.open()
+            for future in futures:
+                future.result()
+        return [_read(job.folder) for job, _ in jobs]
 
 
 def _read(path: Path) -> StoredRun:
@@ -79,18 +140,6 @@ def _require_improvable(result: Result, path: Path) -> None:
         raise InputError(f"improve changes the settings of a model or a callable, and {path} is a run of neither.")
     if not any(case.profile for case in result.cases):
         raise InputError(f"{path} has no profiled step to find causes in. Run it again with benchmark.profile=true.")
-
-
-def _rerun(options: Namespace, folder: Path, fixes: list[str]) -> StoredRun:
-    """In a process of its own, so that a fix that runs out of memory costs only its trial."""
-    print(f"Measuring {' '.join(fixes) or 'the run as it is'}", file=sys.stderr, flush=True)
-    settings = [*fixes, f"repeats={options.repeats}", *options.settings, f"hydra.run.dir={quote(str(folder))}"]
-    where = ["--config-dir", options.config_dir] if options.config_dir else []
-    command = [sys.executable, *own_arguments(), "rerun", str(options.path.absolute()), *settings, *where]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if not (folder / "result.json").exists():
-        raise InputError(done.stderr.strip().removeprefix("error: ") or f"A trial ended with {done.returncode}.")
-    return _read(folder)
 
 
 def write_experiment(path: Path, winner: Result, trials: list[Trial], repeats: int) -> None:

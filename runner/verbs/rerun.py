@@ -2,17 +2,19 @@
 
 import argparse
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import MISSING, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from runner.config.composer import Composer, as_config, unresolved
 from runner.errors import InputError, unknown
 from runner.launch import launch
 from runner.masking import MASK, leaves
+from runner.pipeline.plan import Plan
 from runner.report.blocks import printable
 from runner.results.mappings import flattened
 from runner.results.reader import open_stored
@@ -29,7 +31,14 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     result = _stored_result(args.path, args.point)
     composer = Composer(args.config_dir)
-    axes = composer.axes(args.overrides)
+    config, plan = compose_again(composer, result, args.overrides, trusts_command=args.run_command)
+    return launch(composer, config, plan, [*result.overrides, *args.overrides])
+
+
+def compose_again(
+    composer: Composer, result: Result, overrides: Sequence[str], *, trusts_command: bool = False
+) -> tuple[DictConfig, Plan]:
+    axes = composer.axes(overrides)
     _require_fresh_trust(result.config, {axis.key for axis in axes})
     if any(len(axis.values) > 1 for axis in axes):
         raise InputError("rerun repeats one run, so each setting takes one value.")
@@ -45,13 +54,13 @@ def main(argv: list[str]) -> int:
                 value = OverridesParser.create().parse_override(axis.override()).value()
                 OmegaConf.update(config, axis.key, value, force_add=True)
     if "workload" not in chosen and "workload.command" not in {axis.key for axis in axes}:
-        _require_trust_in_command(result.config.get("workload") or {}, args.run_command)
+        _require_trust_in_command(result.config.get("workload") or {}, trusts_command)
     if missing := [
         key for key, value in leaves(unresolved(config)) if value == MISSING and key in (result.masked or [])
     ]:
         raise InputError(f"Secrets are not stored. Give them again: add {' '.join(f'{key}=...' for key in missing)}")
     composer.check_hydras_settings(config)
-    return launch(composer, config, composer.plan(config, axes), [*result.overrides, *args.overrides])
+    return config, composer.plan(config, axes)
 
 
 def _stored_result(path: Path, point: str | None) -> Result:

@@ -13,11 +13,13 @@ from runner.parallel.traffic import by_dimension, calls_made
 from runner.pipeline import Case, Run
 from runner.pipeline.case import Verifiable
 from runner.profiles.attribution import Attribution
+from runner.profiles.lines import marking_lines
 from runner.profiles.marks import map_of, marking, modules_of
 from runner.profiles.recording import profile_step, record_kernels
 from runner.results.records import Ceiling, Count, MemoryPicture, Profile, StepRecord
 from runner.stages.benchmark import BenchmarkStage
 from runner.stages.benchmark.metrics import choose_metrics
+from runner.stages.benchmark.turns import taking_turns
 from runner.timing.ceiling import Ceilings, require_plausible
 from runner.timing.memory import allocated
 from runner.timing.memory_picture import memory_picture
@@ -52,7 +54,9 @@ class Bench:
             with ExitStack() as beside:
                 every = self._first_calls(case, instance, beside, has_baseline="latency_base" in metrics)
                 lock.enter_context(self.run.alone_on_device())
-                seconds, *baseline = time_in_turn(timer, every, sampler)
+                with taking_turns(self.run, lock) as turns:
+                    sampler = replace(sampler, turns=turns, now=turns.now) if turns else sampler
+                    seconds, *baseline = time_in_turn(timer, every, sampler)
                 del every[1:]
             if not seconds.median:
                 case.skip("It launches no kernel, so it has no kernel time. Try benchmark.mode=operator.")
@@ -114,8 +118,10 @@ class Bench:
         timed.inputs.restore()
         instance, count, trace = timed.instance, record.flops or Count(), next(self.traces)
         paths, record.other_attentions = modules_of(instance.module), other_attentions(instance.module)
-        explain = partial(Attribution.explain, cost_of=Costs(), modules=map_of(paths), model_flops=count.model)
-        profile = partial(profile_step, self.device, instance.step, trace, count.by_operator, usual_seconds)
+        modules = map_of(paths)
+        explain = partial(Attribution.explain, cost_of=Costs(), modules=modules, model_flops=count.model)
+        step = marking_lines(modules.stacks)(instance.step)
+        profile = partial(profile_step, self.device, step, trace, count.by_operator, usual_seconds)
         with marking(paths):
             if not self.run.dimension_of:
                 return profile(explain=explain)

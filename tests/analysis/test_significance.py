@@ -9,9 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from runner.analysis.significance import Rule, estimate, scatter, stray_limit, time_change
+from runner.analysis.significance import (
+    Rule,
+    estimate,
+    paired_change,
+    paired_estimate,
+    scatter,
+    stray_limit,
+    time_change,
+)
 from runner.errors import InputError
-from runner.results.records import Timing
+from runner.results.records import Repeat, Timing
 from runner.results.store import as_json, decode
 from tests.results.samples import five, timing
 
@@ -144,3 +152,33 @@ def test_swapping_the_sides_inverts_the_answer(a, b, pairs):
 def test_a_senseless_rule_is_refused(bad):
     with pytest.raises(InputError, match="must be from"):
         Rule(**bad)
+
+
+def in_turn(chance, factor, turns=30, processes=5):
+    """The machine drifts by 3% a turn and 25% between repeats. A process adds 2%, and a sample 10%."""
+    drift = np.cumsum(chance.normal(0, 0.03, (processes, 2 * turns)), axis=1) + chance.normal(0, 0.25, (processes, 1))
+    sides = []
+    for side, level in enumerate((1, factor)):
+        own = chance.normal(0, 0.02, (processes, 1)) + chance.normal(0, 0.1, (processes, turns))
+        rows = (level * np.exp(drift[:, side::2] + own)).tolist()
+        sides.append(Timing(repeats=[Repeat(median(row), row, str(at), [1] * turns) for at, row in enumerate(rows)]))
+    return sides
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdicts", "least"), [(1, ("same", "inconclusive"), 0.95), (1.1, ("slower",), 0.9)]
+)
+def test_turns_cancel_a_drift_that_hides_the_change_from_separate_runs(factor, verdicts, least):
+    chance = np.random.default_rng(0)
+    pairs = [in_turn(chance, factor) for _ in range(400)]
+    assert share((paired_change(paired_estimate(a, b), Rule(), 1).verdict for a, b in pairs), *verdicts) >= least
+    assert share((compared(a, b).verdict for a, b in pairs[:100]), "slower") < 0.1
+
+
+def test_the_paired_interval_is_students_and_needs_processes_that_met():
+    a, b = [1.0, 1.5, 0.8, 1.2], [1.1, 1.7, 0.85, 1.33]
+    sides = [Timing(repeats=[Repeat(each, [each], str(at), [1]) for at, each in enumerate(side)]) for side in (a, b)]
+    ours, expected = paired_change(paired_estimate(*sides), Rule(), 1), stats.ttest_rel(np.log(b), np.log(a))
+    assert (ours.low, ours.high) == pytest.approx(tuple(np.exp(expected.confidence_interval())))
+    sides[1].repeats[0].meeting = sides[1].repeats[1].meeting = "another"
+    assert paired_estimate(*sides) is None

@@ -18,6 +18,7 @@ from tests.benchmarks.harness import Comparison, seconds_of
 
 LAYERS, PLANTED_LAYERS = 10, 11
 RUNS_A_SIDE = 10
+SWEEPS, RUNS_IN_TURN = 3, 8
 OPERATORS = "mm,addmm,bmm,softmax,sum,mean,add,mul,div,gelu,silu,relu,exp,log,tanh,sqrt,tril,where,clamp,lerp"
 GATED = {
     "a model": ("workload=tiny", "workload.step=train", "benchmark.profile=false"),
@@ -56,15 +57,16 @@ def repeated_runs(device, folder, runs):
 def verdict_rates(folders):
     from scipy.stats import ttest_ind
 
-    runs = []
+    alike, unlike = [], []
     for folder in folders:
         with open_stored(folder) as stored:
-            runs += [each for each in stored.runs if each.result["status"] == "ok"]
-    plain, planted = (
-        [each for each in runs if each.swept["workload.arguments.layers"] == str(layers)]
-        for layers in (LAYERS, PLANTED_LAYERS)
-    )
-    alike = [*combinations(plain, 2), *combinations(planted, 2)]
+            runs = [each for each in stored.runs if each.result["status"] == "ok"]
+        plain, planted = (
+            [each for each in runs if each.swept["workload.arguments.layers"] == str(layers)]
+            for layers in (LAYERS, PLANTED_LAYERS)
+        )
+        alike += [*combinations(plain, 2), *combinations(planted, 2)]
+        unlike += product(plain, planted)
 
     def verdict(a, b):
         return compare([Side("A", [a]), Side("B", [b])], Rule()).pairs[0].time.verdict
@@ -73,17 +75,17 @@ def verdict_rates(folders):
         return ttest_ind(*(each.result["cases"][0]["seconds"]["samples"] for each in pair)).pvalue < 0.05
 
     yield Comparison(
-        f"false alarms in {len(alike)} pairs of {len(runs)} runs",
+        f"false alarms in {len(alike)} pairs",
         100 * fmean(verdict(*pair) in ("faster", "slower") for pair in alike),
         unit="%",
         target=5,
     )
     yield Comparison("the same, by a t-test on pooled samples", 100 * fmean(pooled_alarm(*p) for p in alike), unit="%")
     yield Comparison(
-        f"a planted 10% missed in {len(plain) * len(planted)} pairs",
-        100 * fmean(verdict(*pair) != "slower" for pair in product(plain, planted)),
+        f"a planted 10% missed in {len(unlike)} pairs",
+        100 * fmean(verdict(*pair) != "slower" for pair in unlike),
         unit="%",
-        target=None if runs[0].result["device"]["kind"] == "cpu" else 10,
+        target=10,
     )
 
 
@@ -143,6 +145,7 @@ def measure(device):
         for side, seq in (("a", 64), ("b", 128)):
             run(f"hydra.run.dir={scratch / side}", f"device={device}", "workload.step=train", f"workload.seq={seq}")
         yield from speeds(scratch / "a", scratch / "b", scratch)
-        run(*repeated_runs(device, scratch / "repeated", RUNS_A_SIDE))
-        yield from verdict_rates([scratch / "repeated"])
+        for folder in (sweeps := [scratch / f"repeated_{number}" for number in range(SWEEPS)]):
+            run(*repeated_runs(device, folder, RUNS_IN_TURN // 2))
+        yield from verdict_rates(sweeps)
         yield from gate_rates(device, scratch)

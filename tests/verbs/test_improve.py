@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from runner.analysis.significance import Rule
-from runner.analysis.trials import Trial, judge, left_to_the_user, next_to_try
+from runner.analysis.trials import Trial, is_promising, judge, larger_batch, left_to_the_user, next_to_try
 from runner.errors import InputError
 from runner.results.reader import open_stored
 from runner.results.result import Finding
@@ -55,6 +55,27 @@ def test_the_order_of_the_trials():
     assert [finding.fix for finding in left_to_the_user(result)] == [["dtype=amp_bf16"]]
 
 
+def test_a_larger_batch_is_halved_until_it_is_the_runs_own():
+    result, tried = samples.record(profiled_case(work={"kind": "hf"}), config={"workload": {"batch": 2}}), []
+    while finding := larger_batch(result, tried, 12):
+        tried.append(Trial(finding, "slower"))
+    assert [trial.finding.fix for trial in tried] == [[f"workload.batch={size}"] for size in (12, 6, 3)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "gain", "is_right", "expected"),
+    [
+        ("inconclusive", 1.02, True, [True, True]),
+        ("inconclusive", 0.9, True, [True, False]),
+        ("slower", 0.5, True, [False, False]),
+        ("inconclusive", 1.02, False, [False, False]),
+    ],
+)
+def test_only_a_fix_that_may_gain_gets_its_repeats(verdict, gain, is_right, expected):
+    first = Trial(FUSED, verdict, gain=gain, is_right=is_right)
+    assert [is_promising(first, kind) for kind in ("cpu", "cuda")] == expected
+
+
 @pytest.mark.parametrize(
     ("facts", "words"), [({"work": {"kind": "script"}}, "neither"), ({"profile": None}, "benchmark.profile=true")]
 )
@@ -69,12 +90,15 @@ def test_the_winner_runs_as_an_experiment(run_here, tmp_path, monkeypatch, capsy
     run = run_here(*settings, "dtype=fp32", "benchmark.warmup=0", "pipeline=[workload,benchmark]")
     run.case["findings"] = [{"cause": FUSED.cause, "message": "", "seconds": 1, "fix": FUSED.fix}]
     (run.folder / "result.json").write_text(json.dumps(run.result))
-    monkeypatch.setattr(improve, "judge", lambda finding, *_: Trial(finding, "faster", True, 1.5, (1.4, 1.6)))
-    arguments = [str(run.folder), "-o", str(out := tmp_path / "out"), "--repeats=1", "--trials=1"]
+    monkeypatch.setattr(improve, "judge", lambda finding, *_: Trial(finding, "faster", True, 1.5, (1.4, 1.6), True))
+    arguments = [str(run.folder), "-o", str(out := tmp_path / "out"), "--repeats=2", "--trials=1"]
     assert improve.main([*arguments, "benchmark.profile=false"]) == 0
     assert f"--config-dir {out} +experiment=improved" in capsys.readouterr().out
     assert "# workload.attention=sdpa: 1.50x (1.400 to 1.600)" in (out / improve.EXPERIMENT).read_text()
-    winner = json.loads((out / "1_unfused_attention/result.json").read_text())["config"]
+    tried, against = (json.loads(path.read_text()) for path in sorted(out.glob("1_*_*_*/result.json"), reverse=True))
+    meetings = [[each["meeting"] for each in run["cases"][0]["seconds"]["repeats"]] for run in (tried, against)]
+    assert (meetings[0], len(set(meetings[0])), against["config"]["workload"]["attention"]) == (meetings[1], 2, "eager")
+    winner = tried["config"] | {"repeats": 1}
     assert (winner["workload"]["attention"], winner["seed"]) == ("sdpa", 7)
     assert run_here("+experiment=improved", config_dir=out).result["config"] == winner
     with pytest.raises(InputError, match="nothing is overwritten"):
