@@ -1,6 +1,7 @@
 """What a tensor is made of."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,9 +34,25 @@ def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in dispatch.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def is_unread(tensor: torch.Tensor) -> bool:
+    """Whether these are logits that a fused loss has spared. They take no memory until something reads them."""
+    return bool(getattr(tensor, "is_unread", False))
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
 def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The dense tensors that hold the data: a quantised weight's integers and scales, or a DTensor's local shard."""
     wrapper: Any = tensor
+    if is_unread(tensor):
+        return
     if hasattr(tensor, "__tensor_flatten__"):
         for name in wrapper.__tensor_flatten__()[0]:
             if isinstance(part := getattr(tensor, name), torch.Tensor):

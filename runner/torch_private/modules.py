@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 
-from runner.torch_private import find, may_change, options
+from runner.torch_private import find, may_change, options, serves
 from runner.torch_private.operators import HOOK_TABLES
 
 REPLICATE = "_replicate_for_data_parallel"
@@ -32,8 +33,19 @@ class Parts:
     def are_unchanged(self) -> bool:
         return self._look() == self._seen
 
-    def have_hooks(self) -> bool:
-        return any(self._hooks)
+    def hooks(self) -> list[Callable[..., Any]]:
+        return [hook for table in filter(None, self._hooks) for hook in table.values()]
+
+
+@serves("noticing torch.func's transforms", otherwise=False)
+def is_transforming() -> bool:
+    return bool(_transforms_are_active()())
+
+
+@cache
+def _transforms_are_active() -> Callable[[], bool]:
+    found: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active")
+    return found
 
 
 def quick_range() -> Callable[[str], Any]:

@@ -9,7 +9,7 @@ import torch
 from runner.accuracy.finite import require_finite
 from runner.devices.base import Device
 from runner.results.records import Timing
-from runner.tensors import bytes_of, tensors_in
+from runner.tensors import bytes_of, is_unread, tensors_in
 from runner.timing.gauge import read_gauges
 from runner.timing.memory import peak_memory
 from runner.timing.sampling import Agree, Sampler
@@ -70,7 +70,7 @@ class Timed:
             found = tensors_in(outputs) or tensors_in(getattr(outputs, "__dict__", None))
             # A function that returns nothing has written to its inputs.
             found = found or ([] if instance.needs_gradients else self.inputs.written())
-            require_finite({f"output {position}": tensor for position, tensor in enumerate(found)}, when)
+            require_finite({f"output {at}": tensor for at, tensor in enumerate(found) if not is_unread(tensor)}, when)
 
         instance.step(check_outputs)
         named = instance.module.named_parameters() if isinstance(instance.module, torch.nn.Module) else ()

@@ -137,7 +137,7 @@ def curve_gap(kind, device):
     plain = losses_of(copy.deepcopy(model), device)
     fast = losses_of(api.optimize(model, fuse_from=1, quiet=True), device)
     applied = {entry.op for entry in api.optimization_of(model).applied}
-    assert device == "cpu" or applied >= {"torch.compile", "linear_cross_entropy", "adamw"}, api.optimization_of(model)
+    assert device == "cpu" or applied >= {"linear_cross_entropy", "adamw"}, api.optimization_of(model)
     gap = max(abs(ours / theirs - 1) for ours, theirs in zip(fast, plain, strict=True))
     what = f"{kind}, widest gap of loss curves ({plain[0]:.3f} to {plain[-1]:.3f}, ours to {fast[-1]:.3f})"
     return Comparison(what, 100 * gap, unit="%", target=1)

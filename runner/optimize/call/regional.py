@@ -37,7 +37,9 @@ class RegionalCompiler:
         loaded = load_backend(settings, device, cache)
         device.prepare_tracing(registry.undo)
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
-        self._witness, self._options = witness, options.Scoped(dynamo_options("regional", copies - 1))
+        # Compiled code must notice a hook that comes after it.
+        changes = dynamo_options("regional", copies - 1) | {"dynamo.skip_nnmodule_hook_guards": False}
+        self._witness, self._options = witness, options.Scoped(changes)
 
     def region(self, path: str, target: str) -> Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]:
         """Gives what calls a function of this region, compiled."""

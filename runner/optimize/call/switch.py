@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from runner.optimize.fused.install import FusedForward, Installer
 
 CACHES = ("past_key_values", "past_key_value", "layer_past", "cache", "cache_params", "kv_cache")
+HARMLESS_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp", "runner.")
+"""The modules that they come from. transformers collects a router's logits in this way, for the auxiliary loss."""
 
 Compiled = Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]
 """Calls a function with these arguments, compiled."""
@@ -53,7 +55,7 @@ class Switch:
         self.module, self.region, self.owner, self.own = module, region, owner, module.forward
         self._parts: modules.Parts | None = None
         self._fused: FusedForward | None = None
-        self._is_matched = False
+        self._hooks_when_matched: int | None = None
         self._modes = operators.mode_counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +100,7 @@ class Switch:
 
     def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         # Reentrant checkpointing runs a block without gradients first, and its dropout must be the same both times.
-        if not (self.module.training or torch.is_grad_enabled()):
+        if not (self.module.training or torch.is_grad_enabled()) or modules.is_transforming():
             return False
         values = (*args, *kwargs.values())
         if any(kwargs.get(name) is not None for name in CACHES) or any(hasattr(x, "get_seq_length") for x in values):
@@ -106,12 +108,13 @@ class Switch:
         if not self.owner.is_ready(next((each for each in values if isinstance(each, Tensor)), None)):
             return False
         if not (self._parts and self._parts.are_unchanged()):
-            self._parts, self._is_matched = modules.Parts(self.module), False
-        # Compiled code would not notice a hook that came after it.
-        if self._parts.have_hooks():
+            self._parts, self._hooks_when_matched = modules.Parts(self.module), None
+        # A hook may keep a result to take its gradient, and compiled code has none for a result inside it.
+        hooks = self._parts.hooks()
+        if not all(getattr(hook, "__module__", "").startswith(HARMLESS_HOOKS) for hook in hooks):
             return self._pass_over("a module inside it has a hook")
-        if not self._is_matched and self.owner.installer:
-            self._fused, self._is_matched = self.owner.installer.fused_forward(self.module), True
+        if self._hooks_when_matched != len(hooks) and self.owner.installer:
+            self._fused, self._hooks_when_matched = self.owner.installer.fused_forward(self.module), len(hooks)
         return True
 
     def _is_right(self, fused: "FusedForward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

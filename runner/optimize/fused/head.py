@@ -16,6 +16,8 @@ from runner.optimize.fused.logits import Formula, lazy_logits
 from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.kernels.launch import holds_data
 from runner.optimize.ops.witness import Witness
+from runner.tensors import autocast_dtype, without_autocast
+from runner.torch_private.modules import is_transforming
 from runner.workloads.blocks import blocks_of
 
 OP = "linear_cross_entropy"
@@ -40,9 +42,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def for_matmul(tensor: Tensor, *, copy: bool = False) -> Tensor:
-    device = tensor.device.type
-    is_autocast = device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if is_autocast else tensor.dtype
+    dtype = tensor.dtype if tensor.dtype == torch.float64 else autocast_dtype(tensor.device) or tensor.dtype
     return tensor.to(dtype, copy=True) if copy else tensor.to(dtype)
 
 
@@ -66,7 +66,9 @@ class FusedHead:
 
     def _takes(self, head: nn.Linear, hidden: Tensor) -> bool:
         trains = torch.is_grad_enabled() and (hidden.requires_grad or head.weight.requires_grad)
-        if not trains or hidden.dim() < 2 or hidden.numel() * head.out_features < self.fuse_from * head.in_features:
+        if not trains or is_transforming():
+            return False
+        if hidden.dim() < 2 or hidden.numel() * head.out_features < self.fuse_from * head.in_features:
             return False
         is_plain = _is_linear(head) and type(hidden) is Tensor and type(head.weight) in (Tensor, nn.Parameter)
         if not is_plain or hidden.is_nested or hidden.shape[-1] != head.in_features:
@@ -83,7 +85,7 @@ class FusedHead:
             self.witness.pass_over(self.target, NAME, "something other than a plain cross-entropy reads its logits")
 
     def _loss(self, formula: Formula, labels: Tensor, ignored: int, reduction: str) -> Tensor | None:
-        with torch.autocast(labels.device.type, enabled=False) if holds_data(labels) else torch.enable_grad():
+        with without_autocast(labels.device):
             x, weight, bias, cap = formula.inputs(), formula.weight, formula.bias, formula.outer or 0.0
             if abs((factor := formula.inner * (cap or 1)) - 1) > 1e-9:
                 x, bias = x * factor, None if bias is None else bias * factor
@@ -121,7 +123,7 @@ def start_building(head: nn.Linear, device: torch.device) -> None:
         zeros = partial(torch.zeros, dtype=dtype, device=device, requires_grad=True)
         classes = CHECKED_CLASSES + head.out_features % PADDED_TO
         x, weight = zeros(CHECKED_ROWS, head.in_features), zeros(classes, head.in_features)
-        with torch.autocast(device.type, enabled=False):
+        with without_autocast(device):
             ours, _, corner = _on_a_corner(x, weight, None if head.bias is None else zeros(classes), 0.0)
             rehearse(ours, corner)
 

@@ -7,7 +7,8 @@ So no model's code has to be recognised, and the loss may as well stand in the u
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.tensors import autocast_dtype, without_autocast
 from runner.torch_private import dispatch, tensors
 
 aten = torch.ops.aten
@@ -84,6 +86,10 @@ class Formula:
         return hidden.movedim(self.axis, -1).flatten(0, -2)
 
 
+class _WouldRead(Exception):
+    pass
+
+
 @dataclass
 class _Family:
     """The logits of one call of a head, and all that were made from them."""
@@ -92,9 +98,20 @@ class _Family:
     note_read: Callable[[], None]
     members: list[weakref.ref["_Value"]] = field(default_factory=list)
     is_read: bool = False
+    may_read: bool = True
+
+    @contextmanager
+    def not_reading(self) -> Iterator[None]:
+        self.may_read = False
+        try:
+            yield
+        finally:
+            self.may_read = True
 
     def read(self) -> None:
         """All at once, so that a write to one cannot change another that was made before it."""
+        if not self.may_read:
+            raise _WouldRead
         if not self.is_read:
             self.is_read = True
             self.note_read()
@@ -124,11 +141,16 @@ class LazyLogits(Tensor):
         logits.value, logits.formula = value, formula
         return logits
 
+    @property
+    def is_unread(self) -> bool:
+        return not self.value.family.is_read
+
     def read(self) -> Tensor:
         self.value.family.read()
         return self.value.get()
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with tensors.without_subclass_functions():
@@ -139,12 +161,17 @@ class LazyLogits(Tensor):
             # The fused loss has no gradient of the logits to show. FSDP2's hook only wants to know the time.
             if name == "retain_grad" or (name == "register_hook" and not _is_fsdps(args[1])):
                 args[0].read()
+            if dispatch.modes() and args and isinstance(args[0], cls) and args[0].is_unread:
+                # A mode that counts bytes or memory must not see a cast or a copy that is only noted.
+                with suppress(_WouldRead), dispatch.modes_off(), args[0].value.family.not_reading():
+                    return func(*args, **kwargs)
             return func(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, cls) and not first.value.family.is_read:
+        if isinstance(first, cls) and first.is_unread:
             is_detached = func is aten.detach.default
             formula = first.formula if is_detached else first.formula.after(func, first, *args[1:], **kwargs)
             if formula:
@@ -180,7 +207,8 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, family: _Family) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
-        like = torch.empty((*hidden.shape[:-1], len(weight)), dtype=hidden.dtype, device="meta")
+        with dispatch.modes_off():
+            like = torch.empty((*hidden.shape[:-1], len(weight)), dtype=hidden.dtype, device="meta")
         value = _Value(family, partial(_product, hidden, weight, bias))
         return LazyLogits.of(like, hidden.device, value, Formula(hidden, weight, bias, hidden.dim() - 1))
 
@@ -194,7 +222,7 @@ class _Head(torch.autograd.Function):
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.autocast(hidden.device.type, enabled=False):
+    with without_autocast(hidden.device):
         return functional.linear(hidden, weight, bias)
 
 
@@ -202,12 +230,19 @@ class _After(torch.autograd.Function):
     """Keeps the logits in the backward pass, with no gradient: FSDP2 and DDP wait for their turn."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, plain_loss: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.plain_loss = plain_loss
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        if not torch.is_grad_enabled():
+            return grad, None, None
+        # The gradient will be differentiated too, which only torch's own loss allows.
+        (logits,) = ctx.saved_tensors
+        logits.read()
+        return None, torch.autograd.grad(ctx.plain_loss(logits), logits, grad, create_graph=True)[0], None
 
 
 def _fused_loss(
@@ -221,7 +256,7 @@ def _fused_loss(
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
     """It takes the arguments of `cross_entropy`."""
-    if not isinstance(input, LazyLogits) or input.value.family.is_read or not input.formula.is_followed:
+    if not isinstance(input, LazyLogits) or not input.is_unread or not input.formula.is_followed:
         return None
     is_plain = all(each is None for each in (weight, size_average, reduce)) and not label_smoothing
     is_plain &= reduction in ("mean", "sum")
@@ -233,6 +268,7 @@ def _fused_loss(
     if loss is None:
         return None
     # Autocast runs this loss in float32.
-    dtype = torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
-    result: Tensor = _After.apply(loss.to(dtype), input)
+    dtype = torch.float32 if autocast_dtype(input.device) else input.dtype
+    plain_loss = partial(functional.cross_entropy, target=target, ignore_index=ignore_index, reduction=reduction)
+    result: Tensor = _After.apply(loss.to(dtype), input, plain_loss)
     return result

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from runner.devices.detect import CLASS_NAMES
 from runner.dtypes import short_name
+from runner.errors import RunError
 from runner.flops.work import Work
 from runner.optimize.fused import blocks, references
 from runner.optimize.ops.declaration import Function, declare
@@ -43,6 +45,11 @@ _gated_mlp_backward = _declare(
 )
 
 
+def _require_first_order() -> None:
+    if torch.is_grad_enabled():
+        raise RunError("A fused layer has no second derivative. Train with create_graph=True on the plain model.")
+
+
 def _attention_grads(
     grad_out: list[Tensor],
     x: Tensor,
@@ -54,6 +61,7 @@ def _attention_grads(
     saved: list[Tensor],
     needed: set[str],
 ) -> Grads:
+    _require_first_order()
     wanted = {name: name in needed for name in ("weight", "bias")}
     found = _attention_inputs_backward(grad_out, x, gain, weight, cos, sin, saved, *wanted.values(), float8)
     return dict(zip(["x", "gain", *filter(wanted.get, wanted)], found, strict=True))
@@ -69,6 +77,7 @@ def _feed_forward_grads(
     saved: list[Tensor],
     needed: set[str],
 ) -> Grads:
+    _require_first_order()
     needs_dw = not needed.isdisjoint(["gate", "up", "down"])
     grad_total, grad_gain, *rest = _feed_forward_backward(grad_out, gain, gate, up, down, saved, needs_dw, float8)
     return {"residual": grad_total, "branch": grad_total, "gain": grad_gain, **_mlp_weight_grads(rest)}

@@ -246,6 +246,28 @@ def test_whatever_a_loop_does_with_the_logits(name):
     assert ("linear_cross_entropy" in applied(pair[0])) == (name in FUSED)
 
 
+def test_a_gradient_penalty_and_torch_func():
+    def penalty(each):
+        grads = torch.autograd.grad(usual(each(ids), ids), list(each.parameters()), create_graph=True)
+        return sum(grad.square().sum() for grad in grads)
+
+    def by_transform(each):
+        loss_of = lambda weights: usual(torch.func.functional_call(each, weights, ids), ids)  # noqa: E731
+        return torch.func.grad(loss_of)(dict(each.named_parameters()))
+
+    pair, ids = with_plain_copy(Gpt()), batch()["input_ids"]
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_step(*pair, penalty)
+    torch.testing.assert_close(*map(by_transform, pair))
+
+
+def test_a_routers_auxiliary_loss_comes_from_compiled_blocks():
+    pair = with_plain_copy(build("mixtral", num_key_value_heads=1, num_local_experts=4, router_aux_loss_coef=1.0))
+    for wanted in (False, True):
+        assert_same_step(*pair, **batch(), output_router_logits=wanted)
+    assert "has a hook" not in reasons(pair[0])
+
+
 def test_logits_that_are_read_after_the_step_are_those_from_before_it():
     (model, plain), ids = with_plain_copy(Gpt()), batch()["input_ids"]
     usual(logits := model(ids), ids).backward()

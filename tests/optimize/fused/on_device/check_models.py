@@ -37,8 +37,8 @@ def small_examples(monkeypatch):
 
 @pytest.fixture
 def run_model(run_here):
-    def run(*overrides, provider="fused", stages="workload,custom_ops,compile"):
-        fixed = [f"device={DEVICE}", *SIZES, "workload.step=backward", f"pipeline=[{stages}]"]
+    def run(*overrides, provider="fused", stages="workload,custom_ops,compile", sizes=SIZES):
+        fixed = [f"device={DEVICE}", *sizes, "workload.step=backward", f"pipeline=[{stages}]"]
         fixed += [f"custom_ops={provider}", "custom_ops.fuse_from=1"] if "custom_ops" in stages else []
         fixed += [f"compile.backend={BACKEND}"] if "compile" in stages else []
         outcome = run_here(*fixed, *overrides)
@@ -100,6 +100,23 @@ def test_llama_is_fused_checked_and_counted(run_model, monkeypatch, tmp_path):
 )
 def test_other_models_steps_and_dtypes(run_model, overrides, expected):
     assert ops_that_ran(run_model(*overrides.split(), "custom_ops.check=false")) == expected
+
+
+def test_the_loss_of_another_family_is_fused_and_counted_without_its_logits(run_model):
+    bert = [
+        "workload=hf",
+        "workload.model_type=bert",
+        "workload.seq=512",
+        "workload.batch=8",
+        "+workload.config.num_hidden_layers=2",
+    ]
+    fused, plain = (
+        run_model(*bert, provider=each, stages="workload,custom_ops,flops", sizes=()).case
+        for each in ("fused", "default")
+    )
+    assert [swap["op"] for swap in fused["swaps"]] == LOSS
+    assert fused["flops"]["hardware"] == plain["flops"]["hardware"]
+    assert fused["size"]["output_bytes"] < 8 * 512 * 30522 < plain["size"]["output_bytes"]
 
 
 def test_float8_products_are_fused_and_counted_as_float8(run_model):
