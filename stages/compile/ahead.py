@@ -24,6 +24,7 @@ from runner.stages.compile import CompileStage
 from runner.stages.compile.check import applying
 from runner.stages.compile.set_up import compiling
 from runner.tensors import tensors_in
+from runner.torch_private import optional
 from runner.torch_private.compiler import needs_kernels_at_once
 
 COLD_CASES_TO_SEE = 3
@@ -41,10 +42,8 @@ class Ahead:
     def __init__(self, settings: CompileStage, run: Run, compiler: Compiler) -> None:
         self._settings, self._run = settings, run
         cores, room = len(os.sched_getaffinity(0)), psutil.virtual_memory().available // HOST_BYTES_A_PROCESS
-        # Autotuning times kernels as it compiles, and so needs the device to itself.
-        may_share = compiler.cache.is_shared and not needs_kernels_at_once()
-        is_only_part = run.part.shards == run.part.ranks == 1
-        self._processes = min(settings.processes, cores, room) if run.plan and may_share and is_only_part else 1
+        may_share = run.plan and compiler.cache.is_shared and run.part.shards == run.part.ranks == 1
+        self._processes = min(settings.processes, cores, room) if may_share else 1
         self._cold_seconds: list[float] = []
         self.facts: Facts | None = None
 
@@ -59,7 +58,10 @@ class Ahead:
             return
         left = [each for each in self._run.cases if _awaits_compile(each)]
         if sum(seconds) / len(seconds) * len(left) * (1 - 1 / self._processes) > SECONDS_TO_START:
-            self._compile(left)
+            with optional("compiling cases side by side"):
+                # Autotuning times kernels as it compiles, and so needs the device to itself.
+                if not needs_kernels_at_once():
+                    self._compile(left)
 
     def _compile(self, cases: Sequence[Case]) -> None:
         run, started = self._run, time.perf_counter()
