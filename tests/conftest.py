@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -64,6 +65,9 @@ def has_chip(kind):
 
 
 def pytest_runtest_setup(item):
+    # As a warm server does. Closing a case collects garbage, which would walk all that the suite has imported.
+    gc.collect()
+    gc.freeze()
     for kind in ("cuda", "npu"):
         if item.get_closest_marker(kind) and not has_chip(kind):
             (pytest.fail if item.config.getoption("--require-chip") else pytest.skip)(f"needs a {kind} device")
