@@ -70,23 +70,33 @@ def installed(stack):
     return folder
 
 
-def run_tests(stack, workers):
-    """Whether all passed, and a cell for the core tests and for the stand-in's."""
-    folder = installed(stack)
-    variables = {
+def environment(stack, folder):
+    return os.environ | {
         # conda-forge's Inductor finds its headers by this.
         "CONDA_PREFIX": str(folder),
         "MFU_RUNNER_TEST_CACHE": str(folder / "test_cache"),
         "STAND_IN_TORCH_NPU": stack.torch_npu,
         "STAND_IN_TRITON_ASCEND": stack.triton_ascend,
     }
+
+
+def download(stack):
+    folder = installed(stack)
+    if stack.torch_npu:
+        command = [folder / "bin/python", "-c", "from tests.ascend.stand_in import environment; environment()"]
+        subprocess.run(command, cwd=ROOT, env=environment(stack, folder), check=True)
+
+
+def run_tests(stack, workers):
+    """Whether all passed, and a cell for the core tests and for the stand-in's."""
+    folder = installed(stack)
     report = folder / "report.xml"
     report.unlink(missing_ok=True)
     options = ["-q", "--tb=short", "--disable-warnings", "--durations=5", f"--junitxml={report}", f"-n={workers}"]
     # The longest first, so that no worker is left with one at the end.
     tests = [*STAND_IN, *CORE] if stack.torch_npu else CORE
     command = [folder / "bin/python", "-m", "pytest", *options, "--dist=worksteal", *tests]
-    status = subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+    status = subprocess.run(command, cwd=ROOT, env=environment(stack, folder)).returncode
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     ran = [case for case in cases if case.find("skipped") is None]
     on_stand_in = [case for case in ran if case.get("classname").startswith("tests.ascend")]
@@ -102,10 +112,15 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.stacks", description=__doc__)
     parser.add_argument("stacks", nargs="*", metavar="VERSION", help=f"any of {', '.join(NAMED)}; default: all")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--download", action="store_true", help="install the stacks, and run no test")
     options = parser.parse_args()
     if unknown := set(options.stacks) - NAMED.keys():
         parser.error(f"no stack is named {unknown.pop()}. Choose from {', '.join(NAMED)}.")
     stacks = [NAMED[name] for name in options.stacks] or STACKS
+    if options.download:
+        for stack in stacks:
+            download(stack)
+        return 0
     outcomes = {stack: run_tests(stack, options.workers) for stack in stacks}
     print("| torch | transformers | Python | torch_npu | triton-ascend | Core tests | Stand-in tests |")
     print("|---" * 7 + "|")
