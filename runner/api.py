@@ -71,11 +71,13 @@ def measure(
         yield result
 
 
-def optimize(model: Model, *, backend: str = "inductor", fuse_from: int = FUSE_FROM, quiet: bool = False) -> Model:
+def optimize(
+    model: Model, *, backend: str = "inductor", fuse_from: int = FUSE_FROM, graphs: bool = True, quiet: bool = False
+) -> Model:
     """Give the model our kernels and regional compiling, in place. Unless `quiet`, it says what it does on stderr."""
     from runner.optimize.call.model import Optimization, tell
 
-    Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell)
+    Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell, graphs)
     return model
 
 

@@ -92,7 +92,8 @@ def _observe(
     found = {f"output {index}": each.detach() for index, each in enumerate(outputs)}
     if roots := [each for each in outputs if each.requires_grad] if leaves else []:
         generator = torch.Generator(device).manual_seed(0)
-        given = [torch.randn(each.shape, generator=generator, device=device).to(each) for each in roots]
+        # In each output's layout: cuDNN's attention keeps its backward plan for the first layout that it meets.
+        given = [torch.empty_like(x).copy_(torch.randn(x.shape, generator=generator, device=device)) for x in roots]
         with torch.autocast(device.type, enabled=False):
             grads = torch.autograd.grad(roots, list(leaves.values()), given, materialize_grads=True)
         found |= {f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}

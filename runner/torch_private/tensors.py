@@ -1,7 +1,7 @@
 """Private attributes of tensors and modules, and operators that have no public name."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -81,6 +81,24 @@ def wrap_fused_adamw(around: Callable[..., None], undo: UndoLog) -> None:
         (original if torch.compiler.is_compiling() else partial(around, original))(*args, **kwargs)
 
     undo.set_attribute(torch, "_fused_adamw_", step)
+
+
+@serves("CUDA graphs for the blocks of an optimized model", otherwise=False)
+def saves_plainly() -> bool:
+    """Whether a forward pass keeps its activations itself: no checkpoint is around it, and it is no recomputation."""
+    top_hooks, current_task, _ = _engine_state()
+    return top_hooks(True) is None and current_task() == -1
+
+
+def keeps_graph() -> bool:
+    """In a backward pass, its `retain_graph`."""
+    return bool(_engine_state()[2]())
+
+
+@cache
+def _engine_state() -> list[Any]:
+    names = ("_autograd._top_saved_tensors_default_hooks", "_current_graph_task_id")
+    return [find(f"torch._C:{name}") for name in (*names, "_autograd._get_current_graph_task_keep_graph")]
 
 
 def watch_backward(note: Callable[[bool], None], undo: UndoLog) -> None:

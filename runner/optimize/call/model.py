@@ -14,6 +14,7 @@ from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
 from runner.optimize.call.regional import NAME, RegionalCompiler
+from runner.optimize.call.replays import Replays
 from runner.optimize.call.switch import Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
@@ -51,7 +52,9 @@ class Optimization:
     for each thing that is done or passed over.
     """
 
-    def __init__(self, model: nn.Module, backend: str, fuse_from: int, say: Callable[[str], object]) -> None:
+    def __init__(
+        self, model: nn.Module, backend: str, fuse_from: int, say: Callable[[str], object], graphs: bool = True
+    ) -> None:
         if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
             raise InputError(f"optimize takes a torch.nn.Module of Python code, not a {type(model).__name__}.")
         require_range("fuse_from", fuse_from, 1, 2**62)
@@ -64,6 +67,8 @@ class Optimization:
         self._modules, self._process = UndoLog(), UndoLog()
         self._device: torch.device | None = None
         self.installer: Installer | None = None
+        self.replays: Replays | None = None
+        self._wants_graphs = graphs and backend == "inductor"
         self._compiler: RegionalCompiler | None = None
         self._regions: dict[Region, list[nn.Module]] = {}
         for paths in _groups_of(model):
@@ -92,7 +97,7 @@ class Optimization:
     def undo(self) -> None:
         """Call it between two steps."""
         with self._process, self._modules:
-            pass
+            self.replays = None
 
     def __str__(self) -> str:
         lines = [*map(_line, self.applied), *map(_line, self.passed_over)]
@@ -117,6 +122,8 @@ class Optimization:
             self.installer.fuse_optimizer(_Owned(model), self._process)
             self.installer.start_building(model)
         self._registry, self._compiler = registry, None
+        has_graphs = self._wants_graphs and where.type == "cuda" and not _moves_weights(model)
+        self.replays = Replays(where, self.witness) if has_graphs else None
         for region, members in self._regions.items():
             region.compiled, region.may_compile = None, not stays_eager(members[0])
 
@@ -129,7 +136,8 @@ class Optimization:
         except NoCompilerError as error:
             self.witness.pass_over(type(self._model).__name__, NAME, str(error).rstrip("."))
             return None
-        return self._compiler.region(region.path, region.target)
+        replays = weakref.ref(self.replays) if self.replays and len(self._regions[region]) > 1 else None
+        return self._compiler.region(region.path, region.target, replays)
 
     def _place(self, module: nn.Module, forward: Runnable) -> None:
         stand_in(module, partial(forward, module), self._modules)
@@ -144,6 +152,14 @@ def _groups_of(model: nn.Module) -> list[list[str]]:
         path for path, module in first.items() if has_weights(module) and not isinstance(module, nn.Embedding)
     }
     return [paths for paths in regions.groups if paths[0] in worthwhile] or [[""]]
+
+
+def _moves_weights(model: nn.Module) -> bool:
+    """FSDP, DeepSpeed's ZeRO-3 and accelerate's offloading give a weight other memory at each use."""
+    classes = {kind for module in model.modules() for kind in type(module).__mro__}
+    is_sharded = any(kind.__module__.startswith("torch.distributed.fsdp") for kind in classes)
+    marks = ("ds_id", "_fsdp_flattened", "_hf_hook")
+    return is_sharded or any(hasattr(each, mark) for each in (*model.modules(), *model.parameters()) for mark in marks)
 
 
 def _makes_a_cache(module: nn.Module) -> bool:

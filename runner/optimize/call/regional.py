@@ -1,7 +1,9 @@
 """Regional compiling in a user's process: no option stays changed between calls, and each graph is checked once."""
 
 import copy
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.fx import GraphModule
 from runner.accuracy.samples import Sample
 from runner.devices.base import Device
 from runner.errors import first_cause, is_out_of_memory
+from runner.optimize.call.replays import Graph, Replays
 from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
@@ -37,12 +40,15 @@ class RegionalCompiler:
         loaded = load_backend(settings, device, cache)
         device.prepare_tracing(registry.undo)
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
-        # Compiled code must notice a hook that comes after it.
-        changes = dynamo_options("regional", copies - 1) | {"dynamo.skip_nnmodule_hook_guards": False}
+        # Compiled code must notice a hook that comes after it, and allow a backward pass with `retain_graph`.
+        changes: dict[str, object] = {"dynamo.skip_nnmodule_hook_guards": False, "functorch.donated_buffer": False}
+        changes = dynamo_options("regional", copies - 1) | changes
         self._witness, self._options = witness, options.Scoped(changes)
 
-    def region(self, path: str, target: str) -> Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]:
-        """Gives what calls a function of this region, compiled."""
+    def region(
+        self, path: str, target: str, replays: "weakref.ref[Replays] | None"
+    ) -> Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]:
+        """Gives what calls a function of this region, compiled. Dynamo keeps it for good, so it holds no tensors."""
         graphs: list[None] = []
 
         def backend(graph: GraphModule, inputs: list[Any]) -> Runnable:
@@ -56,7 +62,7 @@ class RegionalCompiler:
                     else:
                         graphs.append(None)
                         self._witness.expect(target, "torch.compile", NAME, graphs.__len__, ran=True)
-                    chosen.append(own if reason else compiled)
+                    chosen.append(own if reason else partial(_replayed, replays, Graph(compiled, target)))
                 return chosen[0](*args)
 
             return checked_at_first_call
@@ -68,6 +74,11 @@ class RegionalCompiler:
                 return entry(function, args, kwargs)
 
         return call
+
+
+def _replayed(replays: "weakref.ref[Replays] | None", graph: Graph, *args: Any) -> Any:
+    held = replays and replays()
+    return held.call(graph, args) if held else graph.compiled(*args)
 
 
 def why_not_used(fast: Runnable, own: Runnable, call: Sample, weights: dict[str, Any] | None = None) -> str | None:

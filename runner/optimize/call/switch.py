@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.accuracy.samples import Sample
 from runner.errors import first_cause
 from runner.optimize.call.regional import NAME, why_not_used
+from runner.optimize.call.replays import Replays
 from runner.optimize.compile.graphs import Runnable
 from runner.optimize.first_use import rehearse
 from runner.optimize.ops.witness import Witness
@@ -31,6 +32,7 @@ Compiled = Callable[[Runnable, tuple[Any, ...], dict[str, Any]], Any]
 class Owner(Protocol):
     witness: Witness
     installer: "Installer | None"
+    replays: Replays | None
 
     def is_ready(self, given: Tensor | None) -> bool:
         """Whether the fast paths are there for the device of this input. The first call makes them."""
@@ -59,7 +61,12 @@ class Switch:
         self._modes = operators.mode_counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._takes(args, kwargs):
+        if torch.compiler.is_compiling():
+            return self.own(*args, **kwargs)
+        if not self._takes(args, kwargs):
+            # A frozen tower runs in every step, and is no evaluation.
+            if self.owner.replays and not torch.is_grad_enabled() and self._parts:
+                self.owner.replays.before_own_code()
             return self.own(*args, **kwargs)
         if _checkpoints_in_forward(self.module):
             return vars(self.module)["_gradient_checkpointing_func"](partial(self._inside_checkpoint, **kwargs), *args)

@@ -1,0 +1,135 @@
+"""Decides which blocks run as CUDA graphs: those whose kernels take the host about as long to launch as to run.
+
+A captured block holds its activations for good. So all graphs are dropped as soon as a call does not fit them, and are
+captured again once the calls have been alike for a while.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.optimize.call.capture import Captured, Pools, why_not_capturable
+from runner.optimize.compile.graphs import Runnable
+from runner.optimize.ops.witness import Witness
+from runner.torch_private import operators, tensors
+
+NAME = "graphs"
+FIRST_PATIENCE, PATIENCE_GROWS_BY = 2, 4
+"""How many like calls of a block come before its capture."""
+REPLAYS_THAT_PAY = 20
+MOST_DEVICE_TO_HOST = 1.5
+MOST_TIMINGS, MOST_BLOCKS = 64, 4096
+MOST_SHARE_OF_MEMORY = 0.6
+
+
+@dataclass(eq=False)
+class Graph:
+    """One of Dynamo's. The copies of a block share it."""
+
+    compiled: Runnable
+    target: str
+
+
+@dataclass
+class _Call:
+    """What is known of a graph at certain sizes."""
+
+    timings: list[tuple[float, torch.cuda.Event, torch.cuda.Event]] = field(default_factory=list)
+    is_worthwhile: bool | None = None
+    incoming: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class _Block:
+    kind: tuple[object, ...]
+    calls: int = 0
+    captured: Captured | None = None
+
+
+class Replays:
+    def __init__(self, device: torch.device, witness: Witness) -> None:
+        self._device, self._witness, self._modes = device, witness, operators.mode_counter()
+        self._blocks: dict[tuple[int, ...], _Block] = {}
+        self._calls: dict[tuple[object, ...], _Call] = {}
+        self._pools: Pools | None = None
+        self._patience, self._replays = FIRST_PATIENCE, 0
+
+    def call(self, graph: Graph, args: Sequence[Any]) -> Any:
+        weights = tuple(each.data_ptr() for each in args if isinstance(each, nn.Parameter))
+        if not (weights and self._may_replay()):
+            return graph.compiled(*args)
+        kind, block = (graph, *(each for each in args if not isinstance(each, Tensor))), self._blocks.get(weights)
+        if not block or block.kind != kind or (block.captured and not block.captured.is_free):
+            if self._pools or len(self._blocks) + len(self._calls) > MOST_BLOCKS:
+                self.drop()
+            block = self._blocks[weights] = _Block(kind)
+        block.calls += 1
+        if not block.captured:
+            known = self._calls.setdefault(kind, _Call())
+            if block.calls <= self._patience:
+                return _timed(graph.compiled, args, known)
+            if not self._is_worthwhile(graph, args, known):
+                return graph.compiled(*args)
+            if not self._pools:
+                # The activations move into the pools, and their old memory would lie idle.
+                torch.cuda.empty_cache()
+                self._pools = Pools(self._stream)
+            block.captured = Captured(graph.compiled, args, self._pools, known.incoming)
+            self._witness.expect(graph.target, "CUDA graphs", NAME, lambda: 1, ran=True)
+        self._replays += 1
+        return block.captured(*args)
+
+    def drop(self) -> None:
+        """A backward pass that is still to come keeps its own graph."""
+        if self._pools:
+            has_paid = self._replays >= REPLAYS_THAT_PAY * self._pools.captured
+            self._patience = FIRST_PATIENCE if has_paid else self._patience * PATIENCE_GROWS_BY
+        self._blocks, self._calls, self._pools, self._replays = {}, {}, None, 0
+
+    def before_own_code(self) -> None:
+        """An evaluation may need the memory."""
+        if self._pools:
+            self.drop()
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _may_replay(self) -> bool:
+        """Checkpointing means to free the activations, and graphs that share memory must share a stream."""
+        is_usual = torch.cuda.current_stream() == torch.cuda.default_stream(self._device)
+        return is_usual and torch.is_grad_enabled() and tensors.saves_plainly() and not self._modes()
+
+    def _is_worthwhile(self, graph: Graph, args: Sequence[Any], known: _Call) -> bool:
+        if known.is_worthwhile is None and known.timings:
+            known.is_worthwhile = False
+            known.timings[-1][2].synchronize()
+            on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
+            if on_device < MOST_DEVICE_TO_HOST * min(seconds for seconds, _, _ in known.timings):
+                if reason := self._why_no_room() or why_not_capturable(graph.compiled, args, self._stream):
+                    self._witness.pass_over(graph.target, NAME, reason)
+                known.is_worthwhile = not reason
+        return bool(known.is_worthwhile)
+
+    def _why_no_room(self) -> str | None:
+        room = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+        is_tight = torch.cuda.max_memory_allocated(self._device) > MOST_SHARE_OF_MEMORY * room
+        return f"the step takes over {MOST_SHARE_OF_MEMORY:.0%} of the memory, and they need more" if is_tight else None
+
+
+def _timed(compiled: Runnable, args: Sequence[Any], known: _Call) -> Any:
+    if known.is_worthwhile is not None or len(known.timings) >= MOST_TIMINGS:
+        return compiled(*args)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    began = time.perf_counter()
+    outputs = compiled(*args)
+    seconds = time.perf_counter() - began
+    end.record()
+    known.timings.append((seconds, start, end))
+    return outputs
