@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.optimize.compile.passes import keep_eager
+from runner.optimize.compile.passes import add_pass, keep_eager
 from runner.optimize.fused import NAME, ops
 from runner.optimize.fused.head import FusedHead, forward_through, heads_of, start_building
 from runner.optimize.fused.optimizer import AdamWSwap
 from runner.optimize.ops.declaration import declaration_of
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.witness import Witness
+from runner.optimize.rewrites.rewriter import Rewriter
 from runner.optimize.stand_ins import is_patched
 from runner.torch_private import tensors
 from runner.undo import UndoLog
@@ -45,9 +46,11 @@ class Installer:
     def __post_init__(self) -> None:
         self.registry.load_own(ops.__name__)
         self._adamw = AdamWSwap(self.witness)
+        self._rewriter = Rewriter(self.registry, self.witness, self.fuse_from)
 
     def add_passes(self, model: nn.Module, undo: UndoLog) -> None:
         """What is done to the model's traced graphs."""
+        add_pass(model, self._rewriter, undo)
 
     def fuse_heads(self, model: nn.Module, undo: UndoLog, place: Place, tokens: int | None = None) -> None:
         for head in heads_of(model) if tensors.can_defer() and self.registry.dtype.math != "fp8" else ():

@@ -1,7 +1,9 @@
 """Sizes for NVIDIA GPUs, and on Hopper the matmuls that do their own elementwise work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +17,9 @@ from runner.optimize.kernels.portable import NO_FINISH, Finish, Kernels, Scales
 
 TILE_ROWS, TILE_COLUMNS, SLICE_BYTES = hopper.TILE_ROWS.value, hopper.TILE_COLUMNS.value, hopper.SLICE_BYTES.value
 GATED, GATED_GRADS, EXPONENTIALS = hopper.GATED.value, hopper.GATED_GRADS.value, hopper.EXPONENTIALS.value
+PLAIN = hopper.PLAIN.value
 # How much of x stays in the cache while the weight streams past it. The gradients' own traffic leaves less room.
-BAND_BYTES = {GATED: 2**23, GATED_GRADS: 2**22, EXPONENTIALS: 2**23}
+BAND_BYTES, GRADS_BAND_BYTES = 2**23, 2**22
 LEAST_BAND = 8
 # exp of this, and its inverse, leave room in float32 for a sum over the classes and for the matmuls that follow.
 LARGEST_UNSHIFTED_LOGIT = 50
@@ -32,17 +35,16 @@ class HopperKernels(Kernels):
         if not _supports_tma(x, gate_weight, up_weight):
             return super().gated_matmul(x, gate_weight, up_weight, scales, amaxes)
         kept = [x.new_empty((x.shape[0], gate_weight.shape[0]), dtype=torch.bfloat16) for _ in range(2)]
-        weights = [_sliced(each, hopper.PART.value) for each in (gate_weight, up_weight)]
-        self._multiply(GATED, x, weights, (*kept, *amaxes), scales)
+        self.multiply(GATED, x, [gate_weight, up_weight], (*kept, *amaxes), scales)
         return kept
 
     def gated_grads(self, grad_out: Tensor, down_weight: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor]:
         if not _supports_tma(grad_out, down_weight):
             return super().gated_grads(grad_out, down_weight, kept)
-        grad_gate, grad_up = torch.empty_like(kept[0]), torch.empty_like(kept[0])
-        weight = TensorDescriptor.from_tensor(down_weight, [SLICE_BYTES // 2, TILE_COLUMNS], _layout(2))
-        self._multiply(GATED_GRADS, grad_out, [weight], (*kept, grad_gate, grad_up))
-        return grad_gate, grad_up
+        rows, width = kept[0].shape
+        grads = kept[0].new_empty((rows, 2 * width))
+        self.multiply(GATED_GRADS, grad_out, [down_weight], (*kept, grads))
+        return grads[:, :width], grads[:, width:]
 
     def copies_of_logits(self, x: Tensor, weight: Tensor) -> int:
         return 1 if _supports_tma(x, weight) else super().copies_of_logits(x, weight)
@@ -61,7 +63,7 @@ class HopperKernels(Kernels):
         if not _supports_tma(x, weight):
             return super().logit_grads(x, weight, labels, ignored, losses, scales, finish)
         rows, classes = len(x), len(weight)
-        grads, weights = x.new_empty((rows, classes), dtype=torch.bfloat16), [_sliced(weight, TILE_COLUMNS)]
+        grads, weights = x.new_empty((rows, classes), dtype=torch.bfloat16), [weight]
         chosen, factors = torch.empty_like(losses), torch.empty_like(losses)
         sums, maxima = (losses.new_empty((blocks_in(classes, TILE_COLUMNS), rows)) for _ in range(2))
         more = [] if finish.bias is None else [finish.bias.float()]
@@ -70,7 +72,7 @@ class HopperKernels(Kernels):
 
         def exponentiate(shifts: Tensor, wanted: Tensor) -> None:
             tensors = (grads, labels, shifts, chosen, sums, maxima, *more)
-            self._multiply(EXPONENTIALS, x, weights, tensors, scales, wanted)
+            self.multiply(EXPONENTIALS, x, weights, tensors, scales, wanted)
 
         # With a flag in both runs, one build of the kernel serves them.
         exponentiate(torch.zeros_like(losses), losses.new_ones((), dtype=torch.bool))
@@ -85,22 +87,37 @@ class HopperKernels(Kernels):
         )  # fmt: skip
         return grads, factors
 
-    def _multiply(
+    def multiply(
         self,
         job: int,
         x: Tensor,
-        weights: list[TensorDescriptor],
-        tensors: tuple[Tensor, ...],
+        weights: list[Tensor],
+        tensors: tuple[Any, ...],
         scales: Scales = (),
         wanted: Tensor | None = None,
+        *,
+        activation: str = "silu",
+        tail: Sequence[Tensor] = (),
+        groups: tuple[Any, ...] = (),
     ) -> None:
+        """One of the jobs of hopper.py. `tail` is a second x and its weights."""
         (rows, depth), width = x.shape, tensors[0].shape[1]
-        tiles = blocks_in(rows, TILE_ROWS) * blocks_in(width * len(weights), TILE_COLUMNS)
-        band = max(BAND_BYTES[job] // (TILE_ROWS * depth * x.element_size()), LEAST_BAND)
+        down = len(groups[0]) if groups else blocks_in(rows, TILE_ROWS)
+        tiles = down * blocks_in(width * len(weights), TILE_COLUMNS)
+        band = (GRADS_BAND_BYTES if job > PLAIN else BAND_BYTES) // (TILE_ROWS * depth * x.element_size())
         hopper.matmul_and_finish_kernel[(min(tiles, self.multiprocessors),)](
-            _sliced(x, TILE_ROWS), weights[0], weights[-1], tensors, *(scales or (None, None)), wanted,
-            rows, width, depth, band, JOB=job, num_warps=4, maxnreg=168,
+            *_operands(job, x, *weights), *(_operands(job, *tail) if tail else [None] * 3), groups, tensors,
+            *(scales or (None, None)), wanted, rows, width, depth, LEAST_BAND if groups else max(band, LEAST_BAND),
+            JOB=job, ACTIVATION=activation, num_warps=4, maxnreg=168,
         )  # fmt: skip
+
+
+def _operands(job: int, x: Tensor, *weights: Tensor) -> list[TensorDescriptor]:
+    if job > PLAIN:
+        described = [TensorDescriptor.from_tensor(weights[0], [SLICE_BYTES // 2, TILE_COLUMNS], _layout(2))]
+    else:
+        described = [_sliced(each, TILE_COLUMNS // len(weights)) for each in weights]
+    return [_sliced(x, TILE_ROWS), described[0], described[-1]]
 
 
 def _supports_tma(*matrices: Tensor) -> bool:

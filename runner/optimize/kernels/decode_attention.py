@@ -7,8 +7,8 @@ Position p lies in slot p % slots, so a sliding window's cache is a ring.
 import triton
 import triton.language as tl
 
+from runner.optimize.kernels.activations import LOG2_E
 from runner.optimize.kernels.overlap import prefetch, wait_for_inputs
-from runner.optimize.kernels.swiglu import LOG2_E
 
 # For the maximum of no scores: finite, so that the difference of two is no NaN.
 NO_SCORE = tl.constexpr(-1e30)

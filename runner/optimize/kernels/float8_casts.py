@@ -90,6 +90,7 @@ def swiglu_grad_cast_kernel(
             tl.load(gate + at, inside, 0.0),
             tl.load(hidden + at, inside, 0.0),
             True,
+            "silu",
         )
         grad_gate, grad_up, both = grad_gate.to(tl.bfloat16), grad_up.to(tl.bfloat16), 2 * width
         _store_both(grad_gate, row, column, inside, data, transposed, scale, amax, both, transposed_stride, LARGEST)

@@ -1,4 +1,4 @@
-"""Matmuls for NVIDIA's Hopper that apply SwiGLU, its gradient or exp before the result leaves the chip.
+"""Matmuls for NVIDIA's Hopper that apply an activation, its gradient or exp before the result leaves the chip.
 
 Written in Gluon, the dialect of Triton with explicit warp roles. Two warpgroups each multiply half of a tile and hand
 it over in shared memory; a third does the elementwise work and the stores while they go on to the next tile.
@@ -18,9 +18,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from runner.optimize.kernels.hopper_stores import (
     PART,
     STRIP_ROWS,
+    store_activated,
     store_exponentials,
     store_gated,
     store_grads,
+    store_plain,
+    store_sloped,
 )
 
 TILE_ROWS = gl.constexpr(128)
@@ -29,43 +32,73 @@ TILE_COLUMNS = gl.constexpr(256)
 # Operands arrive in slices of this many bytes a row. Four stages of them and the handover fill shared memory.
 SLICE_BYTES = gl.constexpr(128)
 STAGES = gl.constexpr(4)
-# The jobs. A tile of GATED is half x @ weight.T and half x @ second.T; of EXPONENTIALS x @ weight.T; else x @ weight.
-GATED, GATED_GRADS, EXPONENTIALS = map(gl.constexpr, range(3))
+# The jobs. A tile of GATED is half x @ weight.T and half x @ second.T. Up to PLAIN it is x @ weight.T, then x @ weight.
+GATED, EXPONENTIALS, ACTIVATED, PLAIN, GATED_GRADS, SLOPED, PLAIN_GRADS = map(gl.constexpr, range(7))
 
 
 @gluon.jit
-def _corner(tile: gl.tensor, extent: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
-    """Tiles go down a band of rows first, so that those in flight share their operands in the cache."""
-    down, across, _, band = extent
+def _corner(tile: gl.tensor, extent: gl.tuple) -> gl.tuple:
+    """A tile's first row, its number across, the end of its rows, and the first row of its group's weight.
+
+    Tiles go down a band of rows first, so that those in flight share their operands in the cache.
+    """
+    down, across, _, band, rows, groups, _ = extent
     first = tile // (band * across) * band
-    height = gl.minimum(down - first, band)
+    height = gl.maximum(gl.minimum(down - first, band), 1)
     within = tile % (band * across)
-    return (first + within % height) * TILE_ROWS, within // height
+    line = first + within % height
+    if len(groups):
+        entry = groups[0] + 3 * line
+        corner = (gl.load(entry), within // height, gl.load(entry + 1), gl.load(entry + 2) * groups[2])
+    else:
+        corner = (line * TILE_ROWS, within // height, rows, gl.to_tensor(0))
+    return corner
+
+
+@gluon.jit
+def _copy(
+    operands: gl.tuple,
+    k: gl.tensor,
+    corner: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    more: gl.tensor,
+    JOB: gl.constexpr,
+) -> None:
+    x, weight, second = operands
+    row, across, _, base = corner
+    x_ring, weight_ring, done = ring[2], ring[3], ring[4].index(stage)
+    tma.async_copy_global_to_shared(x, [row, k], done, x_ring.index(stage), more)
+    if JOB == GATED:
+        parts = weight_ring._reinterpret(weight.dtype, [2 * STAGES, PART, x_ring.shape[2]], weight.layout)
+        tma.async_copy_global_to_shared(weight, [base + across * PART, k], done, parts.index(2 * stage), more)
+        tma.async_copy_global_to_shared(second, [base + across * PART, k], done, parts.index(2 * stage + 1), more)
+    elif JOB <= PLAIN:
+        tma.async_copy_global_to_shared(weight, [base + across * TILE_COLUMNS, k], done, weight_ring.index(stage), more)
+    else:
+        tma.async_copy_global_to_shared(weight, [base + k, across * TILE_COLUMNS], done, weight_ring.index(stage), more)
 
 
 @gluon.jit
 def _load_next(cursor: gl.tuple, stage: gl.tensor, ring: gl.tuple, extent: gl.tuple, JOB: gl.constexpr) -> gl.tuple:
     """Start the copy of the next slice of this program's tiles, if there is one."""
-    tile, k, row, across = cursor
-    x, weight, second, x_ring, weight_ring, loaded, _ = ring
+    tile, k, corner = cursor
+    operands, tail, x_ring, _, loaded, _ = ring
     DEPTH: gl.constexpr = x_ring.shape[2]
-    more, done = tile < extent[0] * extent[1], loaded.index(stage)
-    mbarrier.expect(done, (TILE_ROWS + TILE_COLUMNS) * SLICE_BYTES, more)
-    tma.async_copy_global_to_shared(x, [row, k], done, x_ring.index(stage), more)
-    if JOB == GATED:
-        parts = weight_ring._reinterpret(weight.dtype, [2 * STAGES, PART, DEPTH], weight.layout)
-        tma.async_copy_global_to_shared(weight, [across * PART, k], done, parts.index(2 * stage), more)
-        tma.async_copy_global_to_shared(second, [across * PART, k], done, parts.index(2 * stage + 1), more)
-    elif JOB == EXPONENTIALS:
-        tma.async_copy_global_to_shared(weight, [across * TILE_COLUMNS, k], done, weight_ring.index(stage), more)
+    more = tile < extent[0] * extent[1]
+    mbarrier.expect(loaded.index(stage), (TILE_ROWS + TILE_COLUMNS) * SLICE_BYTES, more)
+    if len(tail):
+        in_tail = k >= extent[6]
+        _copy(operands, k, corner, ring, stage, more & ~in_tail, JOB)
+        _copy(tail, k - extent[6], corner, ring, stage, more & in_tail, JOB)
     else:
-        tma.async_copy_global_to_shared(weight, [k, across * TILE_COLUMNS], done, weight_ring.index(stage), more)
+        _copy(operands, k, corner, ring, stage, more, JOB)
     k += DEPTH
     if more & (k >= extent[2]):
         tile += gl.num_programs(0)
         k = 0
-        row, across = _corner(gl.minimum(tile, extent[0] * extent[1] - 1), extent)
-    return tile, k, row, across
+        corner = _corner(gl.minimum(tile, extent[0] * extent[1] - 1), extent)
+    return tile, k, corner
 
 
 @gluon.jit
@@ -73,7 +106,7 @@ def _release(
     cursor: gl.tuple, count: gl.tensor, ring: gl.tuple, extent: gl.tuple, HALF: gl.constexpr, JOB: gl.constexpr
 ) -> gl.tuple:
     """This half is done with slice number `count`. The second half refills its stage once the first is done too."""
-    consumed = ring[6]
+    consumed = ring[5]
     stage = count % STAGES
     if HALF == 0:
         mbarrier.arrive(consumed.index(stage))
@@ -87,13 +120,12 @@ def _release(
 def _multiply(
     ring: gl.tuple, handover: gl.tuple, extent: gl.tuple, scales: gl.tuple, HALF: gl.constexpr, JOB: gl.constexpr
 ) -> None:
-    x_ring, weight_ring, loaded = ring[3:6]
+    x_ring, weight_ring, loaded = ring[2:5]
     result, filled, free = handover
     DEPTH: gl.constexpr = x_ring.shape[2]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_COLUMNS, DEPTH // 4])
     x_halves = x_ring._reinterpret(x_ring.dtype, [2 * STAGES, HALF_ROWS, DEPTH], x_ring.layout)
-    row, across = _corner(gl.program_id(0), extent)
-    cursor = (gl.program_id(0), gl.to_tensor(0), row, across)
+    cursor = (gl.program_id(0), gl.to_tensor(0), _corner(gl.program_id(0), extent))
     if HALF == 1:
         for first in range(STAGES):
             cursor = _load_next(cursor, first, ring, extent, JOB)
@@ -106,7 +138,7 @@ def _multiply(
         for k in range(0, extent[2], DEPTH):
             stage = count % STAGES
             mbarrier.wait(loaded.index(stage), count // STAGES & 1)
-            right = weight_ring.index(stage) if JOB == GATED_GRADS else weight_ring.index(stage).permute((1, 0))
+            right = weight_ring.index(stage) if JOB > PLAIN else weight_ring.index(stage).permute((1, 0))
             pending = warpgroup_mma(x_halves.index(2 * stage + HALF), right, total, use_acc=k > 0, is_async=True)
             total = warpgroup_mma_wait(1, deps=(pending,))
             if k > 0:
@@ -122,13 +154,18 @@ def _multiply(
 
 @gluon.jit
 def _finish(
-    handover: gl.tuple, extent: gl.tuple, tensors: gl.tuple, rows: gl.tensor, width: gl.tensor, JOB: gl.constexpr
+    handover: gl.tuple,
+    extent: gl.tuple,
+    tensors: gl.tuple,
+    width: gl.tensor,
+    JOB: gl.constexpr,
+    ACTIVATION: gl.constexpr,
 ) -> None:
     result, filled, free = handover
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
     turn = 0
     for tile in range(gl.program_id(0), extent[0] * extent[1], gl.num_programs(0)):
-        top, across = _corner(tile, extent)
+        top, across, rows, _ = _corner(tile, extent)
         column = (
             across * (PART if JOB == GATED else TILE_COLUMNS) + gl.arange(0, PART, gl.SliceLayout(0, LAYOUT))[None, :]
         )
@@ -141,11 +178,17 @@ def _finish(
             mbarrier.arrive(free.index(1 - half))
             row = top + half * HALF_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
             if JOB == GATED:
-                store_gated(strips, tensors, row, column, rows, width)
+                store_gated(strips, tensors, row, column, rows, width, ACTIVATION)
             elif JOB == EXPONENTIALS:
                 store_exponentials(strips, tensors, row, column, rows, width, across)
+            elif JOB == GATED_GRADS:
+                store_grads(strips, tensors, row, column, rows, width, ACTIVATION)
+            elif JOB == ACTIVATED:
+                store_activated(strips, tensors, row, column, rows, width, ACTIVATION)
+            elif JOB == SLOPED:
+                store_sloped(strips, tensors, row, column, rows, width, top // HALF_ROWS + half)
             else:
-                store_grads(strips, tensors, row, column, rows, width)
+                store_plain(strips, tensors, row, column, rows, width)
         turn ^= 1
 
 
@@ -162,6 +205,10 @@ def matmul_and_finish_kernel(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     second: tma.tensor_descriptor,
+    tail_x: tma.tensor_descriptor,
+    tail_weight: tma.tensor_descriptor,
+    tail_second: tma.tensor_descriptor,
+    groups: gl.tuple,
     tensors: gl.tuple,
     x_scale: gl.tensor,
     weight_scale: gl.tensor,
@@ -171,24 +218,33 @@ def matmul_and_finish_kernel(
     depth: gl.tensor,
     band: gl.tensor,
     JOB: gl.constexpr,
+    ACTIVATION: gl.constexpr,
 ) -> None:
-    """Float8 operands come with scales. `wanted` may point to a flag, without which nothing is done."""
+    """Float8 operands come with scales. `wanted` may point to a flag, without which nothing is done.
+
+    A tail is a second product that is added to the first. `groups`, if not empty, holds a table of
+    each row of tiles (first row, end, group), a pointer to their number, and the rows of one group's weight.
+    """
     if wanted is not None:  # noqa: SIM102
         if not gl.load(wanted):
             return
     DEPTH: gl.constexpr = x.block_type.shape[1]
-    RIGHT: gl.constexpr = [STAGES, DEPTH, TILE_COLUMNS] if JOB == GATED_GRADS else [STAGES, TILE_COLUMNS, DEPTH]
+    RIGHT: gl.constexpr = [STAGES, DEPTH, TILE_COLUMNS] if JOB > PLAIN else [STAGES, TILE_COLUMNS, DEPTH]
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, TILE_ROWS, DEPTH], x.layout)
     weight_ring = gl.allocate_shared_memory(x.dtype, RIGHT, weight.layout)
     result = gl.allocate_shared_memory(gl.bfloat16, [HALF_ROWS, TILE_COLUMNS], gl.NVMMASharedLayout(128, 16))
-    ring = (x, weight, second, x_ring, weight_ring, _barriers(STAGES), _barriers(STAGES))
+    tail = () if tail_x is None else (tail_x, tail_weight, tail_second)
+    ring = ((x, weight, second), tail, x_ring, weight_ring, _barriers(STAGES), _barriers(STAGES))
     handover = (result, _barriers(2), _barriers(2))
     scales = () if x_scale is None else (x_scale, weight_scale)
     fence_async_shared()
-    extent = (gl.cdiv(rows, TILE_ROWS), gl.cdiv(width, PART if JOB == GATED else TILE_COLUMNS), depth, band)
+    down = gl.load(groups[1]) if len(groups) else gl.cdiv(rows, TILE_ROWS)
+    across = gl.cdiv(width, PART if JOB == GATED else TILE_COLUMNS)
+    tail_start = gl.cdiv(depth, DEPTH) * DEPTH
+    extent = (down, across, tail_start + tail_x.shape[1] if len(tail) else depth, band, rows, groups, tail_start)
     gl.warp_specialize(
         [
-            (_finish, (handover, extent, tensors, rows, width, JOB)),
+            (_finish, (handover, extent, tensors, width, JOB, ACTIVATION)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(0), JOB)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(1), JOB)),
         ],

@@ -8,6 +8,7 @@ import triton.language as tl
 
 # triton-ascend's limit on a grid. Every kernel strides over its work, so any number of programs gives the same result.
 MOST_PROGRAMS = 65535
+TMA_ALIGNMENT = 16
 
 
 def holds_data(tensor: torch.Tensor) -> bool:
@@ -27,6 +28,16 @@ def block_for(size: int) -> int:
 
 def blocks_in(size: int, block: int) -> int:
     return (size + block - 1) // block
+
+
+def for_tma(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy whose rows are aligned."""
+    step = TMA_ALIGNMENT // tensor.element_size()
+    *outer, inner = tensor.stride()
+    if inner == 1 and tensor.data_ptr() % TMA_ALIGNMENT == 0 and all(each and each % step == 0 for each in outer):
+        return tensor
+    width = tensor.shape[-1]
+    return tensor.new_empty((*tensor.shape[:-1], blocks_in(width, step) * step))[..., :width].copy_(tensor)
 
 
 @triton.jit

@@ -2,18 +2,17 @@
 
 The backward pass needs `hidden` for the next matmul's gradient, and `up` only as up * silu'(gate), which equals
 hidden * (1 / gate + 1 - sigmoid(gate)). So `up` need not be kept, in any format with the range of float32.
+The like holds for the other activations of the form x * share(x), such as GELU.
 """
-
-import math
 
 import triton
 import triton.language as tl
 
+from runner.optimize.kernels.activations import share_of
 from runner.optimize.kernels.launch import tile_at, update_amax
 
 # Stands in for a gate of zero, whose `hidden` would hold no trace of `up`.
 LEAST_GATE = tl.constexpr(2.0**-40)
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -22,34 +21,27 @@ def _nonzero(gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    # These two are one instruction each, where exp and a division add checks of range that are not needed here.
-    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
-    return root * root
-
-
-@triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     gate = _nonzero(gate.to(tl.float32))
-    return gate * _sigmoid(gate) * up.to(tl.float32)
+    return gate * share_of(gate, ACTIVATION)[0] * up.to(tl.float32)
 
 
 @triton.jit
 def gated_grads(
-    grad_out: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr
+    grad_out: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of gate and up. `kept` is `hidden` or `up`."""
     gate = _nonzero(gate.to(tl.float32))
     grad_out = grad_out.to(tl.float32)
-    sigmoid = _sigmoid(gate)
-    slope = (1.0 / gate + 1.0 - sigmoid) if KEPT_HIDDEN else sigmoid * (1.0 + gate * (1.0 - sigmoid))
-    return grad_out * (kept.to(tl.float32) * slope), grad_out * (gate * sigmoid)
+    share, rise = share_of(gate, ACTIVATION)
+    slope = (1.0 / gate + rise) if KEPT_HIDDEN else share * (1.0 + gate * rise)
+    return grad_out * (kept.to(tl.float32) * slope), grad_out * (gate * share)
 
 
 @triton.jit
 def largest_slope(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     """The larger of the two derivatives, in magnitude."""
-    grad_gate, grad_up = gated_grads(tl.cast(1.0, tl.float32), gate, up, False)
+    grad_gate, grad_up = gated_grads(tl.cast(1.0, tl.float32), gate, up, False, "silu")
     return tl.maximum(tl.abs(grad_gate), tl.abs(grad_up))
 
 
@@ -70,7 +62,7 @@ def swiglu_kernel(
         row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
         at = row * width + column
         gates, ups = tl.load(gate + at, inside, 0.0), tl.load(up + at, inside, 0.0)
-        result = gated(gates, ups)
+        result = gated(gates, ups, "silu")
         tl.store(hidden + at, result, inside)
         update_amax(amax, result)
         if slope_amax is not None:
@@ -98,6 +90,7 @@ def swiglu_backward_kernel(
             tl.load(gate + at, inside, 0.0),
             tl.load(kept + at, inside, 0.0),
             KEPT_HIDDEN,
+            "silu",
         )
         tl.store(grad_gate_ptr + at, grad_gate, inside)
         tl.store(grad_up_ptr + at, grad_up, inside)

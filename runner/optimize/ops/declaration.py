@@ -33,6 +33,8 @@ class Declaration:
     example: Example | None
     results: int | None
     schema: str
+    is_composite: bool = False
+    """Whether its kernel is code in other ops, which autograd and the compiler see in its place."""
     calls: int = 0
     """How often a kernel ran on real data, from eager or compiled code."""
     users: int = 0
@@ -142,6 +144,9 @@ def _register(declared: Declaration, undo: UndoLog) -> None:
 
     library = open_library(NAMESPACE, "FRAGMENT", undo)
     library.define(declared.name + declared.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    if declared.is_composite:
+        library.impl(declared.name, torch.compiler.disable(run_kernel), "CompositeImplicitAutograd")
+        return
     library.impl(declared.name, torch.compiler.disable(run_kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, declared.fake, lib=library)
     if declared.backward or declared.reference:

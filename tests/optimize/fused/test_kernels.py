@@ -10,10 +10,7 @@ import pytest
 CHECKS = sorted(Path(__file__).with_name("on_device").glob("check_*.py"))
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("npu", marks=pytest.mark.npu)]
-)
-def test_kernels_and_fused_models_are_right(device):
+def run_checks(checks, device):
     variables = {"KERNEL_DEVICE": device, "TRITON_INTERPRET": str(int(device == "cpu"))}
     # On a chip the time goes into compiling.
     workers = "0" if device == "cpu" else "8"
@@ -27,10 +24,17 @@ def test_kernels_and_fused_models_are_right(device):
         workers,
         "--show-capture=no",
         "--tb=short",
-        *CHECKS,
+        *checks,
     ]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("npu", marks=pytest.mark.npu)]
+)
+def test_kernels_and_fused_models_are_right(device):
+    run_checks(CHECKS, device)
 
 
 def test_the_hopper_kernels_compile_and_fit_shared_memory():

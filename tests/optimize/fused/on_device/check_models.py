@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from runner.optimize.fused import references
+from runner.optimize.fused.ops import __all__ as FUSED_OPS
 from runner.optimize.providers.fused import fuse_model
 from runner.stages.custom_ops import ops
 from runner.undo import UndoLog
@@ -52,7 +53,8 @@ def run_model(run_here):
 def ops_that_ran(outcome):
     assert outcome.case["compile"]["check"]["passed"]
     assert all(swap["ran"] for swap in outcome.case["swaps"])
-    return [swap["op"] for swap in outcome.case["swaps"]]
+    # A chip has rewrites too, with tests of their own.
+    return [swap["op"] for swap in outcome.case["swaps"] if swap["op"] in FUSED_OPS]
 
 
 def test_plain_models_are_fused_and_put_back_in_any_order():

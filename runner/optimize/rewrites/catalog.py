@@ -1,0 +1,67 @@
+"""Which rewrites each chip gets. A chip's own kernels are imported only for it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+from packaging.version import Version
+from torch.fx import Graph
+
+from runner.optimize.rewrites import attention, dropout, embeddings, experts, mlp, norms, projections
+from runner.optimize.rewrites.match import Match
+
+BF16, HALF, ANY = (torch.bfloat16,), (torch.bfloat16, torch.float16), (torch.bfloat16, torch.float16, torch.float32)
+# Gluon's form of warp specialisation, and descriptors made on the host.
+LEAST_TRITON = (3, 6)
+
+
+class Rewrite(NamedTuple):
+    name: str
+    find: Callable[[Graph], Iterator[Match]]
+    dtypes: tuple[torch.dtype, ...]
+    worth: int = 1
+    """How many times over its largest tensor counts towards `fuse_from`. It is more where few launches are added."""
+
+
+def rewrites_on(device: torch.device) -> list[Rewrite]:
+    """In their order."""
+    if device.type == "npu":
+        return on_ascend()
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    if is_hopper and Version(triton.__version__).release >= LEAST_TRITON:
+        return on_hopper()
+    return _by_torch() if device.type == "cuda" else []
+
+
+def _by_torch() -> list[Rewrite]:
+    return [Rewrite("attention", partial(attention.find_plain_attention, ours=None), HALF)]
+
+
+def on_hopper() -> list[Rewrite]:
+    from runner.optimize.rewrites.ops.attention import attention as ours
+    from runner.optimize.rewrites.ops.norms import norm
+
+    return [
+        Rewrite("experts", experts.find_experts, BF16),
+        Rewrite("mlp", mlp.find_mlps, BF16),
+        Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
+        Rewrite("attention", partial(attention.find_masked_attention, ours=ours), HALF, worth=4),
+        Rewrite("attention", partial(attention.find_plain_attention, ours=ours), HALF),
+        Rewrite("norm", partial(norms.find_norms, ours=norm), ANY),
+        Rewrite("patches", embeddings.find_patches, HALF),
+        Rewrite("small_table", embeddings.find_small_tables, HALF, worth=4),
+        Rewrite("dropout", dropout.find_dropout, ANY, worth=4),
+    ]
+
+
+def on_ascend() -> list[Rewrite]:
+    from runner.optimize.rewrites import ascend
+
+    return [
+        *_by_torch(),
+        Rewrite("mlp", ascend.find_swiglus, ANY),
+        Rewrite("rms_norm", ascend.find_rms_norms, ANY, worth=4),
+        Rewrite("rope", ascend.find_ropes, ANY, worth=4),
+    ]

@@ -1,0 +1,29 @@
+"""What a rewrite puts into a graph: one composite op, whose torch code and kernels the compiler then traces."""
+
+from collections.abc import Callable
+from typing import Any
+
+from runner.optimize.ops.declaration import ANY_DEVICE, Declaration, Function, declaration_of, declare
+
+DECLARED: list[Declaration] = []
+
+
+def kernel(fake: Function, flops: Function | None = None) -> Callable[[Function], Function]:
+    """An op that the compiler does not look into. It has no gradient."""
+
+    def declared(function: Function) -> Function:
+        op = declare(function.__name__, kernels={ANY_DEVICE: function}, fake=fake, flops=flops or _no_work)
+        DECLARED.append(declaration_of(op))  # type: ignore[arg-type]
+        return op
+
+    return declared
+
+
+def composite(function: Function) -> Declaration:
+    kernel(function)(function)
+    DECLARED[-1].is_composite = True
+    return DECLARED[-1]
+
+
+def _no_work(*_: Any) -> int:
+    return 0

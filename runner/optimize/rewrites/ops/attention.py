@@ -1,0 +1,154 @@
+"""Attention through our flash kernels.
+
+`heads` is queries, keys and values of (batch, heads, length, width), or one tensor of (batch, length, 3, heads, width).
+"""
+
+from collections.abc import Sequence
+from math import log, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.flops.formulas.pairs import Attention, mask_pairs, visible_pairs
+from runner.optimize.kernels.dropout import new_draws, threshold_and_boost
+from runner.optimize.kernels.flash import Flash, new_summary, summarise
+from runner.optimize.kernels.launch import blocks_in, for_tma
+from runner.optimize.rewrites.ops import composite, kernel
+
+
+def _apart(heads: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = heads[0].permute(2, 0, 3, 1, 4) if len(heads) == 1 else heads
+    return query, key, value
+
+
+def _by_position(query: Tensor, length: int, width: int) -> Tensor:
+    """Heads side by side in memory, as the linear layers around attention want them."""
+    return query.new_empty((query.shape[0], length, query.shape[1], width)).transpose(1, 2)
+
+
+def _results(query: Tensor, value: Tensor) -> list[Tensor]:
+    by_row = [query.new_empty(query.shape[:3], dtype=torch.float32) for _ in range(2)]
+    return [_by_position(query, query.shape[2], value.shape[3]), *by_row]
+
+
+def _fake(heads: list[Tensor], mask: Tensor | None, *_: Any) -> list[Tensor]:
+    query, key, value = _apart(heads)
+    return [*_results(query, value), *([] if mask is None else [new_summary(mask, query.shape[2], key.shape[2])])]
+
+
+def _fake_grads(needs_dbias: bool, grad_out: Tensor, heads: list[Tensor], *_: Any) -> list[Tensor]:
+    query, key, _value = _apart(heads)
+    grads = [each.new_empty(each.shape) if len(heads) == 1 else _by_position(query, *each.shape[2:]) for each in heads]
+    deltas = query.new_empty(query.shape[:3], dtype=torch.float32)
+    return [*grads, deltas, query.new_empty((*query.shape[:3], blocks_in(key.shape[2], 8) * 8 if needs_dbias else 0))]
+
+
+def _pairs(heads: list[Tensor], mask: Tensor | None, causal: bool, *_: Any) -> Attention:
+    query, key, value = _apart(heads)
+    shape = (*query.shape[:3], key.shape[2])
+    if mask is None:
+        pairs, note = prod(shape[:2]) * visible_pairs(shape[2], shape[3], None, 0 if causal else None), None
+    else:
+        pairs, note = mask_pairs(mask, shape)
+    return Attention(pairs, prod(shape), query.shape[3], value.shape[3], note)
+
+
+@kernel(_fake, lambda *arguments: _pairs(*arguments).forward())
+def flash_attention(
+    heads: list[Tensor],
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    cap: float | None,
+    dropout: float,
+    draws: list[Tensor],
+    sinks: Tensor | None,
+) -> list[Tensor]:
+    """`mask` is boolean or a bias. After the result comes what the backward pass needs."""
+    query, key, value = _apart(heads)
+    summary = None if mask is None else summarise(mask, query.shape[2], key.shape[2])
+    out, tops, log_totals = _results(query, value)
+    Flash(query, key, value, mask, causal, scale, cap, dropout, draws, summary).forward(out, tops, log_totals, sinks)
+    return [out, tops, log_totals, *([] if summary is None else [summary])]
+
+
+@kernel(_fake_grads, lambda needs_dbias, grad_out, *rest: _pairs(*rest).backward())
+def flash_attention_backward(
+    needs_dbias: bool,
+    grad_out: Tensor,
+    heads: list[Tensor],
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    cap: float | None,
+    dropout: float,
+    draws: list[Tensor],
+    saved: list[Tensor],
+) -> list[Tensor]:
+    """The gradients for each head of the queries. Then the deltas and the bias's gradient, both without the boost."""
+    out, tops, log_totals, *summary = saved
+    *grads, deltas, grad_scores = _fake_grads(needs_dbias, out, heads)
+    grad_query, grad_key, grad_value = _apart(grads)
+    flash = Flash(*_apart(heads), mask, causal, scale, cap, dropout, draws, summary[0] if summary else None)
+    grad_out, by_row = for_tma(grad_out), (tops, log_totals, deltas)
+    flash.query_grad(out, grad_out, grad_query, grad_scores if needs_dbias else None, *by_row)
+    flash.key_grad(grad_out, grad_key, grad_value, *by_row)
+    return [*grads, deltas, grad_scores]
+
+
+@kernel(lambda x: x.new_empty((1, *x.shape[1:])))
+def sum_of_batch(x: Tensor) -> Tensor:
+    """Inductor's kernel for this takes three times as long as torch's."""
+    return x.sum(0, keepdim=True)
+
+
+class _Flash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], mask: Any, sinks: Any, *heads: Tensor) -> Tensor:
+        query, key, _ = _apart(heads)
+        drawn = [(*query.shape[:2], each.shape[2]) for each in (query, key)] if settings[-1] else []
+        draws = [new_draws(shape, query.device) for shape in drawn]
+        saved: list[Tensor] = flash_attention(list(heads), mask, *settings, draws, sinks)
+        ctx.save_for_backward(mask, sinks, *heads, *draws, *saved)
+        ctx.settings, ctx.ends = settings, (len(heads), len(heads) + len(draws))
+        return saved[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        (mask, sinks, *rest), (_, needs_dbias, needs_dsinks) = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        heads, draws, saved = rest[: ctx.ends[0]], rest[ctx.ends[0] : ctx.ends[1]], rest[ctx.ends[1] :]
+        *grads, deltas, scores = flash_attention_backward(
+            needs_dbias, grad_out, heads, mask, *ctx.settings, draws, saved
+        )
+        (query, key, _), (_, boost) = _apart(heads), threshold_and_boost(ctx.settings[-1])
+        if key.shape[1] != query.shape[1]:
+            grads[1:] = [
+                each.transpose(1, 2).unflatten(2, (key.shape[1], -1)).sum(3).transpose(1, 2) for each in grads[1:]
+            ]
+        grad_bias = grad_sinks = None
+        if needs_dbias:
+            scores = sum_of_batch(scores) if mask.shape[0] == 1 else scores
+            grad_bias = scores[..., : key.shape[2]].sum_to_size(mask.shape) * boost
+        if needs_dsinks:
+            grad_sinks = ((sinks[:, None] - saved[1] - saved[2] * log(2)).exp() * deltas).sum((0, 2)) * -boost
+        return None, grad_bias, grad_sinks, *grads
+
+
+@composite
+def attention(
+    heads: list[Tensor],
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    causal: bool,
+    scale: float,
+    cap: float | None,
+    dropout: float,
+) -> Tensor:
+    """As `scaled_dot_product_attention`. Scores are capped before a bias, and each head may have a sink's score."""
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+        mask = mask if mask.stride(3) == 1 else mask.contiguous()
+    sinks = None if sinks is None else sinks.contiguous()
+    result: Tensor = _Flash.apply((causal, scale, cap, dropout), mask, sinks, *heads)
+    return result

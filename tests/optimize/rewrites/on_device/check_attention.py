@@ -1,0 +1,133 @@
+"""Attention in its many spellings against the same code in eager."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.nn.functional import softmax
+
+from runner.optimize.kernels.dropout import dropout_factors, new_draws
+from runner.optimize.rewrites.ops.attention import attention
+from tests.optimize.rewrites.rewriting import DEVICE, DTYPE, assert_agree, random, result_and_grads
+
+LENGTH = 150
+POSITIONS = torch.arange(LENGTH, device=DEVICE)
+BEHIND = POSITIONS[:, None] - POSITIONS
+DOCUMENTS = torch.bucketize(POSITIONS, torch.tensor([7, 130], device=DEVICE))
+LEFT_PADDED = (BEHIND >= 0) & (POSITIONS >= 70)
+MASKS = {
+    "window": (BEHIND >= 0) & (BEHIND < 20),
+    "packed": (BEHIND >= 0) & (DOCUMENTS[:, None] == DOCUMENTS),
+    "padding": (POSITIONS < 9).view(1, 1, 1, -1),
+    "holes": (BEHIND % 3 == 0) & (BEHIND.abs() > 64) | (BEHIND == 0),
+}
+WIDTHS = [16] if DEVICE == "cpu" else [64, 72, 256]
+
+
+def heads(count=1, length=LENGTH, width=WIDTHS[0], key_heads=None):
+    return [random(1, length, each, width).transpose(1, 2) for each in (count, *[key_heads or count] * 2)]
+
+
+def joined(result):
+    return result.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_boolean_mask(rewrite, mask, width):
+    assert rewrite(lambda *given: joined(attend(*given)), *heads(width=width), MASKS[mask]) == {"attention"}
+
+
+def test_a_bias_with_a_gradient_and_shared_keys(rewrite):
+    def attend_with_bias(query, key, value, bias):
+        hidden = torch.where(MASKS["window"], bias, torch.finfo(DTYPE).min)
+        key, value = (each[:, :, None].expand(-1, -1, 2, -1, -1).reshape(query.shape) for each in (key, value))
+        return joined(attend(query, key, value, hidden, scale=0.3))
+
+    assert rewrite(attend_with_bias, *heads(2, key_heads=1), random(LENGTH, LENGTH), backend="aot_eager") == {
+        "attention"
+    }
+    assert "expand" not in rewrite.graphs[0]
+
+
+def by_hand(query, key, value):
+    scores = (query @ key.transpose(-2, -1)) * (1.0 / math.sqrt(key.size(-1)))
+    return softmax(scores.masked_fill(BEHIND < 0, float("-inf")), dim=-1) @ value
+
+
+def rows_filled_whole(query, key, value):
+    scores = torch.einsum("bhid,bhjd->bhij", query, key) / 8
+    return torch.einsum("bhij,bhjd->bhid", scores.masked_fill(~LEFT_PADDED, -1e4).softmax(-1), value)
+
+
+def rows_of_the_least_float(query, key, value):
+    bias = torch.where(LEFT_PADDED, 0.0, torch.finfo(DTYPE).min).to(DTYPE)
+    return (query @ key.mT * 0.125 + bias).float().softmax(-1).to(DTYPE) @ value
+
+
+def capped(query, key, value):
+    return (torch.tanh(query @ key.mT * 0.25 / 2.0) * 2.0).softmax(-1) @ value
+
+
+def unmasked(query, key, value):
+    return torch.bmm(torch.bmm(query[0], key[0].mT).div(8).softmax(-1), value[0])[None]
+
+
+@pytest.mark.parametrize("spelling", [by_hand, rows_filled_whole, rows_of_the_least_float, capped, unmasked])
+def test_plain_products(rewrite, spelling):
+    assert rewrite(lambda *given: joined(spelling(*given)), *heads()) == {"attention"}, rewrite.reasons
+
+
+def test_sinks(rewrite):
+    def with_sinks(query, key, value, sinks):
+        scores = torch.cat([query @ key.mT * 0.2, sinks.reshape(1, -1, 1, 1).expand(1, -1, 40, -1)], dim=-1)
+        return joined((scores - scores.max(dim=-1, keepdim=True).values).softmax(-1)[..., :-1] @ value)
+
+    assert rewrite(with_sinks, *heads(2, 40), random(2)) == {"attention"}, rewrite.reasons
+
+
+def over_queries(query, key, value):
+    return (query @ key.mT * 0.1).softmax(-2) @ value
+
+
+def weights_returned(query, key, value):
+    weights = (query @ key.mT * 0.1).softmax(-1)
+    return weights @ value + weights[..., :1]
+
+
+def mildly_filled(query, key, value):
+    return (query @ key.mT * 0.1).masked_fill(BEHIND < 0, -5.0).softmax(-1) @ value
+
+
+def viewed_later(query, key, value):
+    return (by_hand(query, key, value) * 2).view(-1)
+
+
+@pytest.mark.parametrize("code", [over_queries, weights_returned, mildly_filled, viewed_later])
+def test_what_only_looks_like_attention_stays(rewrite, code):
+    assert not rewrite(code, *heads(2))
+
+
+def test_dropout_is_the_same_in_both_passes(rewrite):
+    inputs = heads()
+    torch.manual_seed(1)
+    factors = dropout_factors(*(new_draws((1, 1, LENGTH), torch.device(DEVICE)) for _ in range(2)), 0.25)
+
+    def expected(query, key, value):
+        weights = (query @ key.mT * 0.2).masked_fill(BEHIND < 0, -math.inf).softmax(-1)
+        return (weights * factors).to(DTYPE) @ value
+
+    torch.manual_seed(1)
+    found = result_and_grads(
+        lambda *given: attention.overload(list(given), None, None, True, 0.2, None, 0.25), inputs, inputs
+    )
+    assert_agree(found, result_and_grads(expected, inputs, inputs))
+
+
+def test_heads_from_one_layer_get_one_gradient(rewrite):
+    def packed(x):
+        return joined(attend(*x.reshape(2, 40, 3, 2, 16).permute(2, 0, 3, 1, 4).unbind(0), is_causal=True))
+
+    assert rewrite(packed, random(2, 40, 96), backend="aot_eager") == {"attention"}, rewrite.reasons
+    assert "permute" not in rewrite.graphs[0]

@@ -1,0 +1,210 @@
+"""MLPs, projections, experts and dropout against the same code in eager, and whole blocks of transformers' models."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
+
+from runner import api
+from runner.optimize.kernels import epilogues
+from runner.optimize.kernels.dropout import dropout_factors, new_draws
+from runner.optimize.rewrites.ops.experts import experts
+from tests.benchmarks import families
+from tests.optimize.rewrites.rewriting import DEVICE, DTYPE, assert_agree, random, result_and_grads
+
+WIDTH, HIDDEN = 72, 136
+ACTIVATIONS = {
+    "gelu": lambda x: x * 0.5 * (1.0 + torch.erf(x / 2**0.5)),
+    "gelu_tanh": lambda x: 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))),
+    "silu": lambda x: x * torch.sigmoid(x),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": lambda x: functional.relu(x, inplace=True),
+    "relu2": lambda x: torch.square(functional.relu(x)),
+}
+
+
+def layers(dtype=DTYPE):
+    shapes = [(HIDDEN, WIDTH), (HIDDEN,), (WIDTH, HIDDEN), (WIDTH,)]
+    return [random(3, 50, WIDTH, dtype=dtype), *(random(*shape, scale=0.1, dtype=dtype) for shape in shapes)]
+
+
+def mlp_with(activation):
+    return lambda x, up, bias, down, last: linear(activation(linear(x, up, bias)), down, last)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_known_by_its_values(rewrite, name):
+    assert rewrite(mlp_with(ACTIVATIONS[name]), *layers()) == {"mlp"}, rewrite.reasons
+    assert f"'{name}'" in rewrite.graphs[0]
+
+
+@pytest.mark.parametrize("name", epilogues.GATES)
+def test_a_gate_in_the_second_half_of_one_layer(rewrite, name):
+    def gated(x, both, down):
+        up, gate = (x @ both).chunk(2, dim=-1)
+        return (up * ACTIVATIONS[name](gate)) @ down
+
+    weights = random(WIDTH, 2 * HIDDEN, scale=0.1), random(HIDDEN, WIDTH, scale=0.1)
+    assert rewrite(gated, random(150, WIDTH), *weights) == {"mlp"}, rewrite.reasons
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda x: functional.gelu(x).clamp(max=10),
+        lambda x: x * torch.sigmoid(1.7 * x),
+        lambda x: x * x.detach().sigmoid(),
+    ],
+)
+def test_a_nearly_known_activation_stays(rewrite, activation):
+    assert not rewrite(mlp_with(activation), *layers())
+
+
+def test_a_rewrite_steps_aside_for_a_reader_and_for_a_write(rewrite):
+    def read_inside(x, up, bias, down, last):
+        hidden = linear(x, up, bias).relu()
+        return linear(hidden, down, last) + hidden.mean()
+
+    def written_between(x, up, bias, down, last):
+        x = x.clone()
+        first = linear(x, up.detach())
+        x[0] = 1
+        return first + linear(x, down.detach().T)
+
+    assert not rewrite(read_inside, *layers()) | rewrite(written_between, *layers())
+    assert "reads a value from inside" in rewrite.reasons and "in place" in rewrite.reasons
+
+
+def test_a_wrong_kernel_is_caught(rewrite, monkeypatch):
+    kind = type(epilogues.epilogues_for(torch.device(DEVICE)))
+    sound = kind.activated_grads
+    monkeypatch.setattr(kind, "activated_grads", lambda *given: [1.1 * each for each in sound(*given)])
+    assert not rewrite(mlp_with(functional.gelu), *layers())
+    assert "differs from the model's code by 0.1" in rewrite.reasons
+
+
+def test_autocast_checkpoints_and_changing_shapes(rewrite):
+    def step(*given):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return checkpoint(mlp_with(functional.gelu), *given, use_reentrant=False)
+
+    x, *weights = layers(torch.float32)
+    for rows in (x, random(5, 31, WIDTH, dtype=torch.float32)):
+        assert rewrite(step, rows, *weights, backend="aot_eager", dynamic=None) == {"mlp"}, rewrite.reasons
+    assert len(rewrite.graphs) == 2 and not rewrite.reasons
+
+
+def test_dropout_in_an_mlp_and_after_it(rewrite):
+    def dropping(x, up, down):
+        return functional.dropout(linear(functional.dropout(linear(x, up).relu(), 0.25), down), 0.5)
+
+    x = random(256, 64).detach().abs().add(1).requires_grad_()
+    identity = torch.eye(64, device=DEVICE, dtype=DTYPE)
+    result = rewrite.compile(dropping, backend="aot_eager")(x, identity, identity.clone())
+    result.sum().backward()
+    assert rewrite.applied == {"mlp", "dropout"}
+    assert (result != 0).float().mean().item() == pytest.approx(0.75 * 0.5, abs=0.02)
+    assert_agree([result, x.grad], [x * (result != 0) / 0.375, ((result != 0) / 0.375).to(DTYPE)])
+
+
+def test_experts_with_idle_ones_and_choices_for_other_ranks(rewrite):
+    inputs = [random(70, 64), random(70, 2), random(4, 2 * HIDDEN, 64, scale=0.1), random(4, 64, HIDDEN, scale=0.1)]
+    choices = torch.tensor([0, 0, 0, 0, 0, 0, 3, 4], device=DEVICE)[torch.randint(8, (70, 2))]
+
+    def every_expert(x, weights, gate_up, down):
+        gate, up = (x @ gate_up.mT).chunk(2, -1)
+        shares = (functional.one_hot(choices, 5)[..., :4] * weights[..., None]).sum(1)
+        return ((functional.silu(gate) * up) @ down.mT * shares.T[..., None]).sum(0)
+
+    found = result_and_grads(lambda x, *rest: experts.overload(x, choices, *rest, "silu"), inputs, inputs)
+    assert_agree(found, result_and_grads(every_expert, inputs, inputs))
+
+
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+    return get_peft_model(model, LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False))
+
+
+SMALL = families.sized(64, 128, 2, 1, 128, head_dim=32)
+MODELS = {
+    "gemma3_text": ({**SMALL, "sliding_window": 8}, {"attention", "mlp", "projections", "norm"}),
+    "mixtral": ({**SMALL, "num_local_experts": 2}, {"experts", "projections", "norm"}),
+    "llama": (SMALL, {"mlp", "projections", "norm"}),
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_block_of_transformers_keeps_its_gradients(rewrite, family):
+    with torch.device(DEVICE):
+        model, inputs = families.text(family, (1, 24), 1, **MODELS[family][0])
+        model = with_lora(model) if family == "llama" else model
+    # torch's grouped matmul takes only bf16.
+    model.to(torch.bfloat16 if family == "mixtral" else DTYPE)
+    weights = [each for each in model.parameters() if each.requires_grad]
+    expected = result_and_grads(lambda: model(**inputs).logits, (), weights)
+    (block,) = families.blocks_of(model)
+    block.forward = rewrite.compile(block.forward, backend="aot_eager")
+    assert_agree(result_and_grads(lambda: model(**inputs).logits, (), weights), expected)
+    assert rewrite.applied == MODELS[family][1], rewrite.reasons
+
+
+def adaptive(x, branch, out, bias, gate, scale, shift):
+    x = x + gate * linear(branch, out, bias)
+    return (functional.layer_norm(x, (WIDTH,)) * (1 + scale) + shift) * x
+
+
+def after_the_sum(x, branch, out, bias, gate, scale, shift):
+    return functional.layer_norm(branch @ out + bias + x, (WIDTH,), scale[0, 0], shift[0, 0], 1e-3)
+
+
+def beside_the_residual(x, branch, out, bias, gate, scale, shift):
+    normed = (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + bias.float())).type_as(x)
+    return x + normed.sin()
+
+
+@pytest.mark.parametrize("code", [adaptive, after_the_sum, beside_the_residual])
+def test_a_norm_with_what_surrounds_it(rewrite, code):
+    inputs = [random(2, 9, WIDTH), random(2, 9, WIDTH), random(WIDTH, WIDTH, scale=0.1), random(WIDTH)]
+    assert rewrite(code, *inputs, *(random(2, 1, WIDTH) for _ in range(3)), backend="aot_eager") == {"norm"}, (
+        rewrite.reasons
+    )
+    assert "layer_norm" not in rewrite.graphs[0] and "rsqrt" not in rewrite.graphs[0]
+
+
+def test_dropout_before_a_norm_is_the_same_in_both_passes(rewrite):
+    inputs = [random(1, 12, WIDTH), random(1, 12, WIDTH), random(WIDTH)]
+    torch.manual_seed(1)
+    factors = dropout_factors(*(new_draws([size], torch.device(DEVICE)) for size in (12, WIDTH)), 0.25).to(DTYPE)
+    torch.manual_seed(1)
+    ours = rewrite.compile(lambda x, y, bias: functional.layer_norm(x + functional.dropout(y + bias, 0.25), (WIDTH,)))
+    expected = result_and_grads(
+        lambda x, y, bias: functional.layer_norm(x + (y + bias) * factors, (WIDTH,)), inputs, inputs
+    )
+    assert_agree(result_and_grads(ours, inputs, inputs), expected)
+    assert rewrite.applied == {"norm"}
+
+
+def test_embeddings_as_matmuls(rewrite):
+    video = random(2, 3, 4, 9, 8), random(16, 3, 2, 4, 4, scale=0.1), random(16)
+    assert not rewrite(lambda *given: functional.conv3d(*given, stride=2), *video)
+    assert rewrite(lambda *given: functional.conv3d(*given, stride=(2, 4, 4)), *video) == {"patches"}, rewrite.reasons
+    assert "small_table" in rewrite(
+        lambda *given: functional.embedding(*given), torch.randint(4, (40, 40), device=DEVICE), random(4, 3)
+    )
+
+
+def test_optimize_rewrites_a_model_written_by_hand(rewrite):
+    with torch.device(DEVICE):
+        model = families.DiT(2, width=64, heads=2).to(DTYPE)
+        model.positions.data = model.positions.data[:4]
+        inputs = (random(2, 4, 16), random(2, 4, 16), torch.arange(2), torch.arange(2))
+    expected = result_and_grads(lambda: model(*inputs)["loss"], (), inputs[:1])
+    optimization = api.optimization_of(api.optimize(model, backend="aot_eager", fuse_from=1, quiet=True))
+    try:
+        assert_agree(result_and_grads(lambda: model(*inputs)["loss"], (), inputs[:1]), expected, 0.03)
+    finally:
+        optimization.undo()
+    assert {each.op for each in optimization.applied} >= {"attention", "mlp", "norm", "projections", "torch.compile"}
