@@ -5,11 +5,12 @@ its two results lie apart is what rounding, routing and dropout can do, and the 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.accuracy.samples import Sample, coarsest_format, device_of
 from runner.optimize.kernels.ahead import builds_ahead, rehearsal, wait_for_builds
@@ -19,6 +20,7 @@ from runner.torch_private import dispatch
 FACTOR, FACTOR_IF_RANDOM = 6, 2
 # Two draws of a tensor as small as this can be alike by chance.
 FEW_ELEMENTS = 256
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LAST_BIT = {"bf16": 2**-7, "fp16": 2**-10, "tf32": 2**-10}
 LAST_BIT_OTHERWISE = 2**-18
 """Several of float32's, since a long sum in another order loses more than one."""
@@ -32,9 +34,11 @@ def difference(
     last_bit = LAST_BIT.get(coarsest_format(tensors, call.autocast), LAST_BIT_OTHERWISE)
     with _unnoticed(device):
         before = _random_state(device)
-        expected = _observe(own, call.copied(), weights or {}, device)
-        is_random = not torch.equal(before, _random_state(device))
-        noise = _distances(_observe(own, _jittered(call, last_bit, device), weights or {}, device), expected)
+        # torch keeps one cuDNN plan a shape, for the first gradient's strides. The fast path's may differ from these.
+        with sdpa_kernel(NOT_CUDNN) if device.type == "cuda" else nullcontext():
+            expected = _observe(own, call.copied(), weights or {}, device)
+            is_random = not torch.equal(before, _random_state(device))
+            noise = _distances(_observe(own, _jittered(call, last_bit, device), weights or {}, device), expected)
         wait_for_builds()
         found = _observe(fast, call.copied(), weights or {}, device)
     if [each.shape for each in found.values()] != [each.shape for each in expected.values()]:
@@ -92,7 +96,7 @@ def _observe(
     found = {f"output {index}": each.detach() for index, each in enumerate(outputs)}
     if roots := [each for each in outputs if each.requires_grad] if leaves else []:
         generator = torch.Generator(device).manual_seed(0)
-        # In each output's layout: cuDNN's attention keeps its backward plan for the first layout that it meets.
+        # In each output's layout, as the model's own gradients are.
         given = [torch.empty_like(x).copy_(torch.randn(x.shape, generator=generator, device=device)) for x in roots]
         with torch.autocast(device.type, enabled=False):
             grads = torch.autograd.grad(roots, list(leaves.values()), given, materialize_grads=True)
