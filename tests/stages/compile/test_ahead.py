@@ -1,25 +1,35 @@
 """A suite's cases compile side by side."""
 
-import os
+import json
+import subprocess
+import sys
 
+from runner.stages.compile.ahead import COLD_CASES_TO_SEE
+
+SHAPES = [[1, 8 * rows, 16, 32] for rows in range(1, 7)]
+# In a new process, since what other tests have imported is part of the cache's key.
+TWO_RUNS = """
+import os, sys
+from runner import api
 from runner.stages.compile import ahead
 
-SHAPES = [[1, 8 * rows, 16, 32] for rows in range(1, 9)]
+ahead.SECONDS_TO_START, os.sched_getaffinity = 0, lambda _: {0, 1}
+for folder in ("cold", "warm"):
+    api.run(sys.argv[1:], folder)
+"""
 
 
-def test_other_processes_fill_the_cache_for_the_cases_that_are_left(run_here, tmp_path, monkeypatch):
-    monkeypatch.setattr(ahead, "SECONDS_TO_START", 0)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    suite = ["workload=operators", "workload.ops=mm", f"workload.shapes={SHAPES}", "dtype=fp32"]
+def test_other_processes_fill_the_cache_for_the_cases_that_are_left(tmp_path):
+    suite = ["device=cpu", "workload=operators", "workload.ops=mm", f"workload.shapes={SHAPES}", "dtype=fp32"]
     settings = [*suite, "workload.step=backward", "pipeline=[workload,compile]", f"compile.cache_dir={tmp_path}"]
+    subprocess.run([sys.executable, "-c", TWO_RUNS, *settings], cwd=tmp_path, check=True)
+    cold, warm = (json.loads((tmp_path / folder / "result.json").read_text()) for folder in ("cold", "warm"))
 
-    cold = run_here(*settings)
-    assert (cold.exit_status, cold.result["teardown"]["leaks"]) == (0, [])
-    seen = 1 + ahead.COLD_CASES_TO_SEE
-    facts = cold.facts("compile")["compiled_ahead"]
+    assert (cold["status"], cold["teardown"]["leaks"]) == ("ok", [])
+    seen = 1 + COLD_CASES_TO_SEE
+    facts = cold["stages"][1]["facts"]["compiled_ahead"]
     assert (facts["cases"], facts["processes"]) == (len(SHAPES) - seen, 2)
-    missed = [case["compile"]["cache_misses"] > 0 for case in cold.result["cases"]]
+    missed = [case["compile"]["cache_misses"] > 0 for case in cold["cases"]]
     assert missed == [True] * seen + [False] * (len(SHAPES) - seen)
-    assert all(case["compile"]["compiled"] for case in cold.result["cases"])
-
-    assert "compiled_ahead" not in run_here(*settings).facts("compile")
+    assert all(case["compile"]["compiled"] for case in cold["cases"])
+    assert "compiled_ahead" not in warm["stages"][1]["facts"]
