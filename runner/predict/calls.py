@@ -7,6 +7,8 @@ from runner.predict.kernels import Collective, HostMode, Kernel
 
 Phase = Literal["forward", "recompute", "backward", "optimizer"]
 NEVER = 2**62
+SUMS_GRADIENTS = "add_"
+"""Autograd adds to a gradient in place if that is no view, but not while a dispatch mode watches."""
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +21,8 @@ class Buffer:
     freed: int = NEVER
     is_gradient: bool = False
     """Whether a weight ends the step with it."""
+    is_output: bool = False
+    """Whether the model returns it."""
 
 
 Access = dict[Buffer, int]

@@ -4,11 +4,15 @@ It follows Inductor's rules on the recorded calls. Running Inductor itself would
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runner.predict.calls import NEVER, Access, Buffer, Call
-from runner.predict.kernels import MemoryBound
+from runner.predict.kernels import ITEM_BYTES, Matmul, MemoryBound
 from runner.predict.partition import recompute_in_backward
+
+ALIGNED_BYTES = 16
+LEAST_PADDED = 256
+"""A thinner matmul waits for memory, and gains nothing by it."""
 
 
 @dataclass(eq=False)
@@ -33,9 +37,11 @@ class Group:
         return self.elements == other.elements and not self.reads.keys().isdisjoint(large)
 
 
-def compile_calls(calls: list[Call], buffers: list[Buffer]) -> None:
+def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool) -> None:
     """In place. Each segment is one graph, as under `compile.strategy=regional`."""
     recompute_in_backward(calls)
+    for call in calls if pads else ():
+        _pad(call)
     groups = _grouped(calls)
     _hoist(groups, calls)
     readers: dict[Buffer, set[Group | int]] = defaultdict(set)
@@ -46,9 +52,21 @@ def compile_calls(calls: list[Call], buffers: list[Buffer]) -> None:
     for call in calls:
         call.host = "eager" if call.is_opaque or call.phase == "optimizer" else "compiled" if call.kernels else None
     for group in dict.fromkeys(groups.values()):
-        needed = {each: moved for each, moved in group.writes.items() if each in kept or readers[each] - {group}}
+        needed = {each: moved for each, moved in group.writes.items() if each in kept or each.is_output or readers[each] - {group}}
         _merge(group, needed | {each: moved for each, moved in group.writes.items() if each.born < 0}, calls)
     _free_after_last_use(calls, buffers, kept)
+
+
+def _pad(call: Call) -> None:
+    """Inductor pads a matmul's sizes until its rows are aligned. It copies the operands that were not its own."""
+    product = call.kernels[-1] if call.kernels and not call.is_opaque else None
+    if not isinstance(product, Matmul) or min(product.m, product.n, product.k) < LEAST_PADDED or product.batch > 1:
+        return
+    unit = round(ALIGNED_BYTES / ITEM_BYTES[product.dtype])
+    m, n, k = (size + -size % unit for size in (product.m, product.n, product.k))
+    if (n, k) != (product.n, product.k) or (m != product.m and product.layout[0] == "t"):
+        call.workspace += (copied := sum(moved for each, moved in call.reads.items() if each.born < 0))
+        call.kernels = [MemoryBound("fused", 2 * copied, copied // 2), replace(product, m=m, n=n, k=k)]
 
 
 def _grouped(calls: list[Call]) -> dict[int, Group]:
@@ -119,7 +137,8 @@ def _free_after_last_use(calls: list[Call], buffers: list[Buffer], kept: set[Buf
         buffer.freed = max(buffer.freed, used_until) if buffer in kept or is_eager else used_until
     for position, call in enumerate(calls):
         # A kernel writes its result over an input of the same size that nothing reads again.
-        dying = [each for each in call.reads if each.freed == position + 1 and each.born >= 0] * call.is_fusible
+        own = [each for each in call.reads if call.is_fusible and each.born >= 0 and not each.is_output]
+        dying = [each for each in own if each.freed == position + 1]
         for made in (each for each in call.writes if each.born == position):
             if reused := next((each for each in dying if each.bytes == made.bytes and each not in kept), None):
                 dying.remove(reused)

@@ -18,12 +18,13 @@ from runner.flops.traffic import GATHERS, SCATTERS, size
 from runner.flops.values import storage_id
 from runner.layout import Layout
 from runner.optimize.ops.declaration import NAMESPACE
-from runner.predict.calls import Buffer, Call, Phase, Visit
+from runner.predict.calls import SUMS_GRADIENTS, Buffer, Call, Phase, Visit
 from runner.predict.inference import with_stored_weights
 from runner.predict.kernels import ITEM_BYTES, Attention, Collective, CollectiveKind, Kernel, Matmul, MemoryBound
 from runner.predict.operators import kernels_of
-from runner.tensors import bytes_of
+from runner.tensors import bytes_of, tensors_in
 from runner.torch_private import autograd, dispatch
+from runner.torch_private.kernels import is_view
 
 COLLECTIVES: dict[str, CollectiveKind] = {
     "_c10d_functional::all_gather_into_tensor": "all_gather",
@@ -111,6 +112,8 @@ class Recorder(dispatch.TorchDispatchMode):
         if kernels and is_memory_bound and not operator.is_matrix_free:
             self._note_unknown(operator.op, name, args, kwargs, written)
             return
+        if name == "add" and self._phase() == "backward" and inputs and not is_view(inputs[0]):
+            name = SUMS_GRADIENTS
         call = self._add(name, inputs if operator.reads_values else [], written, outputs)
         call.kernels = [*with_stored_weights(kernels, inputs, reads_in_place=self.reads_quantised)]
         call.is_fusible = (
@@ -191,6 +194,10 @@ class Recorder(dispatch.TorchDispatchMode):
                 buffer.freed = len(self.calls)
 
         self._live[identity] = buffer, weakref.ref(tensor.untyped_storage(), free)
+
+    def note_outputs(self, outputs: object) -> None:
+        for tensor in self._on_device([each for each in tensors_in(outputs) if type(each) is Tensor]):
+            self._buffer(tensor).is_output = True
 
     def close(self, gradients: Sequence[Tensor]) -> None:
         """Call it while the step's results are still held."""

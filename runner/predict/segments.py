@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from runner.predict.calls import Buffer, Call, Visit
+from runner.predict.calls import SUMS_GRADIENTS, Buffer, Call, Visit
 
 ALIGNMENT = 512
 """Of every allocation, in torch's caching allocators."""
+PAGE, LARGE = 2 * 2**20, 10 * 2**20
 
 
 class Held(NamedTuple):
@@ -43,7 +44,9 @@ class Place(NamedTuple):
 
 
 def allocated(size: float) -> int:
-    return -(-int(size) // ALIGNMENT) * ALIGNMENT
+    """A large tensor gets whole pages, and keeps a remainder that is too small to split off."""
+    spare = -int(size) % PAGE
+    return int(size) + (spare if size >= LARGE and spare <= PAGE // 2 else spare % ALIGNMENT)
 
 
 def segments_of(calls: list[Call], buffers: list[Buffer]) -> list[Place]:
@@ -67,12 +70,10 @@ def segments_of(calls: list[Call], buffers: list[Buffer]) -> list[Place]:
 
 
 def _accumulate_in_place(calls: list[Call]) -> None:
-    """Autograd sums two gradients of one tensor in place, but not while a dispatch mode watches."""
     for position, call in enumerate(calls):
-        if call.name == "add" and call.phase == "backward" and len(call.reads) == 2:
-            sizes = {each.bytes for each in call.writes}
-            if spent := [each for each in call.reads if each.freed == position + 1 and each.bytes in sizes]:
-                spent[0].freed = position
+        if call.name == SUMS_GRADIENTS and (first := next(iter(call.reads), None)):
+            if first.freed == position + 1 and any(each.born == position for each in call.writes):
+                first.freed = position
 
 
 Changes = dict[tuple[int, bool], list[tuple[int, int]]]

@@ -134,6 +134,8 @@ class Target:
         if self._kind == "npu":
             # torch_npu's attention takes no additive mask.
             return mask is None or mask.dtype == torch.bool
+        if mask is not None and mask.stride(-1) != 1:
+            return False  # such as T5's bias, whose heads come last in memory
         is_flash = query.dtype in HALVES and query.shape[3] <= WIDEST_FLASH_HEAD and switches.flash_sdp_enabled()
         return is_flash or (query.shape[1] == key.shape[1] and switches.mem_efficient_sdp_enabled())
 

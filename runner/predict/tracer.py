@@ -89,7 +89,7 @@ class Tracer:
         if self._job.compiled and instance.kind == "decode":
             keep_cache_in_place(recorder.calls, recorder.buffers)
         if self._job.compiled:
-            compile_calls(recorder.calls, recorder.buffers)
+            compile_calls(recorder.calls, recorder.buffers, pads=self._preset.kind == "cuda")
         return replace(
             self._outline,
             places=segments_of(recorder.calls, recorder.buffers),
@@ -181,7 +181,7 @@ class Tracer:
             if not instance.runs_own_backward:
                 instance.drop_gradients()
             with self._recording(recorder, optimizers):
-                result = instance.evaluate()
+                result = instance.evaluate(recorder.note_outputs)
             recorder.close([leaf.grad for leaf in instance.leaves if leaf.grad is not None])
             del result
         if not all(each.was_called for each in self._skipped):

@@ -21,3 +21,7 @@ def is_autocast_on_cuda(op: dispatch.OpOverload) -> bool:
 def can_wrap(op: dispatch.OpOverload) -> bool:
     """Whether `dispatch.composites_kernel` gives a kernel that makes the operator's gradient."""
     return hasattr(torch.library, "get_kernel") or bool(dispatch.has_kernel_for_key(op.name(), dispatch.COMPOSITE))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_base", None) is not None

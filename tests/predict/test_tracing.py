@@ -144,7 +144,7 @@ def test_autocast_holds_in_a_recomputation_too():
     flops = matmul_flops(kernels(hf(dtype=AMP, checkpointing=True)))
     # The recomputation stops before each layer's last matmul, whose result nothing saves.
     again = 2 * TOKENS * LAYERS * (LAYER_WEIGHTS - 2 * HIDDEN - HIDDEN * MLP)
-    assert flops["bf16"] == 6 * TOKENS * MATMUL_WEIGHTS + again
+    assert flops["bf16"] == pytest.approx(6 * TOKENS * MATMUL_WEIGHTS + again, rel=1e-5)
 
 
 def test_fp32_attention_with_shared_keys_has_a_kernel_only_on_ascend():
