@@ -16,22 +16,30 @@ BLAS_WORKSPACE = {"cuda": 33 * MIB}
 RUNTIME_BYTES = {"cuda": GIB, "npu": 4 * GIB}
 """What the driver and the libraries' code take."""
 COLLECTIVES_BYTES = 2 * GIB
-SLACK = 0.06
+SLACK = 0.05
 """Of the peak: blocks that the allocator has split and cannot give back, and the prediction's own error."""
-
-
-def needed_for(peak: int, preset: Preset, job: Job) -> int:
-    """The size of a chip on which tensors with this peak are sure to find room."""
-    return round(peak * (1 + SLACK)) + RUNTIME_BYTES.get(preset.kind, 0) + COLLECTIVES_BYTES * (job.layout.ranks > 1)
 
 
 class Footprint:
     def __init__(self, traced: Traced, job: Job, preset: Preset) -> None:
         self._traced, self._job = traced, job
         self._workspace = BLAS_WORKSPACE.get(preset.kind, 0) * traced.needs_gradients
-        self.peak, self._most = MemoryPicture(), 0
+        self._runtime = RUNTIME_BYTES.get(preset.kind, 0) + COLLECTIVES_BYTES * (job.layout.ranks > 1)
+        self.picture, self.peak, self._largest = MemoryPicture(), 0, traced.largest_bytes
+
+    @property
+    def needed(self) -> int:
+        """The size of a chip on which the step is sure to find room. One small tensor can pin a large free block."""
+        return round(self.peak * (1 + SLACK)) + self._largest + self._runtime
+
+    @property
+    def needed_by_state(self) -> int:
+        """With no batch at all."""
+        state = sum(self.picture.parts.get(name, 0) for name in ("weights", "optimizer", "communication"))
+        return round(state * (1 + SLACK)) + self._runtime
 
     def add(self, stage: Stage, micro_batches: int) -> None:
+        self._largest = max(self._largest, *(max(unit.gathered, unit.reduced) for unit in stage.counted if unit.gathered), 0)
         held = Counter(self._traced.held)
         held.update(weights=stage.total("weights"), optimizer=stage.total("optimizer"), other=self._workspace)
         # Each micro-batch after the first finds the gradients of the earlier ones.
@@ -41,13 +49,13 @@ class Footprint:
             self._see(held, "optimizer", Held(gradients=stage.total("gradients") + widened))
 
     def _see(self, held: Counter[str], phase: str, more: Held, buffers: int = 0) -> None:
-        if (total := held.total() + sum(more) + buffers) > self._most:
+        if (total := held.total() + sum(more) + buffers) > self.peak:
             parts = held.copy()
             parts.update(more._asdict(), communication=buffers)
             # A segment may free more of one part than it was given, as its inputs' gradients.
             if (owed := sum(size for size in parts.values() if size < 0)) < 0:
                 parts[max(Held._fields, key=parts.__getitem__)] += owed
-            self.peak, self._most = MemoryPicture(dict((+parts).most_common()), phase=phase), total
+            self.picture, self.peak = MemoryPicture(dict((+parts).most_common()), phase=phase), total
 
     def _walk(self, stage: Stage, held: Counter[str], *, is_later: bool) -> None:
         """FSDP2's buffers are as torch 2.11 keeps them: one gather ahead, and one scatter behind."""
@@ -75,7 +83,9 @@ class Footprint:
             self._see(held, segment.phase, usage.peak, whole + own + ahead + behind)
             held.update(usage.kept._asdict())
             if unit and closes and not is_forward and scatters and unit.made:
-                self._see(held, segment.phase, Held(), whole + ahead + (behind := unit.reduced))
+                if not upcoming:  # The first unit's input has no gradient, so the root is reduced before it.
+                    self._see(held, segment.phase, Held(gradients=root.gradients), own + root.reduced)
+                self._see(held, segment.phase, Held(gradients=unit.gradients), whole + ahead + (behind := unit.reduced))
                 held["gradients"] -= unit.made + (unit.unmanaged if is_later else unit.unmanaged - unit.gradients)
         if scatters and root.made:
             self._see(held, "backward", Held(gradients=root.gradients), root.reduced)

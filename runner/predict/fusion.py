@@ -37,11 +37,14 @@ class Group:
         return self.elements == other.elements and not self.reads.keys().isdisjoint(large)
 
 
-def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool) -> None:
+def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool, tables: bool) -> None:
     """In place. Each segment is one graph, as under `compile.strategy=regional`."""
+    for call in calls:
+        if call.name == "embedding_dense_backward":
+            _scatter_into_table(call, is_compiled=tables)
     recompute_in_backward(calls)
     for call in calls if pads else ():
-        _pad(call)
+        _pad(call, calls, buffers)
     groups = _grouped(calls)
     _hoist(groups, calls)
     readers: dict[Buffer, set[Group | int]] = defaultdict(set)
@@ -52,12 +55,27 @@ def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool) -> No
     for call in calls:
         call.host = "eager" if call.is_opaque or call.phase == "optimizer" else "compiled" if call.kernels else None
     for group in dict.fromkeys(groups.values()):
-        needed = {each: moved for each, moved in group.writes.items() if each in kept or each.is_output or readers[each] - {group}}
+        needed = {
+            each: moved
+            for each, moved in group.writes.items()
+            if each in kept or each.is_output or readers[each] - {group}
+        }
         _merge(group, needed | {each: moved for each, moved in group.writes.items() if each.born < 0}, calls)
     _free_after_last_use(calls, buffers, kept)
 
 
-def _pad(call: Call) -> None:
+def _scatter_into_table(call: Call, *, is_compiled: bool) -> None:
+    """Inductor adds each row to a whole table of zeros in fp32, and then narrows that."""
+    call.is_fusible, (scatter, *_) = False, call.kernels
+    if is_compiled and isinstance(scatter, MemoryBound):
+        table, item = sum(call.writes.values()), ITEM_BYTES.get(scatter.dtype, 4)
+        wide = round(table * 4 / item)
+        call.workspace = wide * (item < 4)
+        moved = wide + sum(call.reads.values()) * (1 + 8 / item) + (wide + table) * (item < 4)
+        call.kernels = [MemoryBound("fused", moved, wide // 4)]
+
+
+def _pad(call: Call, calls: list[Call], buffers: list[Buffer]) -> None:
     """Inductor pads a matmul's sizes until its rows are aligned. It copies the operands that were not its own."""
     product = call.kernels[-1] if call.kernels and not call.is_opaque else None
     if not isinstance(product, Matmul) or min(product.m, product.n, product.k) < LEAST_PADDED or product.batch > 1:
@@ -67,6 +85,11 @@ def _pad(call: Call) -> None:
     if (n, k) != (product.n, product.k) or (m != product.m and product.layout[0] == "t"):
         call.workspace += (copied := sum(moved for each, moved in call.reads.items() if each.born < 0))
         call.kernels = [MemoryBound("fused", 2 * copied, copied // 2), replace(product, m=m, n=n, k=k)]
+        left = next(iter(call.reads))
+        if product.m % 2 and product.layout[0] == "t" and left.born >= 0 and calls[left.born].is_fusible:
+            # Of an odd size, a weight's gradient gets an operand of its own, padded the other way.
+            buffers.append(own := replace(left))
+            calls[left.born].writes[own] = call.reads[own] = call.reads.pop(left)
 
 
 def _grouped(calls: list[Call]) -> dict[int, Group]:

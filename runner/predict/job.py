@@ -13,6 +13,8 @@ class Job:
     """With the kernels of `custom_ops=fused`."""
     graphed: bool = False
     """Replayed as one device graph, so that the host launches nothing."""
+    eager_embeddings: bool = False
+    """Whether compiled code leaves out the table of tokens, as with `compile.embeddings=false`."""
     ddp: bool = False
     """Whole weights on every rank, under DistributedDataParallel."""
     served: bool = False

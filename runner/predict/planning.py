@@ -104,7 +104,7 @@ class Planner:
 
     def _fits(self, predictor: Predictor, job: Job) -> bool:
         self.has_tried = True
-        return predictor.needed(job) <= (self.preset.room or inf)
+        return predictor.memory(job).needed <= (self.preset.room or inf)
 
     def _sizes(self, name: str, chips: int, most: float) -> list[int]:
         if name in self.fixed:

@@ -22,6 +22,7 @@ from runner.predict.calls import SUMS_GRADIENTS, Buffer, Call, Phase, Visit
 from runner.predict.inference import with_stored_weights
 from runner.predict.kernels import ITEM_BYTES, Attention, Collective, CollectiveKind, Kernel, Matmul, MemoryBound
 from runner.predict.operators import kernels_of
+from runner.predict.target import with_device_strides
 from runner.tensors import bytes_of, tensors_in
 from runner.torch_private import autograd, dispatch
 from runner.torch_private.kernels import is_view
@@ -78,7 +79,7 @@ class Recorder(dispatch.TorchDispatchMode):
         if operator.is_composite and not operator.formula:
             with dispatch.mode_on_this_thread(self):
                 return dispatch.call_composite(op, args, kwargs)
-        result = op(*args, **kwargs)
+        result = with_device_strides(operator.name, args, op(*args, **kwargs))
         self._note(operator, args, kwargs, result)
         return result
 
@@ -124,6 +125,8 @@ class Recorder(dispatch.TorchDispatchMode):
         call.is_random = torch.Tag.nondeterministic_seeded in operator.op.tags
         call.waits = operator.needs_values and operator.name not in GATHERS
         call.workspace = sum(map(_workspace, kernels))
+        if name == "embedding_dense_backward":  # It sums the rows of each token in fp32 first.
+            call.workspace = 4 * inputs[0].numel()
         if inputs and operator.name in GATHERS | SCATTERS:
             # It touches only the elements that the others select.
             touched = sum(map(size, written if operator.name in GATHERS else inputs[1:]))

@@ -71,9 +71,9 @@ def segments_of(calls: list[Call], buffers: list[Buffer]) -> list[Place]:
 
 def _accumulate_in_place(calls: list[Call]) -> None:
     for position, call in enumerate(calls):
-        if call.name == SUMS_GRADIENTS and (first := next(iter(call.reads), None)):
-            if first.freed == position + 1 and any(each.born == position for each in call.writes):
-                first.freed = position
+        first = next(iter(call.reads), None) if call.name == SUMS_GRADIENTS else None
+        if first and first.freed == position + 1 and any(each.born == position for each in call.writes):
+            first.freed = position
 
 
 Changes = dict[tuple[int, bool], list[tuple[int, int]]]

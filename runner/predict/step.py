@@ -9,7 +9,7 @@ from runner.analysis.predictions import rate_prediction
 from runner.flops.counter import on_meta
 from runner.layout import Layout
 from runner.predict.chip import chip_model
-from runner.predict.footprint import Footprint, needed_for
+from runner.predict.footprint import Footprint
 from runner.predict.fused import import_kernels
 from runner.predict.inference import as_request
 from runner.predict.job import Job
@@ -112,7 +112,7 @@ class Predictor:
     def traced(self, job: Job) -> Traced:
         layout = job.layout
         build = Job(Layout(1, 1, layout.context, layout.tensor, layout.expert), job.compiled, job.fused)
-        build = replace(build, served=job.served)
+        build = replace(build, served=job.served, eager_embeddings=job.eager_embeddings)
         key = build, job.batch or self._recipe.describe().get("batch")
         if key not in self._traces:
             if not self._open or self._open[0] != build:
@@ -135,37 +135,32 @@ class Predictor:
         kernels.update(update_kernels(stages_of(traced, job, 1)[0][0].counted, traced))
         return kernels
 
-    def memory(self, job: Job) -> MemoryPicture:
+    def memory(self, job: Job) -> Footprint:
         """Of the chip that holds most."""
         traced = self.traced(job)
         footprint, micro_batches = Footprint(traced, job, self._preset), job.accumulation or traced.accumulation
         for stage, _ in stages_of(traced, job, micro_batches):
             footprint.add(stage, micro_batches)
-        return footprint.peak
-
-    def needed(self, job: Job) -> int:
-        return needed_for(sum(self.memory(job).parts.values()), self._preset, job)
+        return footprint
 
     def predict(self, job: Job) -> Prediction:
         """Time and memory alone."""
-        traced, picture, preset = self.traced(job), self.memory(job), self._preset
+        traced, memory, preset = self.traced(job), self.memory(job), self._preset
         micro_batches, prices = job.accumulation or traced.accumulation, self._prices_of(traced, job)
         time = step_time(stages_of(traced, job, micro_batches), traced, job, prices, micro_batches)
         shares = {f"{name}_share": time.split[kind] / time.seconds for name, kind in SHARES.items() if time.seconds}
         low, high = prices.chip.interval(time.seconds, compiled=job.compiled, **shares)
-        peak = sum(picture.parts.values())
-        needed, room = needed_for(peak, preset, job), preset.room
         return Prediction(
             soc=preset.name,
             chips=job.layout.ranks,
             seconds=time.seconds,
             low=low,
             high=high,
-            peak_memory=peak,
-            fits=needed <= room if room else None,
-            needed_memory=needed,
-            chip_memory=room,
-            memory=picture,
+            peak_memory=memory.peak,
+            fits=memory.needed <= preset.room if preset.room else None,
+            needed_memory=memory.needed,
+            chip_memory=preset.room,
+            memory=memory.picture,
             split={kind: seconds for kind, seconds in time.split.items() if seconds},
             layout=job.layout if job.layout.ranks > 1 else None,
             compiled=job.compiled,
@@ -200,9 +195,8 @@ class Predictor:
         traced, room = self.traced(job), self._preset.room
         if not (room and traced.batch):
             return None
-        parts, batch = self.memory(job).parts, traced.batch
-        fixed = sum(parts.get(name, 0) for name in ("weights", "optimizer", "communication"))
-        known = {0: needed_for(fixed, self._preset, job), batch: self.needed(job)}
+        memory = self.memory(job)
+        known = {0: memory.needed_by_state, traced.batch: memory.needed}
         if known[0] > room:
             return 0
         for _ in range(MOST_TRIES):
@@ -217,7 +211,7 @@ class Predictor:
             if (guess := min(max(guess, fitting + 1), MOST_BATCH)) in known:
                 break
             try:
-                known[guess] = self.needed(replace(job, batch=guess))
+                known[guess] = self.memory(replace(job, batch=guess)).needed
             except Exception:
                 log.info("The inputs cannot be repeated to a batch of %d", guess, exc_info=True)
                 return None

@@ -140,6 +140,19 @@ class Target:
         return is_flash or (query.shape[1] == key.shape[1] and switches.mem_efficient_sdp_enabled())
 
 
+def with_device_strides(name: str, args: tuple[Any, ...], result: Any) -> Any:
+    """A convolution keeps the channels last where its image or its filter has them so. On meta it may not."""
+    operands = args[:2] if name == "aten::convolution" else args[1:3] if name == "aten::convolution_backward" else ()
+    images = [each for each in operands if each.is_meta and each.dim() == 4]
+    if not any(each.stride(1) == 1 < each.shape[1] <= each.stride(3) for each in images):
+        return result
+    return dispatch.tree_map_only(Tensor, _channels_last, result)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
 def _dropout(original: Callable[..., Tensor], input: Tensor, p: float, train: bool) -> Any:
     """One kernel and a mask of bytes, where the plain form has three and a mask of numbers."""
     return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else original(input, p, train)

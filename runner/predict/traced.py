@@ -41,6 +41,8 @@ class Traced:
     clips: bool = False
     boundary_bytes: int = 0
     """Of the tensor that goes from block to block."""
+    largest_bytes: int = 0
+    """Of one allocation."""
     notes: list[str] = field(default_factory=list)
 
     @property

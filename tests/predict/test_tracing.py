@@ -57,7 +57,7 @@ def matmul_flops(found):
 
 def memory(recipe, job=None, soc="h200"):
     with Predictor(recipe, preset(soc)) as predictor:
-        return predictor.memory(job or Job()).parts
+        return predictor.memory(job or Job()).picture.parts
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_a_request_is_its_prefill_and_its_decode_steps_on_a_static_cache():
 def test_a_server_divides_the_weights_and_the_cache_and_sums_twice_a_layer(model_type):
     recipe, job = hf(model_type, step="decode", dtype=DType("w8")), Job(Layout(8, tensor=4), compiled=True, served=True)
     with Predictor(recipe, preset()) as predictor:
-        whole, part = predictor.memory(Job(compiled=True)).parts, predictor.memory(job).parts
+        whole, part = predictor.memory(Job(compiled=True)).picture.parts, predictor.memory(job).picture.parts
         calls = [call for place in predictor.traced(job).places for call in place.segment.calls]
     table = 2 * VOCABULARY * HIDDEN
     assert part["weights"] - table == pytest.approx((whole["weights"] - table) / 4, rel=0.1)
