@@ -104,6 +104,16 @@ def compile_errors() -> tuple[type[Exception], ...]:
     return (find("torch._dynamo.exc:TorchDynamoException"),)
 
 
+@serves("a second backward pass through compiled code")
+def keep_saved_tensors(undo: UndoLog) -> None:
+    """A backward pass that is compiled now overwrites none. The option for that would have to hold at each run too."""
+    home = find_either(
+        "torch._functorch._aot_autograd.graph_compile:", "torch._functorch._aot_autograd.jit_compile_runtime_wrappers:"
+    )
+    find(f"{home.__name__}:collect_bw_donated_buffer_idxs")
+    undo.set_attribute(home, "collect_bw_donated_buffer_idxs", lambda *_: [])
+
+
 def needs_kernels_at_once() -> bool:
     """Autotuning must not time beside a compiler, and a failed build can be suppressed only while Dynamo compiles."""
     tunes = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion")

@@ -24,7 +24,8 @@ from runner.optimize.compile.watch import Watcher
 from runner.optimize.first_use import difference
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.witness import Witness
-from runner.torch_private import options
+from runner.torch_private import compiler, options
+from runner.undo import UndoLog
 
 NAME = "compile"
 
@@ -36,13 +37,12 @@ class RegionalCompiler:
         """`copies` is the most modules that share one region."""
         device: Device = registry.device
         keys, settings = registry.code_keys, CompileOptions(backend=backend, dynamic=None)
-        cache = Cache(registry.undo, lambda: (device.name, sorted(keys.items())), keyed_operators=keys)
+        cache = Cache(registry.undo, lambda: (device.name, __name__, sorted(keys.items())), keyed_operators=keys)
         loaded = load_backend(settings, device, cache)
         device.prepare_tracing(registry.undo)
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
-        # Compiled code must notice a hook that comes after it, and allow a backward pass with `retain_graph`.
-        changes: dict[str, object] = {"dynamo.skip_nnmodule_hook_guards": False, "functorch.donated_buffer": False}
-        changes = dynamo_options("regional", copies - 1) | changes
+        # Compiled code must notice a hook that comes after it.
+        changes = dynamo_options("regional", copies - 1) | {"dynamo.skip_nnmodule_hook_guards": False}
         self._witness, self._options = witness, options.Scoped(changes)
 
     def region(
@@ -53,7 +53,9 @@ class RegionalCompiler:
 
         def backend(graph: GraphModule, inputs: list[Any]) -> Runnable:
             own = copy.deepcopy(graph).forward
-            compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
+            with UndoLog() as undo:
+                compiler.keep_saved_tensors(undo)
+                compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
 
             def checked_at_first_call(*args: Any) -> Any:
                 if not chosen:

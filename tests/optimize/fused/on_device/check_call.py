@@ -23,6 +23,7 @@ from runner.optimize.kernels.portable import Kernels
 from runner.optimize.ops.declaration import declaration_of
 from runner.torch_private import options
 from runner.undo import UndoLog
+from tests.scripts.programs import gpt
 
 DEVICE = os.environ["KERNEL_DEVICE"]
 BACKEND = "eager" if DEVICE == "cpu" else "inductor"
@@ -261,6 +262,15 @@ def test_a_gradient_penalty_and_torch_func():
     torch.testing.assert_close(*map(by_transform, pair))
 
 
+def test_a_second_backward_pass_through_compiled_blocks():
+    def twice(each):
+        (loss := usual(each(ids), ids)).backward(retain_graph=True)
+        return loss
+
+    pair, ids = with_plain_copy(Gpt(), "aot_eager" if DEVICE == "cpu" else BACKEND), batch()["input_ids"]
+    assert_same_step(*pair, twice)
+
+
 def test_a_routers_auxiliary_loss_comes_from_compiled_blocks():
     pair = with_plain_copy(build("mixtral", num_key_value_heads=1, num_local_experts=4, router_aux_loss_coef=1.0))
     for wanted in (False, True):
@@ -340,10 +350,26 @@ def test_undo_and_dropping_leave_nothing_behind(capsys):
     assert weight() is None
 
 
+def test_measure_optimizes_a_loop_and_counts_it_as_before(tmp_path):
+    model, tokens = gpt.Gpt().to(DEVICE), gpt.get_batch(4, DEVICE, 0)
+    sgd, settings = torch.optim.SGD(model.parameters()), ["custom_ops=fused", "custom_ops.fuse_from=1"]
+    with torch.compiler.set_stance("force_eager"), api.measure(tmp_path / "run", settings) as result:
+        for _ in range(5):
+            model(tokens).backward()
+            sgd.step()
+    (case,) = result["cases"]
+    assert "linear_cross_entropy" in [swap["op"] for swap in case["swaps"]]
+    assert case["not_swapped"] == []
+    assert case["flops"]["model"] == gpt.flops(4)
+    assert api.optimization_of(model) is None
+
+
 def test_bad_arguments():
     for model, settings, message in [(len, {}, "torch.nn.Module"), (Gpt(), {"backend": "inducter"}, "inductor")]:
         with pytest.raises(InputError, match=message):
             api.optimize(model, **settings)
+    with pytest.raises(InputError, match="only custom_ops=fused"), api.measure("unused", ["custom_ops=liger"]):
+        pass
 
 
 def on_ranks(rank, ranks, store):
