@@ -39,7 +39,9 @@ class Footprint:
         return round(state * (1 + SLACK)) + self._runtime
 
     def add(self, stage: Stage, micro_batches: int) -> None:
-        self._largest = max(self._largest, *(max(unit.gathered, unit.reduced) for unit in stage.counted if unit.gathered), 0)
+        self._largest = max(
+            self._largest, *(max(unit.gathered, unit.reduced) for unit in stage.counted if unit.gathered), 0
+        )
         held = Counter(self._traced.held)
         held.update(weights=stage.total("weights"), optimizer=stage.total("optimizer"), other=self._workspace)
         # Each micro-batch after the first finds the gradients of the earlier ones.

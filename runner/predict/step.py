@@ -20,7 +20,7 @@ from runner.predict.stages import stages_of
 from runner.predict.traced import Traced
 from runner.predict.tracer import Tracer, Transform, fusing
 from runner.results.presets import Preset
-from runner.results.records import Count, MemoryPicture, Prediction
+from runner.results.records import Count, Prediction
 from runner.undo import UndoLog
 from runner.workloads.counting import count_steady_step
 from runner.workloads.inference import count_of_request

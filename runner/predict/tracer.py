@@ -89,14 +89,21 @@ class Tracer:
         if self._job.compiled and instance.kind == "decode":
             keep_cache_in_place(recorder.calls, recorder.buffers)
         if self._job.compiled:
-            compile_calls(recorder.calls, recorder.buffers, pads=self._preset.kind == "cuda", tables=not self._job.eager_embeddings)
+            compile_calls(
+                recorder.calls,
+                recorder.buffers,
+                pads=self._preset.kind == "cuda",
+                tables=not self._job.eager_embeddings,
+            )
         return replace(
             self._outline,
             places=segments_of(recorder.calls, recorder.buffers),
             held=self._held(instance, recorder),
             batch=batch or own,
             boundary_bytes=max((each.input_bytes for each in self._watched), default=0),
-            largest_bytes=max([0, *(each.bytes for each in recorder.buffers), *(each.workspace for each in recorder.calls)]),
+            largest_bytes=max(
+                [0, *(each.bytes for each in recorder.buffers), *(each.workspace for each in recorder.calls)]
+            ),
             notes=[*recorder.notes, *[GUESSED_VALUE] * bool(self._meta.guesses)],
         )
 
