@@ -208,7 +208,10 @@ def _memory_bound(kernel: MemoryBound) -> Terms:
     if kernel.elements and kind in ("strided", "transpose", "cast", "concat", "fused"):
         # These wait for their instructions more than for memory, so an element costs much the same at any width.
         scaled.append(f"{kind} {_octave(kernel.bytes / kernel.elements, 1.5):.2g} bytes an element")
-    if kernel.row:
+    if kind == "column_reduction" and kernel.row:
+        # The fewer its results, the fewer cores have work.
+        scaled.append(f"{kind} into {_octave(kernel.elements / kernel.row, 4)}")
+    elif kernel.row:
         scaled += [f"{each} row of {_octave(kernel.row, 2)}" for each in floor]
     return Terms(_no_math, (), kernel.bytes, (floor, [], scaled))
 

@@ -127,7 +127,9 @@ def llm_foundry():
             "embd_pdrop": 0,
         }
         checkpointing = row["Activation Checkpointing"] == "True"
-        job = Job(Layout(ranks), reshard=row["Sharding Strategy"] == "FULL_SHARD")
+        is_fp8 = row["Precision"] == "amp_fp8"
+        # Transformer Engine fuses its casts to fp8, as only a compiler does for torchao's.
+        job = Job(Layout(ranks), compiled=is_fp8, reshard=row["Sharding Strategy"] == "FULL_SHARD")
         yield Row(
             f"{row['Model']} x {seq} on {ranks} {row['GPU']}",
             row["Model"],
@@ -139,7 +141,7 @@ def llm_foundry():
                 checkpointing=checkpointing,
                 clip_norm=1,
             ),
-            replace(MIXED, name="fp8", math="fp8") if row["Precision"] == "amp_fp8" else MIXED,
+            replace(MIXED, name="fp8", math="fp8") if is_fp8 else MIXED,
             replace(job, batch=int(row["MicroBatchSize"]), accumulation=int(row["GradAccum"])),
             float(row["Throughput (T/s/GPU)"]),
             fuse_loss,
@@ -152,6 +154,10 @@ LLAMA3 = {"8b": (32, 4096, 14336, 32, 8), "70b": (80, 8192, 28672, 64, 8), "405b
 def torchtitan():
     source = "torchtitan's notes on its benchmarks"
     capped = replace(preset("h100_sxm"), name="H100 at 500 W", bandwidth=Figure(2.4e12, source))
+    # Taking 100 W for an idle card, 500 W leave work two thirds of the power that 700 W do.
+    fit = nearest_fit(capped)
+    power = {"power knee": fit.coefficients["power knee"] / 1.5, "power slope": fit.coefficients["power slope"] * 1.5}
+    capped.fit = replace(fit, coefficients=fit.coefficients | power)
     for row in rows_of("throughput/torchtitan_llama3.csv"):
         size, batch = row["model"].rpartition("-")[2], int(row["local_batch"])
         ranks, tensor, pipeline, context = (int(row[key]) for key in ("gpus", "tp", "pp", "cp"))
