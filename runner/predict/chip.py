@@ -20,7 +20,7 @@ STEP_SHAPES = {
     "power knee": 0.6,  # The load above which the clock falls.
     "power slope": 1e-3,  # How much longer arithmetic then takes, for each unit of load.
     "power of traffic": 0.3,  # The load of the full bandwidth. That of the matrix units at their peak is 1.
-    "gap": 1e-6,  # Seconds between two kernels.
+    "gap": 1.5e-6,  # Seconds between two kernels.
     "power drag": 0.3,  # The share of the clock's fall that slows memory traffic too.
 }
 SPREADS = {"eager": 0.15, "compiled": 0.18, "host": 0.25, "links": 0.2}

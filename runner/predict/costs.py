@@ -27,6 +27,7 @@ WIDEST_LOAD_BYTES = 512
 ATTENTION_BLOCK = 128
 MOST_DECODING_QUERIES = 16
 BACKWARD_PASSES = 0.7
+ROW_SECONDS = 5e-8
 DECODING_KEY_SECONDS = 1e-9
 SHAPES = {
     "tile feed": 50.0,  # A tile waits for its operands unless 1 / (1/rows + 1/columns) is well above this.
@@ -82,7 +83,7 @@ def terms_of(kernel: Kernel, hardware: Hardware) -> Terms:
         case Convolution():
             terms = _convolution(kernel, hardware)
         case MemoryBound():
-            terms = _memory_bound(kernel)
+            terms = _memory_bound(kernel, hardware)
     for part, traits in zip(PARTS, terms.traits, strict=True):
         traits[:] = [part, *(f"{part} {trait}" for trait in traits)]
     return terms
@@ -122,8 +123,8 @@ def _blocked(shapes: Coefficients, cores: float, blocks: Array, keys: Array, lon
     return each * np.maximum(work, cores * longest)
 
 
-def _no_math(shapes: Coefficients, cores: float) -> float:
-    return 0.0
+def _given(shapes: Coefficients, cores: float, seconds: Array) -> Array:
+    return seconds
 
 
 def _alignment(product: Matmul, *rows: int) -> int:
@@ -162,7 +163,7 @@ def _convolution(conv: Convolution, hardware: Hardware) -> Terms:
     shared = ["convolution", f"convolution {order}", f"{form} convolution", f"{form} {order} {conv.direction}"]
     shared += [f"{form} strided {conv.direction}"] * (2 * math.prod(conv.output_size) < math.prod(conv.input_size))
     if form == "depthwise":
-        return Terms(_no_math, (), conv.bytes * max(1, taps / 9), (shared[:3], [], [*shared, f"{taps} taps {order}"]))
+        return Terms(_given, (0,), conv.bytes * max(1, taps / 9), (shared[:3], [], [*shared, f"{taps} taps {order}"]))
     m, n, k = {
         "forward": (pixels, outputs, inputs * taps),
         "input_grad": (pixels, inputs, outputs * taps),
@@ -200,7 +201,7 @@ def _attention(call: Attention, hardware: Hardware) -> Terms:
     return Terms(_blocked, (blocks, seen + extra, longest, each), call.bytes, (["attention", kind], scaled, [kind]))
 
 
-def _memory_bound(kernel: MemoryBound) -> Terms:
+def _memory_bound(kernel: MemoryBound, hardware: Hardware) -> Terms:
     kind, named = kernel.kind, f"{kernel.kind} {kernel.operator}"
     floor: list[str] = [kind, named] if kernel.operator else [kind]
     width = "wide" if kernel.dtype in ("fp32", "fp64") else "narrow"
@@ -213,7 +214,11 @@ def _memory_bound(kernel: MemoryBound) -> Terms:
         scaled.append(f"{kind} into {_octave(kernel.elements / kernel.row, 4)}")
     elif kernel.row:
         scaled += [f"{each} row of {_octave(kernel.row, 2)}" for each in floor]
-    return Terms(_no_math, (), kernel.bytes, (floor, [], scaled))
+    if kernel.row > 1 and kind in ("norm", "norm_backward", "softmax", "reduction", "sort"):
+        # A core takes up one row at a time, however short it is.
+        by_rows = kernel.elements / kernel.row * ROW_SECONDS / hardware.cores
+        return Terms(_given, (by_rows,), kernel.bytes, (floor, floor.copy(), scaled))
+    return Terms(_given, (0,), kernel.bytes, (floor, [], scaled))
 
 
 def _octave(value: float, base: float) -> float:

@@ -202,6 +202,8 @@ def _memory_bound(name: str, operator: Operator, named: Arguments, results: list
         row = math.prod(named["normalized_shape"])
     elif kind in ("norm", "norm_backward", "pool") and largest.dim() > 2:
         row = largest.stride(1)
+    elif name in ("cat", "stack") and not all(each.is_contiguous() for each in inputs):
+        kind = "strided"
     elif name in REDUCTIONS and "other" not in named:
         row = elements // results[0].numel()
         kind = "reduction" if _reduces_rows(largest, named.get("dim")) else "column_reduction"

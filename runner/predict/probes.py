@@ -41,7 +41,7 @@ class Probes:
     def round(self, number: int) -> Iterator[Probe]:
         """A few of every family. Nothing is allocated before a probe is called."""
         yield from [self.linear] * 4
-        yield from (self.batched, self.convolution, self.rows, self.rows, self.lookup, self.optimizer)
+        yield from (self.batched, self.convolution, *[self.rows] * 4, self.lookup, self.optimizer)
         yield from [self.experts] * hasattr(F, "grouped_mm")
         yield partial(self.linear, misaligned=True)
         if names := list(self.other_formats):
@@ -144,7 +144,7 @@ class Probes:
 
     def rows(self) -> None:
         """The operators between the matmuls of a transformer."""
-        width = self.size(256, 8192, 128)
+        width = self.size(64, 8192, 64)
         count = self.size(1, self.most_elements / 2 / width) if self.draws.random() < 0.3 else None
         count = count or self.size(max(1, self.most_elements / 64 / width), self.most_elements / 2 / width)
         x, y, weight = self.tensor(count, width), self.tensor(count, width), self.tensor(width)
@@ -163,6 +163,8 @@ class Probes:
             lambda: F.layer_norm(x + y, (width,), weight, weight),
             lambda: F.dropout(F.gelu(x), 0.1) + F.silu(x) * y,
             lambda: F.rms_norm(x.t().contiguous().t().contiguous(), (width,), weight).tanh() * 0.5,
+            lambda: torch.cat((x, y)).masked_fill(self._randn(2 * count, 1) > 2, 0) * weight.float(),
+            lambda: (x.float() + weight).softmax(-1).to(x.dtype) + weight,
             lambda: torch.where(x > 0, x, y).clone().sigmoid().topk(8)[0],
         ]
         self.differentiate(self.draws.choice(pieces)())

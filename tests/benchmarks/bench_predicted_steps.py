@@ -12,7 +12,7 @@ from statistics import mean, median
 
 from runner import api
 from runner.predict.job import Job
-from runner.predict.step import Predictor, count_batch
+from runner.predict.step import count_step, predict
 from tests.benchmarks import measurements
 from tests.benchmarks.harness import Comparison
 from tests.benchmarks.predicted_steps import FITTED, HELD_OUT, MODES, overrides_of, recipe_of
@@ -23,13 +23,17 @@ TARGETS = {"eager": (4, 10, 1), "fused": (6, None, 4)}
 
 def predicted(step):
     is_fused = step["mode"] == "fused"
-    with Predictor(recipe_of(step["name"]), measurements.preset(step["soc"])) as predictor:
-        return predictor.predict(Job(compiled=is_fused, fused=is_fused))
+    job = Job(compiled=is_fused, fused=is_fused)
+    return predict(recipe_of(step["name"]), measurements.preset(step["soc"]), job, counted(step["name"]))
 
 
 @cache
+def counted(name):
+    return count_step(recipe_of(name))
+
+
 def flops(name):
-    return count_batch(recipe_of(name)).model
+    return counted(name).flops.model
 
 
 def judge(title, steps):

@@ -66,14 +66,14 @@ def nvidia_matmuls():
 
 
 def table(name, rows, target, *, halves_judged=(0, 1), must_halve=False):
-    from runner.predict.step import count_batch
+    from runner.predict.step import count_step
     from runner.workloads.hf.recipe import HfRecipe
 
     # Each generation of chips ran its own software.
     groups, errors, counted = defaultdict(list), defaultdict(list), {}
     for row, half in zip(rows, tables.halves(rows), strict=True):
         if (key := (row.model, row.workload.seq)) not in counted:
-            counted[key] = count_batch(HfRecipe(row.workload)).model / row.workload.seq
+            counted[key] = count_step(HfRecipe(row.workload)).flops.model / row.workload.seq
         rate = counted[key] * row.tokens_per_second
         groups[row.chip.peak["bf16"].value].append((row, half, row.predict(), rate))
     for group in groups.values():

@@ -20,6 +20,7 @@ ASCEND_SPREADS = {"eager": 0.25, "compiled": 0.25}
 # The published times of longer matmuls on Hopper are partly at the power cap, which the model adds by itself.
 MOST_UNTHROTTLED_FLOPS = 2e10
 FITTED_SHARE_OF_GEMMS = 16
+PULL = 0.1
 
 
 def start(soc, source, coefficients=(), **rest):
@@ -38,14 +39,46 @@ def is_fitted_to(gemm):
     return published.fold_of((only(gemm).n, only(gemm).k), FITTED_SHARE_OF_GEMMS) == 0
 
 
+def kernels_of_step(profile):
+    kernels = Counter()
+    for call in profile:
+        kernels.update({kernel: count * call.weight for kernel, count in call.kernels.items()})
+    return kernels
+
+
+def at_burst_clock(chip, profile):
+    """A call counts by its share of the step, since the step is what users ask about."""
+    held = chip.sustained(kernels_of_step(profile))
+    total = sum(call.seconds * call.weight for call in profile)
+    for call in profile:
+        seconds = call.seconds * chip.busy_seconds(call.kernels) / held.busy_seconds(call.kernels)
+        yield Sample(call.kernels, seconds, min(8, 1 + 100 * call.seconds * call.weight / total))
+
+
+def fit_to_steps(chip, samples, profiles):
+    """The kernels' coefficients and the clock's depend on each other, so they take turns."""
+    chip = refit(chip, samples, PULL)
+    for _ in range(2):
+        calls = [each for profile in profiles for each in at_burst_clock(chip, profile)]
+        chip = refit(chip, Samples([*samples.calls, *calls]), PULL)
+        loops = list(samples.loops)
+        for profile in profiles:
+            kernels = kernels_of_step(profile)
+            gaps = chip.total_seconds(kernels) - chip.busy_seconds(kernels)
+            loops.append(Sample(kernels, sum(call.seconds * call.weight for call in profile) + gaps))
+        chip = refit(chip, Samples(loops=loops))
+    return chip
+
+
 def hopper(soc, prior=()):
     source = f"{OURS}, and the small matmuls and NCCL times of {AICONFIGURATOR}"
-    samples = load_samples(soc) if soc == "h200" else Samples()
+    samples, profiles = load_samples(soc) if soc == "h200" else (Samples(), {})
     source = source if soc == "h200" else source.replace("our own", "the H200's")
     small = [each for each in published.gemms(soc) if is_fitted_to(each) and only(each).flops < MOST_UNTHROTTLED_FLOPS]
-    samples.calls += [replace(each, weight=0.2) for each in small]
+    samples.calls += [replace(each, weight=0.1) for each in small]
     samples.collectives = published.collectives(soc)
-    return refit(start(soc, source, prior, attention=["cudnn", "cudnn"], spreads=HOPPER_SPREADS), samples)
+    chip = start(soc, source, prior, attention=["cudnn", "cudnn"], spreads=HOPPER_SPREADS)
+    return fit_to_steps(chip, samples, list(profiles.values()))
 
 
 def a100(prior):

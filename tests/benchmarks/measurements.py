@@ -30,26 +30,32 @@ def steps():
         return [row | {key: float(row[key]) for key in ("seconds", "allocated")} for row in csv.DictReader(file)]
 
 
-def save_samples(soc, samples):
+def save_samples(soc, samples, profiles):
+    """`profiles` has, for each step, the calls of one step and their times at the clock that the step held."""
+
     def plain(sample):
         work = [[count, type(kernel).__name__, *astuple(kernel)] for kernel, count in sample.kernels.items()]
-        return [float(f"{sample.seconds:.4g}"), round(sample.weight, 3), work]
+        return [float(f"{sample.seconds:.4g}"), sample.weight, work]
 
     content = {
         "calls": list(map(plain, samples.calls)),
         "loops": list(map(plain, samples.loops)),
         "host": [[float(f"{each.seconds:.4g}"), list(each.calls.items())] for each in samples.host],
+        "profiles": {name: list(map(plain, calls)) for name, calls in profiles.items()},
     }
     (FOLDER / f"{soc}.json.gz").write_bytes(gzip.compress(json.dumps(content).encode(), mtime=0))
 
 
 def load_samples(soc):
+    """In a profile, a sample's weight is how often the step makes that call."""
+
     def kernel(name, *fields):
         return getattr(kernels, name)(*(tuple(each) if isinstance(each, list) else each for each in fields))
 
-    def sample(seconds, weight, work):
-        return Sample(Counter({kernel(*fields): count for count, *fields in work}), seconds, weight)
+    def samples(rows):
+        return [Sample(Counter({kernel(*fields): n for n, *fields in work}), *figures) for *figures, work in rows]
 
     content = json.loads(gzip.decompress((FOLDER / f"{soc}.json.gz").read_bytes()))
     host = [HostSample(Counter({tuple(key): n for key, n in calls}), seconds) for seconds, calls in content["host"]]
-    return Samples(*([sample(*each) for each in content[key]] for key in ("calls", "loops")), host)
+    profiles = {name: samples(rows) for name, rows in content["profiles"].items()}
+    return Samples(samples(content["calls"]), samples(content["loops"]), host), profiles

@@ -13,7 +13,6 @@ from runner.layout import Layout
 from runner.predict.chip import nearest_fit
 from runner.predict.job import Job
 from runner.predict.step import Predictor
-from runner.predict.tracer import fusing
 from runner.results.presets import Figure, Preset
 from runner.workloads.hf.recipe import HfRecipe
 from runner.workloads.hf.settings import HfModel
@@ -215,10 +214,9 @@ MINDSPEED = {
 }
 
 
-def fuse_layers(layout, instance, undo):
+def keep_loss(instance, undo):
     """Megatron's loss is not fused. Ours leaves alone a loss function that it does not know."""
     instance.module.loss_function = partial(instance.module.loss_function)
-    fusing(MIXED, layout)(instance, undo)
 
 
 def mindspeed():
@@ -232,4 +230,4 @@ def mindspeed():
             job = Job(layout, fused=True, reshard=False, virtual_stages=chunks, batch=batch, accumulation=accumulation)
             rate = float(row["tokens_per_s_per_chip"])
             workload = llama(1024 * int(row["seq"].removesuffix("K")), *shape)
-            yield Row(name, str(shape[:2]), preset("910b2"), workload, MIXED, job, rate, partial(fuse_layers, layout))
+            yield Row(name, str(shape[:2]), preset("910b2"), workload, MIXED, job, rate, keep_loss)
