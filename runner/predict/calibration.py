@@ -34,7 +34,7 @@ LONGEST_CALL_SECONDS = {True: 1.5e-3, False: 2e-2}
 """By whether the device is an accelerator."""
 MOST_ELEMENTS = {True: 2**27, False: 2**21}
 MOST_HELD_BYTES = {True: 2**34, False: 2**27}
-REPEATS, HOST_REPEATS = 3, 9
+REPEATS, HOST_REPEATS = 3, 41
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2}
 HOST_STEPS = (("llama", "train"), ("llama", "forward"), ("bert", "train"), ("bert", "forward"))
 COPIES_FOR_EACH_MATMUL = (0, 2, 6)
@@ -100,7 +100,8 @@ class Calibration:
         samples = Samples()
         for step, calls in steps:
             seconds = median(operator_timer(self.device, [step])(HOST_REPEATS)[0])
-            samples.host.append(HostSample(Counter((call.name, bool(call.kernels)) for call in calls), seconds))
+            counted = Counter((call.name, bool(call.kernels)) for call in calls)
+            samples.host.append(HostSample(counted, seconds, any("backward" in call.name for call in calls)))
             # A CPU runs the Python code between its kernels, where an accelerator has it beside them.
             samples.loops += [] if self.device.is_accelerator else [Sample(_kernels_in(calls), seconds)]
         return samples

@@ -20,7 +20,7 @@ STEP_SHAPES = {
     "power knee": 0.6,  # The load above which the clock falls.
     "power slope": 1e-3,  # How much longer arithmetic then takes, for each unit of load.
     "power of traffic": 0.3,  # The load of the full bandwidth. That of the matrix units at their peak is 1.
-    "gap": 1.5e-6,  # Seconds between two kernels.
+    "gap": 2e-6,  # Seconds between two kernels.
     "power drag": 0.3,  # The share of the clock's fall that slows memory traffic too.
 }
 SPREADS = {"eager": 0.15, "compiled": 0.18, "host": 0.25, "links": 0.2}
@@ -41,6 +41,8 @@ class Chip:
     """The chip that was measured, if not this one."""
     slowdown: float = 1.0
     """The clock of a short burst over the one that it holds now."""
+    in_training: bool = False
+    """Whether the host also keeps autograd's records."""
     _parts: dict[Kernel, Array] = field(default_factory=dict, compare=False, repr=False)
 
     def seconds(self, kernel: Kernel) -> float:
@@ -78,7 +80,8 @@ class Chip:
         `synchronize` the wait for a value once the device has it. `triton` is a launch from Python, `custom_op` the
         dispatch of an operator written in Python, and `fsdp` one unit's hooks in one pass.
         """
-        return host.host_seconds(operator, mode, launches, self.fit.coefficients)
+        autograd = self.fit.coefficients.get("host autograd", host.AUTOGRAD) if self.in_training and mode == "eager" else 1
+        return autograd * host.host_seconds(operator, mode, launches, self.fit.coefficients)
 
     def interval(
         self, seconds: float, *, compiled: bool = False, host_share: float = 0.0, link_share: float = 0.0

@@ -209,9 +209,10 @@ def _memory_bound(kernel: MemoryBound, hardware: Hardware) -> Terms:
     if kernel.elements and kind in ("strided", "transpose", "cast", "concat", "fused"):
         # These wait for their instructions more than for memory, so an element costs much the same at any width.
         scaled.append(f"{kind} {_octave(kernel.bytes / kernel.elements, 1.5):.2g} bytes an element")
-    if kind == "column_reduction" and kernel.row:
+    if kernel.row and (kind == "column_reduction" or "batch_norm" in kernel.operator):
         # The fewer its results, the fewer cores have work.
-        scaled.append(f"{kind} into {_octave(kernel.elements / kernel.row, 4)}")
+        scaled.append(f"{named} into {_octave(kernel.elements / kernel.row, 2)}")
+        scaled.append(f"{named} over {_octave(kernel.row, 8)}")
     elif kernel.row:
         scaled += [f"{each} row of {_octave(kernel.row, 2)}" for each in floor]
     if kernel.row > 1 and kind in ("norm", "norm_backward", "softmax", "reduction", "sort"):

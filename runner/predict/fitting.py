@@ -135,11 +135,13 @@ def _fit_power(chip: Chip, loops: Sequence[Sample]) -> dict[str, float]:
 
 def _fit_host(chip: Chip, steps: Sequence[HostSample]) -> dict[str, float]:
     def predict(trial: Chip) -> list[float]:
-        calls = [each.calls.items() for each in steps]
-        return [sum(n * trial.host_seconds(name, launches=does) for (name, does), n in each) for each in calls]
+        return [seconds(replace(trial, in_training=step.in_training), step) for step in steps]
+
+    def seconds(trial: Chip, step: HostSample) -> float:
+        return sum(count * trial.host_seconds(name, launches=does) for (name, does), count in step.calls.items())
 
     seen = {host.host_class(name, "eager", launches) for each in steps for name, launches in each.calls}
-    usual = {"host": 1.0} | {name: value for name, value in host.HOST_SHAPES.items() if name in seen}
+    usual = {"host": 1.0, "host autograd": host.AUTOGRAD} | {name: value for name, value in host.HOST_SHAPES.items() if name in seen}
     return _fit_few(chip, usual, predict, [each.seconds for each in steps], PULL)
 
 

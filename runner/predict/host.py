@@ -3,9 +3,11 @@
 from runner.predict.costs import Coefficients
 from runner.predict.kernels import HostMode
 
+AUTOGRAD = 1.3
+"""How much longer an eager call takes in a step that has a backward pass."""
 HOST_SHAPES = {
-    "host view": 2.5e-6,
-    "host launch": 10e-6,
+    "host view": 4e-6,
+    "host launch": 12e-6,
     "host matmul": 20e-6,
     "host grouped matmul": 50e-6,
     "host attention": 60e-6,

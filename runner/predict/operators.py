@@ -201,7 +201,8 @@ def _memory_bound(name: str, operator: Operator, named: Arguments, results: list
     elif kind in ("norm", "norm_backward") and "normalized_shape" in named:
         row = math.prod(named["normalized_shape"])
     elif kind in ("norm", "norm_backward", "pool") and largest.dim() > 2:
-        row = largest.stride(1)
+        row = elements // largest.size(1) * ("batch_norm" in name)
+        name += " channels last" * (largest.stride(1) == 1)
     elif name in ("cat", "stack") and not all(each.is_contiguous() for each in inputs):
         kind = "strided"
     elif name in REDUCTIONS and "other" not in named:

@@ -20,6 +20,7 @@ class HostSample:
     calls: Counter[tuple[str, bool]]
     """By operator, and whether it launches a kernel."""
     seconds: float
+    in_training: bool = False
 
 
 @dataclass

@@ -220,8 +220,9 @@ class Predictor:
     def _prices_of(self, traced: Traced, job: Job) -> Prices:
         """At the clock that the chip holds under this load. On many chips, the update is too short to change it."""
         if (key := (traced, job.graphed, job.layout.ranks == 1)) not in self._prices:
-            first = Prices(self._chip, job)
+            chip = replace(self._chip, in_training=traced.needs_gradients)
+            first = Prices(chip, job)
             priced = [first.segment(place.segment) for place in traced.places]
             idle = sum(each.host_ends[0] for each in priced) - sum(each.split.total() for each in priced)
-            self._prices[key] = Prices(self._chip.sustained(self.kernels(job), max(0.0, idle)), job)
+            self._prices[key] = Prices(chip.sustained(self.kernels(job), max(0.0, idle)), job)
         return self._prices[key]

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from dataclasses import asdict, replace
 
-from runner.predict.chip import FITS, Chip, hardware_of
+from runner.predict.chip import FITS, STEP_SHAPES, Chip, hardware_of
 from runner.predict.fitting import refit
 from runner.predict.kernels import Attention, MemoryBound
 from runner.predict.samples import Sample, Samples
@@ -64,9 +64,11 @@ def fit_to_steps(chip, samples, profiles):
         loops = list(samples.loops)
         for profile in profiles:
             kernels = kernels_of_step(profile)
-            gaps = chip.total_seconds(kernels) - chip.busy_seconds(kernels)
+            gaps = STEP_SHAPES["gap"] * kernels.total()
             loops.append(Sample(kernels, sum(call.seconds * call.weight for call in profile) + gaps))
         chip = refit(chip, Samples(loops=loops))
+        # It is the unprofiled steps' time beyond their kernels, and these loops cannot tell it.
+        chip.fit.coefficients["gap"] = STEP_SHAPES["gap"]
     return chip
 
 

@@ -40,7 +40,7 @@ def save_samples(soc, samples, profiles):
     content = {
         "calls": list(map(plain, samples.calls)),
         "loops": list(map(plain, samples.loops)),
-        "host": [[float(f"{each.seconds:.4g}"), list(each.calls.items())] for each in samples.host],
+        "host": [[float(f"{each.seconds:.4g}"), each.in_training, list(each.calls.items())] for each in samples.host],
         "profiles": {name: list(map(plain, calls)) for name, calls in profiles.items()},
     }
     (FOLDER / f"{soc}.json.gz").write_bytes(gzip.compress(json.dumps(content).encode(), mtime=0))
@@ -56,6 +56,6 @@ def load_samples(soc):
         return [Sample(Counter({kernel(*fields): n for n, *fields in work}), *figures) for *figures, work in rows]
 
     content = json.loads(gzip.decompress((FOLDER / f"{soc}.json.gz").read_bytes()))
-    host = [HostSample(Counter({tuple(key): n for key, n in calls}), seconds) for seconds, calls in content["host"]]
+    host = [HostSample(Counter({tuple(key): n for key, n in calls}), *rest) for *rest, calls in content["host"]]
     profiles = {name: samples(rows) for name, rows in content["profiles"].items()}
     return Samples(samples(content["calls"]), samples(content["loops"]), host), profiles
