@@ -62,7 +62,7 @@ class Chip:
             return self
         hardware, counts = self.hardware, np.array(list(kernels.values()))
         seconds = counts @ self._seconds(self._parts_of(list(kernels)), 1.0) + idle_seconds
-        at_peak = counts @ [0 if isinstance(each, MemoryBound) else _at_peak(each, hardware) for each in kernels]
+        at_peak = counts @ [_at_peak(each, hardware) for each in kernels]
         traffic = counts @ [each.bytes for each in kernels] / hardware.bandwidth
         load = (at_peak + self._shape("power of traffic") * traffic) / seconds
         # A smooth knee, since the load swings within a step.
@@ -80,7 +80,9 @@ class Chip:
         `synchronize` the wait for a value once the device has it. `triton` is a launch from Python, `custom_op` the
         dispatch of an operator written in Python, and `fsdp` one unit's hooks in one pass.
         """
-        autograd = self.fit.coefficients.get("host autograd", host.AUTOGRAD) if self.in_training and mode == "eager" else 1
+        autograd = (
+            self.fit.coefficients.get("host autograd", host.AUTOGRAD) if self.in_training and mode == "eager" else 1
+        )
         return autograd * host.host_seconds(operator, mode, launches, self.fit.coefficients)
 
     def interval(
@@ -107,7 +109,10 @@ class Chip:
             coefficients = self.fit.coefficients
             terms = [costs.terms_of(self.as_run(kernel), self.hardware) for kernel in new]
             factors = [[_factor(traits, coefficients) for traits in each.traits] for each in terms]
-            self._parts.update(zip(new, costs.plain_parts(terms, self.hardware, coefficients) * factors, strict=True))
+            parts = costs.plain_parts(terms, self.hardware, coefficients) * factors
+            # Factors that no measurement had together must not add up to more than the peak.
+            parts[:, 1] = np.maximum(parts[:, 1], [_at_peak(kernel, self.hardware) for kernel in new])
+            self._parts.update(zip(new, parts, strict=True))
         return np.array([self._parts[kernel] for kernel in kernels])
 
     def as_run(self, kernel: Kernel) -> Kernel:
@@ -121,7 +126,14 @@ def _factor(traits: list[str], coefficients: Coefficients) -> float:
 
 
 def _at_peak(kernel: Kernel, hardware: Hardware) -> float:
-    return kernel.flops / hardware.peak(kernel.dtype)
+    if isinstance(kernel, MemoryBound):
+        return 0
+    # Attention in fp32 runs on the matrix units too.
+    return kernel.flops / hardware.peak(
+        "tf32"
+        if isinstance(kernel, Attention) and kernel.dtype == "fp32" and "tf32" in hardware.peaks
+        else kernel.dtype
+    )
 
 
 @cache

@@ -134,8 +134,7 @@ def _alignment(product: Matmul, *rows: int) -> int:
 
 def _matmul(product: Matmul, hardware: Hardware, family: str) -> Terms:
     m, n, k, dtype = product.m, product.n, product.k, product.dtype
-    shared = [family, *[f"{family} batched"] * (product.batch > 1 and family == "matmul")]
-    shared += [f"{family} {dtype}"] * (dtype not in ("bf16", "fp16"))
+    shared = [family] + [f"{family} {dtype}"] * (dtype not in ("bf16", "fp16"))
     rows = (k if product.layout[0] == "n" else m, n if product.layout[1] == "n" else k)
     if dtype != "fp32":
         # Libraries fall back to old kernels unless every row is aligned to 16 bytes. Wider loads only read less well.
@@ -149,7 +148,8 @@ def _matmul(product: Matmul, hardware: Hardware, family: str) -> Terms:
         traffic = [f"{family} thin", f"{family} {_octave(m, 4)} rows"]
     else:
         traffic = [f"{family} tall", *[f"{family} mostly written"] * (m * n > (m + n) * k)]
-    traits = (shared.copy(), [*shared, f"{family} {product.layout}"], [*shared, *traffic])
+    batched = [f"batched {dtype}"] * (product.batch > 1 and family == "matmul")
+    traits = (shared + batched, [*shared, f"{family} {product.layout}"], shared + traffic + batched)
     sizes = (product.batch, product.m, product.n, product.k, hardware.peak(dtype))
     return Terms(_tiled, sizes, product.bytes, traits)
 

@@ -141,7 +141,9 @@ def _fit_host(chip: Chip, steps: Sequence[HostSample]) -> dict[str, float]:
         return sum(count * trial.host_seconds(name, launches=does) for (name, does), count in step.calls.items())
 
     seen = {host.host_class(name, "eager", launches) for each in steps for name, launches in each.calls}
-    usual = {"host": 1.0, "host autograd": host.AUTOGRAD} | {name: value for name, value in host.HOST_SHAPES.items() if name in seen}
+    usual = {"host": 1.0, "host autograd": host.AUTOGRAD} | {
+        name: value for name, value in host.HOST_SHAPES.items() if name in seen
+    }
     return _fit_few(chip, usual, predict, [each.seconds for each in steps], PULL)
 
 

@@ -52,7 +52,9 @@ def at_burst_clock(chip, profile):
     total = sum(call.seconds * call.weight for call in profile)
     for call in profile:
         seconds = call.seconds * chip.busy_seconds(call.kernels) / held.busy_seconds(call.kernels)
-        yield Sample(call.kernels, seconds, min(8, 1 + 100 * call.seconds * call.weight / total))
+        weight = min(8, 1 + 100 * call.seconds * call.weight / total)
+        # A fast matmul in a step tells of the clock, which would then be fitted twice.
+        yield Sample(call.kernels, seconds, 0.2 if only(call).flops / call.seconds > chip.fit.peak * 0.6 else weight)
 
 
 def fit_to_steps(chip, samples, profiles):
