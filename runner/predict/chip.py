@@ -27,6 +27,7 @@ SPREADS = {"eager": 0.15, "compiled": 0.18, "host": 0.25, "links": 0.2}
 """Half the width of the range, as a logarithm, where the fit gives none."""
 BORROWED_SPREAD = 0.15
 GUESSED_BANDWIDTH_SPREAD = 0.4
+UNMEASURED_SPREAD = 0.8
 USUAL_CORES, USUAL_CACHE_BYTES = 32, 2**25
 
 
@@ -177,7 +178,12 @@ def chip_model(preset: Preset) -> Chip:
             "Choose the exact part with soc=, or run `python -m runner calibrate` on the chip."
         )
     if not (fit := nearest_fit(preset)):
-        raise InputError(f"No chip like {preset.name} was measured. Run `python -m runner calibrate` on it.")
+        advice = f"No chip like {preset.name} was measured. Run `python -m runner calibrate` on it."
+        if not preset.bandwidth:
+            raise InputError(advice)
+        fit = Fit(preset.name, preset.kind, "nothing", _matrix_peak(preset), preset.bandwidth.value)
+        fit.spreads = dict.fromkeys(SPREADS, UNMEASURED_SPREAD)
+        return Chip(preset, hardware_of(preset, fit), fit, f"This rests on the preset's figures alone. {advice}")
     if preset.fit or fit.is_of(preset.name):
         return Chip(preset, hardware_of(preset, fit), fit, f"Fitted to {fit.source}.")
     basis = f"{preset.name} was not measured. It borrows the model of the {fit.chip}, with a wider range."

@@ -48,9 +48,8 @@ def judge(title, steps):
         sizes.append(100 * (prediction.peak_memory / step["allocated"] - 1))
         guesses[name] = 100 * abs(flops(name) / rate / seconds - 1) if rate else float("nan")
         outside += not prediction.low <= seconds <= prediction.high
-        print(
-            f"  {name:<20} {1e3 * seconds:7.1f} ms {times[-1]:+6.1f}%  {step['allocated'] / 2**30:6.2f} GiB {sizes[-1]:+6.1f}%"
-        )
+        memory = f"{step['allocated'] / 2**30:6.2f} GiB {sizes[-1]:+6.1f}%"
+        print(f"  {name:<20} {1e3 * seconds:7.1f} ms {times[-1]:+6.1f}%  {memory}", flush=True)
     usual, worst, memory = TARGETS[mode]
     title, guess = f"{title} {soc}, {mode}, {len(steps)} steps", mean(guesses.values())
     yield Comparison(f"{title}: time (trivial guess {guess:.0f}%)", mean(map(abs, times)), unit="%", target=usual)
