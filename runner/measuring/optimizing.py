@@ -14,6 +14,7 @@ from runner.undo import UndoLog
 @dataclass
 class Optimizing:
     fuse_from: int
+    graphs: bool
     undo: UndoLog
     witness: Witness = field(default_factory=Witness)
     """Of all the models."""
@@ -29,7 +30,7 @@ class Optimizing:
         if taps.is_compiled(called):
             self.witness.pass_over(type(model).__name__, "fused", "the job compiles it itself")
         elif any(weight.requires_grad for weight in model.parameters()) and not optimization_of(model):
-            made = Optimization(model, "inductor", self.fuse_from, tell)
+            made = Optimization(model, "inductor", self.fuse_from, tell, self.graphs)
             made.witness.swaps, made.witness.not_swapped = self.witness.swaps, self.witness.not_swapped
             self.undo.defer("the optimization of a model", _undoing(weakref.WeakMethod(made.undo)))
 

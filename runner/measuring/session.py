@@ -56,7 +56,8 @@ class Session:
         self.watcher = Watcher(self.script, folder / self.stages["workload"].folder, self, began)
         self.optimizing = None
         if plan.optimizes_script:
-            self.optimizing = Optimizing(plan.config["custom_ops"].get("fuse_from", FUSE_FROM), self.undo)
+            asked = plan.config["custom_ops"]
+            self.optimizing = Optimizing(asked.get("fuse_from", FUSE_FROM), asked.get("graphs", True), self.undo)
         self.hooks = Hooks(self.watcher, self.undo, self.optimizing.before_call if self.optimizing else None)
         self._next_record_at, self._steps_published = 0.0, -1
         self._shown_at, self._shown = time.perf_counter(), (0, 0.0, 0.0, 0)

@@ -48,6 +48,11 @@ def _transforms_are_active() -> Callable[[], bool]:
     return found
 
 
+@serves("noticing a profiler", otherwise=False)
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
 def quick_range() -> Callable[[str], Any]:
     """Like `record_function`, which takes ten times as long and passes through the dispatcher."""
     found: Callable[[str], Any] = find("torch._C._profiler:_RecordFunctionFast")

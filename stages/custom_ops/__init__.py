@@ -40,6 +40,8 @@ class CustomOpsStage(Stage):
     """How many times the reference's own error an op may have."""
     fuse_from: int = FUSE_FROM
     """The least tokens x hidden size that `fused` takes on."""
+    graphs: bool = True
+    """Whether `fused` replays a compiled block as CUDA graphs, where the host is the limit."""
     shrink_without_triton: bool = False
     """Where Triton does not work, so that nothing is fused or compiled, halve the batch until the eager step fits."""
 

@@ -29,7 +29,8 @@ def prepare_cases(settings: CustomOpsStage, run: Run) -> Facts:
     for swap in settings.swap_requests():
         if swap.op not in registry.loaded:
             raise InputError(f"{unknown('op', swap.op, registry.loaded)} Ops come from custom_ops.modules.")
-    run.code_keys["custom_ops"] = repr((settings.swaps, settings.providers, settings.fuse_from, own_source_key()))
+    chosen = (settings.swaps, settings.providers, settings.fuse_from, settings.graphs)
+    run.code_keys["custom_ops"] = repr((*chosen, own_source_key()))
     run.for_each_case(partial(_prepare_case, settings, registry, registry.check_examples()))
     is_one_chip = run.device.is_accelerator and run.settings.distributed.strategy == "none"
     if settings.shrink_without_triton and is_one_chip and (reason := why_no_kernels(registry)):
@@ -58,6 +59,7 @@ def _prepare_case(settings: CustomOpsStage, registry: Registry, ops_to_check: li
         fuse_from=settings.fuse_from,
         why_no_layers=_why_no_layers(case),
         splits_matrices=bool(case.record.layout and case.record.layout.tensor > 1),
+        graphs=settings.graphs and not case.record.layout,
     )
     for name in settings.providers:
         import_module(f"runner.optimize.providers.{name}").provide(registry, workload)

@@ -1,6 +1,7 @@
 """CUDA graphs under `api.optimize`, against the same compiled code without them."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner import api
+from runner.optimize.compile.capture import owners_of_saved
 
-pytestmark = pytest.mark.cuda
 WIDTH = 64
 
 
@@ -92,6 +93,7 @@ def train(model, unusual):
     return [*kept, *model.parameters()]
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("unusual", [accumulating, interleaved, retaining, evaluating, resized, recomputing])
 def test_graphs_change_no_result(unusual):
     pair = [model := Stack().cuda(), copy.deepcopy(model)]
@@ -101,3 +103,19 @@ def test_graphs_change_no_result(unusual):
         record.undo()
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
     assert ["CUDA graphs" in str(record) for record in records] == [True, False]
+
+
+def test_a_capture_keeps_the_saved_activations_and_not_the_outputs():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(2 * x)
+            return x * x
+
+    output = Square.apply(torch.ones(4, requires_grad=True))
+    storages = [weakref.ref(each.untyped_storage()) for each in (*output.grad_fn.saved_tensors, output)]
+    owners = owners_of_saved([output])
+    del output
+    assert [storage() is not None for storage in storages] == [True, False]
+    del owners
+    assert storages[0]() is None

@@ -14,11 +14,11 @@ from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
 from runner.optimize.call.regional import NAME, RegionalCompiler
-from runner.optimize.call.replays import Replays
 from runner.optimize.call.switch import Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
 from runner.optimize.compile.regions import find_regions
+from runner.optimize.compile.replays import Replays
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.witness import Witness
 from runner.optimize.providers.fused import installer_for

@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +11,13 @@ from torch.fx import GraphModule
 from runner.accuracy.samples import Sample
 from runner.devices.base import Device
 from runner.errors import first_cause, is_out_of_memory
-from runner.optimize.call.replays import Graph, Replays
 from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
 from runner.optimize.compile.model import dynamo_options
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.passes import GraphPass
+from runner.optimize.compile.replays import Replays, replayed
 from runner.optimize.compile.timeline import Timeline
 from runner.optimize.compile.watch import Watcher
 from runner.optimize.first_use import difference
@@ -56,6 +55,7 @@ class RegionalCompiler:
             with UndoLog() as undo:
                 compiler.keep_saved_tensors(undo)
                 compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
+            fast = replayed(replays, graph, compiled, target) if replays else compiled
 
             def checked_at_first_call(*args: Any) -> Any:
                 if not chosen:
@@ -64,7 +64,7 @@ class RegionalCompiler:
                     else:
                         graphs.append(None)
                         self._witness.expect(target, "torch.compile", NAME, graphs.__len__, ran=True)
-                    chosen.append(own if reason else partial(_replayed, replays, Graph(compiled, target)))
+                    chosen.append(own if reason else fast)
                 return chosen[0](*args)
 
             return checked_at_first_call
@@ -76,11 +76,6 @@ class RegionalCompiler:
                 return entry(function, args, kwargs)
 
         return call
-
-
-def _replayed(replays: "weakref.ref[Replays] | None", graph: Graph, *args: Any) -> Any:
-    held = replays and replays()
-    return held.call(graph, args) if held else graph.compiled(*args)
 
 
 def why_not_used(fast: Runnable, own: Runnable, call: Sample, weights: dict[str, Any] | None = None) -> str | None:

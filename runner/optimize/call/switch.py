@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from runner.accuracy.samples import Sample
 from runner.errors import first_cause
 from runner.optimize.call.regional import NAME, why_not_used
-from runner.optimize.call.replays import Replays
 from runner.optimize.compile.graphs import Runnable
+from runner.optimize.compile.replays import Replays
 from runner.optimize.first_use import rehearse
 from runner.optimize.ops.witness import Witness
 from runner.torch_private import compiler, modules, operators
@@ -66,7 +66,7 @@ class Switch:
         if not self._takes(args, kwargs):
             # A frozen tower runs in every step, and is no evaluation.
             if self.owner.replays and not torch.is_grad_enabled() and self._parts:
-                self.owner.replays.before_own_code()
+                self.owner.replays.make_room()
             return self.own(*args, **kwargs)
         if _checkpoints_in_forward(self.module):
             return vars(self.module)["_gradient_checkpointing_func"](partial(self._inside_checkpoint, **kwargs), *args)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.accuracy.samples import device_of
@@ -20,9 +21,10 @@ from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import call_through, new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
 from runner.optimize.compile.options import CompileOptions
-from runner.optimize.compile.passes import passes_of, stays_eager
+from runner.optimize.compile.passes import passes_of, stays_eager, witness_of_replays
 from runner.optimize.compile.pieces import compile_in_pieces
 from runner.optimize.compile.regions import Regions, compile_regions, find_regions
+from runner.optimize.compile.replays import Replays, replayed
 from runner.optimize.compile.side_outputs import with_side_outputs_detached
 from runner.optimize.compile.summary import summarise
 from runner.optimize.compile.timeline import Line, Timeline
@@ -30,6 +32,7 @@ from runner.optimize.compile.watch import Watcher
 from runner.results.records import Compilation, Region
 from runner.torch_private import UNAVAILABLE, caches, optional, options
 from runner.torch_private import compiler as internals
+from runner.torch_private.modules import is_profiling
 from runner.undo import UndoLog
 
 
@@ -69,6 +72,8 @@ class CompiledModel:
         """`why_whole` overrules the choice of a strategy. `labels` go on each of its lines of the timeline."""
         self._compiler, self._settings, self._labels = compiler, compiler.settings, labels
         self._first_step = Compilation()
+        self._replays: Replays | None = None
+        """Of the build that is open."""
         self.start_over(why_whole)
 
     def start_over(self, why_whole: str = "") -> None:
@@ -96,6 +101,10 @@ class CompiledModel:
         # An artifact is loaded without tracing, so no pass could check or report what it did.
         self._compiler.passes = () if self._choice.strategy == "aot" else passes_of(model)
         if self._regions and isinstance(model, nn.Module):
+            is_plain = (self._settings.backend, self._settings.mode) == ("inductor", "default")
+            if is_plain and (witness := witness_of_replays(model)):
+                # A profile names the operator of each kernel, which it cannot do inside a graph.
+                undo.set_attribute(self, "_replays", Replays(device_of(model.parameters()), witness, is_profiling))
             detaching = self._regions.final_head if only_loss_trains else None
             compile_regions(model, self._regions, partial(self._compiled, detaching=detaching), self._called, undo)
         elif isinstance(call, DistributedDataParallel):
@@ -187,6 +196,13 @@ class CompiledModel:
             called = (function.__func__, function.__self__)
         return update_wrapper(partial(call_through, self._entries[region], *called), function, updated=())
 
+    def _replayable(self, target: str, graph: GraphModule, inputs: list[Any]) -> Runnable:
+        if not self._replays:
+            return self._compiler.whole_graph(graph, inputs)
+        with UndoLog() as undo:
+            internals.keep_saved_tensors(undo)
+            return replayed(lambda: self._replays, graph, self._compiler.whole_graph(graph, inputs), target)
+
     def _new_entry(self, region: str, detaching: str | None) -> Runnable:
         settings, backend = self._settings, self._compiler.whole_graph
         if self._choice.strategy == "aot":
@@ -198,6 +214,8 @@ class CompiledModel:
             backend = partial(compile_in_pieces, self._compiler)
         elif region == detaching:
             backend = partial(with_side_outputs_detached, backend)
+        elif repeated := [each for each in self._choice.regions if each.module == region and each.copies > 1]:
+            backend = partial(self._replayable, repeated[0].type)
         return torch.compile(
             new_entry(region),
             backend=backend,

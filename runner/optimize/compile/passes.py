@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.fx import GraphModule
 
+from runner.optimize.ops.witness import Witness
 from runner.undo import UndoLog
 
 GraphPass = Callable[[GraphModule], object]
@@ -14,6 +15,7 @@ GraphPass = Callable[[GraphModule], object]
 
 _PASSES: WeakKeyDictionary[Any, tuple[GraphPass, ...]] = WeakKeyDictionary()
 _EAGER: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_REPLAYED: WeakKeyDictionary[Any, Witness] = WeakKeyDictionary()
 
 
 def add_pass(model: nn.Module, graph_pass: GraphPass, undo: UndoLog) -> None:
@@ -31,3 +33,12 @@ def keep_eager(module: nn.Module, undo: UndoLog) -> None:
 
 def stays_eager(region: nn.Module) -> bool:
     return any(module in _EAGER for module in region.modules())
+
+
+def allow_replays(model: nn.Module, witness: Witness, undo: UndoLog) -> None:
+    """Its repeated blocks may run as CUDA graphs. The witness learns which do."""
+    undo.set_item(_REPLAYED, model, witness)
+
+
+def witness_of_replays(model: nn.Module) -> Witness | None:
+    return _REPLAYED.get(model)

@@ -30,6 +30,8 @@ class Workload:
     """Why not to look for layers to fuse, where that is known without a build."""
     splits_matrices: bool = False
     """Whether tensor parallelism is applied after the swaps."""
+    graphs: bool = False
+    """Whether its blocks may run as CUDA graphs."""
 
 
 def is_interpreting() -> bool:

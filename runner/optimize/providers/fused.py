@@ -12,6 +12,7 @@ from runner.accuracy.samples import device_of
 from runner.devices.detect import device_class
 from runner.dtypes import DType
 from runner.errors import first_cause
+from runner.optimize.compile.passes import allow_replays
 from runner.optimize.fused import FUSE_FROM, NAME
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.swaps import ModuleSwap, during_steps
@@ -67,6 +68,8 @@ def provide(registry: Registry, workload: Workload) -> None:
     def install(instance: Instance, undo: UndoLog) -> None:
         tokens = instance.kwargs.get("input_ids")
         installer.install(instance.module, undo, why_logits_stay(instance), None if tokens is None else tokens.numel())
+        if workload.graphs and instance.device.startswith("cuda") and isinstance(instance.module, nn.Module):
+            allow_replays(instance.module, workload.witness, undo)
         if instance.kind == "train" and instance.device != "meta":
             during_steps(instance, partial(installer.fuse_optimizer, lambda _: True))
 

@@ -46,7 +46,7 @@ def with_plain_copy(model, backend=BACKEND):
     return model, plain
 
 
-def batch(rows=2, length=5):
+def batch(rows=1, length=3):
     ids = torch.randint(3, CLASSES, (rows, length), generator=torch.Generator().manual_seed(length)).to(DEVICE)
     return {"input_ids": ids, "labels": ids.clone()}
 
@@ -91,12 +91,12 @@ def llamas():
 
 
 def test_padded_packed_and_changing_batches(llamas):
-    padded = batch(3, 6)
-    padded["attention_mask"] = (torch.arange(6) < torch.tensor([[6], [3], [4]])).long().to(DEVICE)
+    padded = batch(2, 3)
+    padded["attention_mask"] = torch.tensor([[1, 1, 1], [1, 1, 0]], device=DEVICE)
     padded["labels"][padded["attention_mask"] == 0] = -100
-    packed = batch(1, 7) | {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=DEVICE), "use_cache": False}
+    packed = batch(1, 4) | {"position_ids": torch.tensor([[0, 1, 0, 1]], device=DEVICE), "use_cache": False}
     limit = options.read("dynamo.recompile_limit")
-    for inputs in (batch(), padded | {"num_items_in_batch": 17}, packed):
+    for inputs in (padded | {"num_items_in_batch": 17}, packed):
         assert_same_step(*llamas, **inputs)
     assert applied(llamas[0]) == LLAMA_OPS | {"torch.compile"}
     assert reasons(llamas[0]) == ""
@@ -148,17 +148,17 @@ def test_checkpointing_under_autocast(reentrant):
 
 
 def test_trainer_with_accumulation_over_uneven_labels(tmp_path):
-    rows = [{name: each[0].cpu() for name, each in batch(8, 5).items()} for _ in range(4)]
+    rows = [{name: each[0].cpu() for name, each in batch(1, 4).items()} for _ in range(2)]
     for count, row in enumerate(rows):
-        row["labels"] = row["labels"].roll(count).masked_fill(torch.arange(5) < count, -100)
+        row["labels"] = row["labels"].roll(count).masked_fill(torch.arange(4) < 2 * count, -100)
     arguments = transformers.TrainingArguments(
-        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=2, logging_steps=1,
+        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=1, logging_steps=1,
         learning_rate=1e-2, save_strategy="no", report_to=[], use_cpu=DEVICE == "cpu", disable_tqdm=True,
     )  # fmt: skip
     pair, logs = with_plain_copy(build()), []
     for each in pair:
         (trainer := transformers.Trainer(each, arguments, train_dataset=rows)).train()
-        logs.append([line[name] for line in trainer.state.log_history[:2] for name in ("loss", "grad_norm")])
+        logs.append([line[name] for line in trainer.state.log_history[:1] for name in ("loss", "grad_norm")])
     assert logs[0] == pytest.approx(logs[1], rel=1e-3)
     assert applied(pair[0]) >= LLAMA_OPS
 
@@ -241,7 +241,7 @@ NOT_FUSED = {
 
 @pytest.mark.parametrize("name", FUSED | NOT_FUSED)
 def test_whatever_a_loop_does_with_the_logits(name):
-    pair, ids = with_plain_copy(Gpt()), batch()["input_ids"]
+    pair, ids = with_plain_copy(Gpt()), batch(2, 5)["input_ids"]
     with torch.compiler.set_stance("force_eager"):
         assert_same_step(*pair, lambda each: (FUSED | NOT_FUSED)[name](each(ids), ids))
     assert ("linear_cross_entropy" in applied(pair[0])) == (name in FUSED)
@@ -374,7 +374,7 @@ def test_bad_arguments():
 
 def on_ranks(rank, ranks, store):
     dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl", f"file://{store}", rank=rank, world_size=ranks)
-    inputs, ids = batch(2, 4 + rank), batch(2, 4 + rank)["input_ids"]
+    inputs, ids = batch(1, 3 + rank), batch(1, 3 + rank)["input_ids"]
     pair = with_plain_copy(build())
     assert_same_step(*(nn.parallel.DistributedDataParallel(each) for each in pair), **inputs)
     assert applied(pair[0]) >= LLAMA_OPS

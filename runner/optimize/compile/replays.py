@@ -5,17 +5,22 @@ captured again once the calls have been alike for a while.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
-from runner.optimize.call.capture import Captured, Pools, why_not_capturable
+from runner.accuracy.samples import Sample
+from runner.optimize.compile.capture import Captured, Pools, why_not_capturable
 from runner.optimize.compile.graphs import Runnable
+from runner.optimize.compile.keys import nodes_of
+from runner.optimize.first_use import difference
 from runner.optimize.ops.witness import Witness
+from runner.tensors import tensors_in
 from runner.torch_private import operators, tensors
 
 NAME = "graphs"
@@ -35,6 +40,18 @@ class Graph:
     target: str
 
 
+def replayed(current: Callable[[], "Replays | None"], traced: GraphModule, compiled: Runnable, target: str) -> Runnable:
+    """Dynamo keeps this for good, so it asks at each call who holds the graphs' tensors."""
+    graph = Graph(compiled, target)
+
+    def call(*args: Any) -> Any:
+        replays = current()
+        return replays.call(graph, args) if replays else compiled(*args)
+
+    # Each rank decides alone, and a trial run of a collective would leave the others waiting.
+    return compiled if any("c10d" in str(node.target) for node in nodes_of(traced)) else call
+
+
 @dataclass
 class _Call:
     """What is known of a graph at certain sizes."""
@@ -52,7 +69,9 @@ class _Block:
 
 
 class Replays:
-    def __init__(self, device: torch.device, witness: Witness) -> None:
+    def __init__(self, device: torch.device, witness: Witness, is_watched: Callable[[], bool] = bool) -> None:
+        """While `is_watched`, the blocks run as they are."""
+        self._is_watched = is_watched
         self._device, self._witness, self._modes = device, witness, operators.mode_counter()
         self._blocks: dict[tuple[int, ...], _Block] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}
@@ -61,6 +80,9 @@ class Replays:
 
     def call(self, graph: Graph, args: Sequence[Any]) -> Any:
         weights = tuple(each.data_ptr() for each in args if isinstance(each, nn.Parameter))
+        if self._modes() or self._is_watched():
+            self.make_room()
+            return graph.compiled(*args)
         if not (weights and self._may_replay()):
             return graph.compiled(*args)
         kind, block = (graph, *(each for each in args if not isinstance(each, Tensor))), self._blocks.get(weights)
@@ -79,7 +101,12 @@ class Replays:
                 # The activations move into the pools, and their old memory would lie idle.
                 torch.cuda.empty_cache()
                 self._pools = Pools(self._stream)
-            block.captured = Captured(graph.compiled, args, self._pools, known.incoming)
+            is_first, captured = not known.incoming, Captured(graph.compiled, args, self._pools, known.incoming)
+            if is_first and (reason := _difference(captured, graph.compiled, args)):
+                self._witness.pass_over(graph.target, NAME, f"at their first use they were wrong: {reason}")
+                known.is_worthwhile = False
+                return graph.compiled(*args)
+            block.captured = captured
             self._witness.expect(graph.target, "CUDA graphs", NAME, lambda: 1, ran=True)
         self._replays += 1
         return block.captured(*args)
@@ -91,8 +118,8 @@ class Replays:
             self._patience = FIRST_PATIENCE if has_paid else self._patience * PATIENCE_GROWS_BY
         self._blocks, self._calls, self._pools, self._replays = {}, {}, None, 0
 
-    def before_own_code(self) -> None:
-        """An evaluation may need the memory."""
+    def make_room(self) -> None:
+        """For a pass that does not use the graphs, and needs memory of its own."""
         if self._pools:
             self.drop()
 
@@ -103,10 +130,10 @@ class Replays:
     def _may_replay(self) -> bool:
         """Checkpointing means to free the activations, and graphs that share memory must share a stream."""
         is_usual = torch.cuda.current_stream() == torch.cuda.default_stream(self._device)
-        return is_usual and torch.is_grad_enabled() and tensors.saves_plainly() and not self._modes()
+        return is_usual and torch.is_grad_enabled() and tensors.saves_plainly()
 
     def _is_worthwhile(self, graph: Graph, args: Sequence[Any], known: _Call) -> bool:
-        if known.is_worthwhile is None and known.timings:
+        if known.is_worthwhile is None and known.timings and any(each.requires_grad for each in tensors_in(args)):
             known.is_worthwhile = False
             known.timings[-1][2].synchronize()
             on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
@@ -120,6 +147,15 @@ class Replays:
         room = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
         is_tight = torch.cuda.max_memory_allocated(self._device) > MOST_SHARE_OF_MEMORY * room
         return f"the step takes over {MOST_SHARE_OF_MEMORY:.0%} of the memory, and they need more" if is_tight else None
+
+
+def _difference(captured: Captured, compiled: Runnable, args: Sequence[Any]) -> str | None:
+    def with_weights(function: Runnable, *others: Any) -> Any:
+        return function(*(args[at] if at in captured.weights else each for at, each in enumerate(others)))
+
+    call = Sample.as_called([None if at in captured.weights else each for at, each in enumerate(args)])
+    weights = {f"argument {at}": args[at] for at in captured.weights}
+    return difference(partial(with_weights, captured), partial(with_weights, compiled), call, weights)
 
 
 def _timed(compiled: Runnable, args: Sequence[Any], known: _Call) -> Any:

@@ -80,8 +80,8 @@ class Captured:
         self.is_differentiable = [each.requires_grad for each in outputs]
         incoming[:] = incoming or [torch.empty_like(each) for each in outputs if each.requires_grad]
         self._backward, grads = _capture(lambda: _grads(outputs, given, incoming), pools.stream, pools.backward)
-        # These nodes own the saved activations. The pools get the rest back, for the next block to use.
-        self._nodes = [each.grad_fn for each in outputs]
+        # The pools get all but the saved activations back, for the next block to use.
+        self._owners = owners_of_saved(outputs)
         self._outputs = list(map(_borrowed, outputs))
         self._grads = {at: _borrowed(grad) for at, grad in grads.items() if grad is not None}
 
@@ -130,6 +130,11 @@ class _Replay(torch.autograd.Function):
         if not tensors.keeps_graph():
             ctx.claim = ctx.captured = None
         return None, *map(grads.get, range(len(ctx.needs_input_grad) - 1))
+
+
+def owners_of_saved(outputs: Sequence[Tensor]) -> list[object]:
+    """They keep what the backward pass needs, and not the outputs. The `grad_fn` of a Python function owns nothing."""
+    return [each.view_as(each).grad_fn for each in outputs]
 
 
 def _static(args: Sequence[Any]) -> list[Any]:
