@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
-from typing import Any
+from operator import ge
+from typing import Any, NamedTuple
 
 from runner.errors import ImpossibleError
 from runner.layout import Layout
@@ -18,6 +19,8 @@ USUAL_HOST_CHIPS = 8
 MOST_CONTEXT, MOST_STAGES, MOST_DOUBLINGS = 64, 32, 14
 LEAST_TOKENS_A_RANK = 2048
 """Of a sequence. Dividing it further over `context` only adds messages."""
+MOST_STEPS_BETWEEN = 8
+LEAST_GAIN = 1.03
 MARGIN = 1.05
 """A larger batch may make a split that much faster than the batches that fit in a smaller split."""
 
@@ -34,6 +37,34 @@ class Option:
     @property
     def seconds(self) -> float:
         return self.prediction.seconds or 0.0
+
+
+class Tried(NamedTuple):
+    """The least times that a split's kernels alone take."""
+
+    floor: float
+    floor_of_too_large: float
+    """Among its jobs that do not fit."""
+
+
+class Ranking:
+    def __init__(self, most: int) -> None:
+        self._most, self._found = most, dict[Layout, Option]()
+        self.last_seconds = inf
+        """Of the last option that is listed, once the list is full."""
+
+    def to_beat(self, job: Job) -> float:
+        rival = self._found.get(replace(job.layout, replicas=1))
+        return min(self.last_seconds, rival.seconds if rival else inf)
+
+    def offer(self, option: Option) -> bool:
+        if is_better := option.seconds < self.to_beat(option.job):
+            self._found[replace(option.job.layout, replicas=1)] = option
+            self.last_seconds = self.best()[-1].seconds if len(self._found) >= self._most else inf
+        return is_better
+
+    def best(self) -> list[Option]:
+        return sorted(self._found.values(), key=lambda each: each.seconds)[: self._most]
 
 
 @dataclass
@@ -56,51 +87,58 @@ class Planner:
 
     def best(self, chips: int, global_batch: int, most: int) -> list[Option]:
         """The fastest first, and of each division of the model only its fastest."""
-        found: dict[tuple[Split, int], Option] = {}
-
-        def to_beat() -> float:
-            return sorted(each.seconds for each in found.values())[most - 1] if len(found) >= most else inf
-
-        too_slow: list[Split] = []
+        ranking, tried = Ranking(most), dict[Split, Tried]()
         for checkpointing, predictor in self.predictors.items():
             with predictor:
                 for split in self._splits(chips):
-                    # More splitting and more recomputing only add to the work.
-                    if any(all(size >= least for size, least in zip(split, each, strict=True)) for each in too_slow):
-                        continue
-                    floors = []
-                    for jobs in self._by_batch(predictor, chips, global_batch, split):
-                        floors += (least := [predictor.least_seconds(job) for job in jobs])
-                        gained = fits = False
-                        for floor, job in sorted(zip(least, jobs, strict=True), key=lambda pair: pair[0]):
-                            rival = found.get(key := (split, job.layout.pipeline))
-                            limit = min(to_beat(), rival.seconds if rival else inf)
-                            if floor < limit and self._fits(predictor, job):
-                                option, fits = Option(job, checkpointing, predictor.predict(job)), True
-                                if option.seconds < limit:
-                                    found[key], gained = option, True
-                        if not (gained or (not fits and self._may_gain(predictor, jobs, least, floors))):
-                            break
-                    if floors and min(floors) > MARGIN * to_beat():
-                        too_slow.append(split)
-        return sorted(found.values(), key=lambda each: each.seconds)[:most]
+                    # More splitting only adds to the work. So does recomputing, which helps only a job that is too large.
+                    least = max((each.floor for less, each in tried.items() if all(map(ge, split, less))), default=0)
+                    too_large = tried[split].floor_of_too_large if split in tried else 0
+                    if least <= MARGIN * ranking.last_seconds and too_large < ranking.last_seconds:
+                        tried[split] = self._try(
+                            checkpointing, self._by_batch(predictor, chips, global_batch, split), ranking
+                        )
+        return ranking.best()
 
-    def _may_gain(self, predictor: Predictor, jobs: list[Job], least: list[float], floors: list[float]) -> bool:
-        """Whether a larger batch is worth a trace, though this one was too slow to be tried."""
-        earlier = floors[: -len(least)]
-        is_improving = not earlier or MARGIN * min(least) < min(earlier)
-        return is_improving and any(self._fits(predictor, job) for job in jobs)
+    def _try(self, checkpointing: Any, by_batch: Iterator[list[Job]], ranking: Ranking) -> Tried:
+        """Raises the batch while that gains something."""
+        predictor, floors, too_large, before = self.predictors[checkpointing], list[float](), inf, inf
+        for jobs in by_batch:
+            fastest, is_ranked = inf, False
+            for job in sorted(jobs, key=predictor.least_seconds):
+                floors.append(floor := predictor.least_seconds(job))
+                if fastest < inf and floor >= ranking.to_beat(job):
+                    continue
+                if self._fits(predictor, job):
+                    option = Option(job, checkpointing, predictor.predict(job))
+                    fastest, is_ranked = min(fastest, option.seconds), ranking.offer(option) or is_ranked
+                else:
+                    too_large = min(too_large, floor)
+            if not (is_ranked or LEAST_GAIN * fastest < before):
+                break
+            before = fastest
+        return Tried(min(floors, default=0.0), too_large)
 
     def fewest_chips(self, chips: int, global_batch: int) -> int | None:
-        """Of twice as many, four times as many and so on. The global batch grows where it must."""
+        """In whole hosts, beyond the first. The global batch grows with the chips."""
         *_, predictor = self.predictors.values()
+
+        def is_enough(count: int) -> bool:
+            batch = count * -(-global_batch // chips)
+            smallest = (next(self._by_batch(predictor, count, batch, split), []) for split in self._splits(count))
+            return any(self._fits(predictor, job) for jobs in smallest for job in jobs)
+
         with predictor:
-            for more in (chips << power for power in range(1, MOST_DOUBLINGS)):
-                for split in self._splits(more):
-                    sizes = self._by_batch(predictor, more, global_batch * more // chips, split)
-                    if any(self._fits(predictor, job) for job in next(sizes, [])):
-                        return more
-        return None
+            doubled = next(filter(is_enough, (chips << power for power in range(1, MOST_DOUBLINGS))), None)
+            if doubled is None:
+                return None
+            step = self._host_chips * max(1, doubled // self._host_chips // MOST_STEPS_BETWEEN)
+            return next(filter(is_enough, range((doubled // 2 // step + 1) * step, doubled, step)), doubled)
+
+    @property
+    def _host_chips(self) -> int:
+        host = self.preset.links.get("host")
+        return round(host.chips.value) if host and host.chips else USUAL_HOST_CHIPS
 
     def _fits(self, predictor: Predictor, job: Job) -> bool:
         self.has_tried = True
@@ -112,9 +150,8 @@ class Planner:
         return [size for size in range(1, int(min(chips, max(1, most))) + 1) if not chips % size]
 
     def _splits(self, chips: int) -> Iterator[Split]:
-        host = self.preset.links.get("host")
         splits = product(
-            self._sizes("tensor", chips, host.chips.value if host and host.chips else USUAL_HOST_CHIPS),
+            self._sizes("tensor", chips, self._host_chips),
             self._sizes("context", chips, min(MOST_CONTEXT, (self.seq or 0) / LEAST_TOKENS_A_RANK)),
             self._sizes("expert", chips, chips),
         )

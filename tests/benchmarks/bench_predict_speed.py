@@ -34,7 +34,9 @@ def measure(device):
             yield Comparison(f"CPU time of a 70B prediction, {what}", seconds, target=5)
         search = ("plan", *LLAMA_70B, "predict.chips=1024", "--global-batch", 2048, "-o", Path(name) / "plan")
         yield Comparison("CPU time of a 70B plan for 1,024 chips", cpu_seconds(*search), target=30)
-        _, result = run("+experiment=mfu_910b", f"device={device}", *(["soc=auto"] if device != "cpu" else []))
+        if device == "cpu":
+            return  # A CPU has no preset, so the stage has nothing to do in a run that measures one.
+        _, result = run("+experiment=mfu_910b", f"device={device}", "soc=auto")
         stage = result["stages"][-1]["seconds"]
         yield Comparison(
             "the stage adds to the main job", 100 * stage / (result["seconds"] - stage), unit="%", target=5
