@@ -16,7 +16,7 @@ BLAS_WORKSPACE = {"cuda": 33 * MIB}
 RUNTIME_BYTES = {"cuda": GIB, "npu": 4 * GIB}
 """What the driver and the libraries' code take."""
 COLLECTIVES_BYTES = 2 * GIB
-SLACK = 0.05
+SLACK = 0.07
 """Of the peak: blocks that the allocator has split and cannot give back, and the prediction's own error."""
 
 

@@ -123,9 +123,12 @@ def _kernels_of(preset: Preset, launch: Callable[..., None]) -> Any:
 
     if preset.kind == "npu":
         return AscendKernels()
+    return Hopper() if is_hopper(preset) else Kernels(widest_norm=Hopper.widest_norm)
+
+
+def is_hopper(preset: Preset) -> bool:
     shared, cores = preset.buffers.get("shared"), preset.cores.get("multiprocessors")
-    is_hopper = shared and cores and shared.value == HOPPER_SHARED_BYTES and cores.value <= MOST_HOPPER_MULTIPROCESSORS
-    return Hopper() if is_hopper else Kernels(widest_norm=Hopper.widest_norm)
+    return bool(shared and cores and shared.value == HOPPER_SHARED_BYTES and cores.value <= MOST_HOPPER_MULTIPROCESSORS)
 
 
 def _suits_hopper(x: Tensor) -> bool:

@@ -5,14 +5,23 @@ It follows Inductor's rules on the recorded calls. Running Inductor itself would
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from runner.predict.calls import NEVER, Access, Buffer, Call
-from runner.predict.kernels import ITEM_BYTES, Matmul, MemoryBound
+from runner.predict.kernels import ITEM_BYTES, Collective, Kernel, Matmul, MemoryBound
 from runner.predict.partition import recompute_in_backward
 
+ACTIVATIONS = ("gelu", "silu", "relu", "tanh", "sigmoid", "threshold")
 ALIGNED_BYTES = 16
 LEAST_PADDED = 256
 """A thinner matmul waits for memory, and gains nothing by it."""
+
+
+class Compiler(NamedTuple):
+    pads: bool
+    compiles_embeddings: bool
+    has_epilogues: bool
+    """Whether our rewrites put an MLP's activation inside its matmuls."""
 
 
 @dataclass(eq=False)
@@ -37,13 +46,13 @@ class Group:
         return self.elements == other.elements and not self.reads.keys().isdisjoint(large)
 
 
-def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool, tables: bool) -> None:
+def compile_calls(calls: list[Call], buffers: list[Buffer], compiler: Compiler) -> None:
     """In place. Each segment is one graph, as under `compile.strategy=regional`."""
     for call in calls:
         if call.name == "embedding_dense_backward":
-            _scatter_into_table(call, is_compiled=tables)
+            _scatter_into_table(call, is_compiled=compiler.compiles_embeddings)
     recompute_in_backward(calls)
-    for call in calls if pads else ():
+    for call in calls if compiler.pads else ():
         _pad(call, calls, buffers)
     groups = _grouped(calls)
     _hoist(groups, calls)
@@ -60,7 +69,10 @@ def compile_calls(calls: list[Call], buffers: list[Buffer], *, pads: bool, table
             for each, moved in group.writes.items()
             if each in kept or each.is_output or readers[each] - {group}
         }
+        products = _activated(group, calls) if compiler.has_epilogues else []
         _merge(group, needed | {each: moved for each, moved in group.writes.items() if each.born < 0}, calls)
+        if products:
+            _finish_in_matmul(calls[group.place], products)
     _free_after_last_use(calls, buffers, kept)
 
 
@@ -149,6 +161,27 @@ def _merge(group: Group, needed: Access, calls: list[Call]) -> None:
         if launches:
             moved = sum(group.reads.values()) + sum(needed.values())
             kernel.kernels, kernel.host = [MemoryBound("fused", moved, group.elements)], "compiled"
+
+
+def _activated(group: Group, calls: list[Call]) -> list[Buffer]:
+    """The results of matmuls in a block to which it applies an activation, or its gradient."""
+    members = [calls[position] for position in group.positions]
+    if not (members[0].visit and any(call.name.startswith(ACTIVATIONS) for call in members)):
+        return []
+    large = (each for each, moved in group.reads.items() if each.born >= 0 and moved >= group.elements)
+    return [each for each in large if any(kernel.flops for kernel in _compute_of(calls[each.born]))]
+
+
+def _compute_of(call: Call) -> list[Kernel]:
+    return [each for each in call.kernels if not isinstance(each, Collective)]
+
+
+def _finish_in_matmul(activation: Call, products: list[Buffer]) -> None:
+    """Of a gate and an up projection, only the gate is written."""
+    activation.kernels, activation.host = [], None
+    if activation.phase != "backward" and sum(each.bytes for each in products) == 2 * sum(activation.writes.values()):
+        for each in products:
+            each.bytes //= 2
 
 
 def _free_after_last_use(calls: list[Call], buffers: list[Buffer], kept: set[Buffer]) -> None:

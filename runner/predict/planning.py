@@ -91,7 +91,7 @@ class Planner:
         for checkpointing, predictor in self.predictors.items():
             with predictor:
                 for split in self._splits(chips):
-                    # More splitting only adds to the work. So does recomputing, which helps only a job that is too large.
+                    # More splitting adds to the work. So does recomputing, which helps only a job that is too large.
                     least = max((each.floor for less, each in tried.items() if all(map(ge, split, less))), default=0)
                     too_large = tried[split].floor_of_too_large if split in tried else 0
                     if least <= MARGIN * ranking.last_seconds and too_large < ranking.last_seconds:

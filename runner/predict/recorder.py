@@ -4,6 +4,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from runner.flops.operators import Operator, describe, plain_tensors
 from runner.flops.tally import format_of
 from runner.flops.traffic import GATHERS, SCATTERS, size
 from runner.flops.values import storage_id
+from runner.flops.work import Work
 from runner.layout import Layout
 from runner.optimize.ops.declaration import NAMESPACE
 from runner.predict.calls import SUMS_GRADIENTS, Buffer, Call, Phase, Visit
@@ -23,6 +25,8 @@ from runner.predict.inference import with_stored_weights
 from runner.predict.kernels import ITEM_BYTES, Attention, Collective, CollectiveKind, Kernel, Matmul, MemoryBound
 from runner.predict.operators import kernels_of
 from runner.predict.target import with_device_strides
+from runner.predict.workspaces import workspace_of
+from runner.results.presets import Preset
 from runner.tensors import bytes_of, tensors_in
 from runner.torch_private import autograd, dispatch
 from runner.torch_private.kernels import is_view
@@ -33,13 +37,14 @@ COLLECTIVES: dict[str, CollectiveKind] = {
     "_c10d_functional::all_reduce": "all_reduce",
     "_c10d_functional::all_to_all_single": "all_to_all",
 }
+ATTENTION_TILE = 128
 NOT_FUSED = ("sort", "optimizer")
 
 
 class Recorder(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: str, layout: Layout, *, tf32: bool) -> None:
+    def __init__(self, device: str, preset: Preset, layout: Layout, *, tf32: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.buffers: list[Buffer] = []
@@ -50,9 +55,12 @@ class Recorder(dispatch.TorchDispatchMode):
         self.inner_kernels: dict[str, Any] = {}
         """By name, the Python code of the custom operators whose launches can be followed."""
         self.is_updating = False
+        self.skips_hidden_pairs = False
+        """Whether attention under a mask is our kernel, which does."""
         self.reads_quantised = False
         """Whether matmuls read a quantised weight as it is stored."""
         self._kind, self._layout, self._tf32 = torch.device(device).type, layout, tf32
+        self._preset = preset
         self._live: dict[int, tuple[Buffer, object]] = {}
         self._visit: Visit | None = None
         self._first_nodes, self._visits = [0], list[Visit | None]([None])
@@ -124,9 +132,9 @@ class Recorder(dispatch.TorchDispatchMode):
         )
         call.is_random = torch.Tag.nondeterministic_seeded in operator.op.tags
         call.waits = operator.needs_values and operator.name not in GATHERS
-        call.workspace = sum(map(_workspace, kernels))
-        if name == "embedding_dense_backward":  # It sums the rows of each token in fp32 first.
-            call.workspace = 4 * inputs[0].numel()
+        call.workspace = sum(workspace_of(name, each, (inputs or written)[0].numel(), self._preset) for each in kernels)
+        if self.skips_hidden_pairs and operator.formula and kernels and isinstance(kernels[0], Attention):
+            call.kernels = [_without_hidden_pairs(kernels[0], evaluate(name, operator.formula, args, kwargs))]
         if inputs and operator.name in GATHERS | SCATTERS:
             # It touches only the elements that the others select.
             touched = sum(map(size, written if operator.name in GATHERS else inputs[1:]))
@@ -248,6 +256,14 @@ class Recorder(dispatch.TorchDispatchMode):
         return self._visits[position]
 
 
+def _without_hidden_pairs(attention: Attention, work: Work | None) -> Attention:
+    if not (attention.masked and work and work.square):
+        return attention
+    # It works through every tile that has a visible pair.
+    keys = round(attention.keys * work.flops / work.square) + ATTENTION_TILE
+    return replace(attention, masked=False, window=min(keys, attention.keys))
+
+
 def _like(name: str, flops: int, inputs: list[Tensor], dtype: str) -> Kernel:
     """A kernel of a known kind with the same work."""
     first, dtype = inputs[0], dtype if dtype in ITEM_BYTES else "bf16"
@@ -259,11 +275,3 @@ def _like(name: str, flops: int, inputs: list[Tensor], dtype: str) -> Kernel:
         return Attention(batch, heads, heads, queries, keys, width, dtype, backward=is_backward, kernel=kernel)
     depth = first.shape[-1] if first.dim() else 1
     return Matmul(max(1, first.numel() // depth), max(1, round(flops / 2 / first.numel())), depth, dtype)
-
-
-def _workspace(kernel: Kernel) -> int:
-    """Attention's backward pass sums the queries' gradient in fp32, and those of shared keys for each query head."""
-    if not (isinstance(kernel, Attention) and kernel.backward):
-        return 0
-    shared = 2 * kernel.keys * ITEM_BYTES[kernel.dtype] * (kernel.kv_heads < kernel.heads)
-    return round(kernel.batch * kernel.heads * kernel.head_size * (4 * kernel.queries + shared))

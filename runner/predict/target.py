@@ -32,7 +32,8 @@ WIDENED = """
 class Target:
     """`kind` is a preset's. Any autocast is kept as the CPU's, which does nothing on meta, and checkpoints restore."""
 
-    def __init__(self, kind: str, undo: UndoLog) -> None:
+    def __init__(self, kind: str, undo: UndoLog, *, takes_any_mask: bool = False) -> None:
+        self._takes_any_mask = takes_any_mask
         self._kind, self._undo = kind, undo
         self._casts: dict[Tensor, Tensor] = {}
         self._has_autocast = False
@@ -115,7 +116,11 @@ class Target:
         is_fused = self._has_kernel(query, key, attn_mask)
         if is_fused and attn_mask is None and query.dtype in HALVES and key.shape == value.shape:
             return kernels.flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-        if attn_mask is not None and attn_mask.dtype == torch.bool and not (is_fused and self._kind == "npu"):
+        if (
+            attn_mask is not None
+            and attn_mask.dtype == torch.bool
+            and not (is_fused and (self._kind == "npu" or self._takes_any_mask))
+        ):
             attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_full((), -torch.inf))
         if not is_fused:
             options = {"scale": scale, "enable_gqa": enable_gqa}
@@ -134,7 +139,7 @@ class Target:
         if self._kind == "npu":
             # torch_npu's attention takes no additive mask.
             return mask is None or mask.dtype == torch.bool
-        if mask is not None and mask.stride(-1) != 1:
+        if mask is not None and mask.stride(-1) != 1 and not self._takes_any_mask:
             return False  # such as T5's bias, whose heads come last in memory
         is_flash = query.dtype in HALVES and query.shape[3] <= WIDEST_FLASH_HEAD and switches.flash_sdp_enabled()
         return is_flash or (query.shape[1] == key.shape[1] and switches.mem_efficient_sdp_enabled())

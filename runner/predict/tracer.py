@@ -25,7 +25,7 @@ from runner.parallel.sequence import split_sequence
 from runner.parallel.sharding import own_embedding, split_layers
 from runner.parallel.structure import structure_of
 from runner.predict import fused
-from runner.predict.fusion import compile_calls
+from runner.predict.fusion import Compiler, compile_calls
 from runner.predict.inference import keep_cache_in_place
 from runner.predict.job import Job
 from runner.predict.recorder import Recorder
@@ -54,6 +54,7 @@ class Tracer:
         self, recipe: Recipe, preset: Preset, job: Job, transforms: Sequence[Transform] = (), device: str = "meta"
     ) -> None:
         self._recipe, self._preset, self._job, self._transforms, self._device = recipe, preset, job, transforms, device
+        self._has_rewrites = job.compiled and job.fused and fused.is_hopper(preset)
         self._undo, self._may_thin = UndoLog(), True
         self._instance: Instance | None = None
         self._recorder: Recorder | None = None
@@ -89,12 +90,8 @@ class Tracer:
         if self._job.compiled and instance.kind == "decode":
             keep_cache_in_place(recorder.calls, recorder.buffers)
         if self._job.compiled:
-            compile_calls(
-                recorder.calls,
-                recorder.buffers,
-                pads=self._preset.kind == "cuda",
-                tables=not self._job.eager_embeddings,
-            )
+            compiler = Compiler(self._preset.kind == "cuda", not self._job.eager_embeddings, self._has_rewrites)
+            compile_calls(recorder.calls, recorder.buffers, compiler)
         return replace(
             self._outline,
             places=segments_of(recorder.calls, recorder.buffers),
@@ -113,7 +110,7 @@ class Tracer:
         undo.set_attribute(self._meta, "guesses", 0)
         if self._device == "meta":
             undo.enter(on_meta())
-            Target(self._preset.kind, undo)
+            Target(self._preset.kind, undo, takes_any_mask=self._has_rewrites)
         if self._job.served and layout.is_split:
             from runner.predict.serving import build_served
 
@@ -183,7 +180,8 @@ class Tracer:
                 group.update(foreach=True, fused=False)
         # The first call may fill a cache, or an optimizer's state.
         for _ in range(1 if instance.calls_are_alike else 2):
-            recorder = Recorder(self._device, self._job.layout, tf32=uses_tf32(self._device))
+            recorder = Recorder(self._device, self._preset, self._job.layout, tf32=uses_tf32(self._device))
+            recorder.skips_hidden_pairs = self._has_rewrites
             recorder.reads_quantised = self._preset.kind == "npu" or (self._job.compiled and instance.kind == "decode")
             instance.rewind()
             if not instance.runs_own_backward:
