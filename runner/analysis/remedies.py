@@ -98,7 +98,7 @@ class Remedies:
 
     def dense_mask(self) -> Remedy:
         why, compiled = "Its kernel cannot skip what the mask hides.", self._case.compile
-        if self._is_hf and compiled and compiled.strategy != "regional":
+        if self._is_hf and compiled and compiled.strategy not in ("regional", DECODER):
             return _overriding(f"{why} Tracing the whole model may add the mask.", "compile.strategy=regional")
         if self._is_hf:
             return self._flex(why) or Remedy(f"{why} No other back end of this model can, on this device.")

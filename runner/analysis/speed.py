@@ -40,7 +40,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     of_the_step = (*step.of_attention(files), *step.of_matmuls(), *step.of_other_kernels(), *step.of_idling())
     yield from filter(None, of_the_step)
     yield from rank_findings(case)
-    yield from job_findings(case, LEAST_SHARE)
+    yield from job_findings(case, step.remedies, LEAST_SHARE)
     yield from filter(None, [step.of_graph_breaks()])
     yield from _of_compiling(case)
     for name, flops in flops_by_module(case)[: bool(case.model_flops)]:

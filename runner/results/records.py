@@ -315,6 +315,10 @@ class JobTime:
     """The most by which an estimate may miss, as a share of its step's FLOPs."""
     rank: Whole = 0
     ranks: Whole = 1
+    recompiles: Whole = 0
+    """The steps after the second in which Dynamo compiled. They count as warmup."""
+    recompile_seconds: Amount = 0
+    """Of those steps."""
 
 
 @dataclass(slots=True)

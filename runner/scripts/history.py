@@ -15,6 +15,8 @@ from runner.scripts.segments import Kind, Knowledge, Piece, Segment
 TIMED, MEASURING, WARMUP = "steps", "measuring", "warmup"
 ESTIMATED_WITHIN = 0.01
 MOST_WAITING = 500
+STEPS_THAT_MAY_COMPILE = 2
+"""The second step meets the optimizer's state, and often a second shape."""
 STEPS_WITH_A_LEAD = 40
 """Later, the host's clock and the device's may have drifted apart."""
 GOLDEN = (5**0.5 - 1) / 2
@@ -45,6 +47,7 @@ class Stretch:
     """None where they were not timed."""
     is_only_counted: bool = False
     """Whether it would have been timed, but for being counted."""
+    has_compiled: bool = False
 
 
 class Read(NamedTuple):
@@ -128,6 +131,7 @@ class History:
         self.unread: deque[Stretch] = deque()
         self._waiting: deque[Read] = deque()
         """Steps whose FLOPs a later count may settle."""
+        self._recompiles, self._recompiling = 0, 0.0
         self._lead, self._leads = 0.0, list[float]()
 
     @property
@@ -146,6 +150,8 @@ class History:
             self._lead = max(0.0, self._lead + seconds - (end[0] - stretch.start[0]))
             if stretch.number is not None:
                 self.steps[stretch.kind] += 1
+                if stretch.has_compiled and stretch.kind == WARMUP and stretch.number > STEPS_THAT_MAY_COMPILE:
+                    self._recompiles, self._recompiling = self._recompiles + 1, self._recompiling + seconds
                 has_learnt = has_learnt or any(segment.count for segment in stretch.segments)
                 if not self._settle(step := self._read(stretch, stretch.number, seconds), must_be_checked=True):
                     self._waiting.append(step)
@@ -190,6 +196,7 @@ class History:
         wall_seconds = max(wall_seconds, sum(parts.values()))
         parts["other"] = wall_seconds - sum(parts.values())
         job = JobTime(wall_seconds, parts, self.steps.total())
+        job.recompiles, job.recompile_seconds = self._recompiles, self._recompiling
         if not (sums := ended.timed if ended.timed.steps else ended.counted).steps:
             return StepRecord(job=job)
         count, steps = sums.mean_count(), sorted(sums.kept, key=lambda step: step.number or 0)

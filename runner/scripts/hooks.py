@@ -197,7 +197,7 @@ class Hooks:
         if self._is_compiling or not (self._in_backward or threading.get_ident() == self.watcher.thread):
             return proceed()
         self.watcher.guarded(self.watcher.spoil)()
-        self._is_compiling = True
+        self._is_compiling = self.watcher.stretch.has_compiled = True
         try:
             return proceed()
         finally:

@@ -114,6 +114,8 @@ def _model(job, device):
         for norm in (block.input_layernorm, block.post_attention_layernorm) if job.breaks else ():
             norm.forward = torch.compiler.disable(norm.forward)
         block.compile(dynamic=False)
+    if job.compiles:
+        model.model.norm.compile(dynamic=False)
     return model
 
 

@@ -132,3 +132,10 @@ def test_throttling_costs_the_matrix_kernels_what_the_clock_fell(stored):
     findings = stored(profiled_case(matmul=0.1, idle=0.02, telemetry=telemetry)).record.cases[0].findings
     # The matmuls take 100 ms, and attention 80.
     assert next(each.seconds for each in findings if each.cause == "throttling") == pytest.approx(0.18 / 4)
+
+
+def test_a_scripts_recompiles_are_spread_over_its_steps(stored):
+    job = {"seconds": 60, "steps": 100, "recompiles": 4, "recompile_seconds": 31}
+    first = stored(profiled_case(job=job, work={"kind": "script"})).record.cases[0].findings[0]
+    # Without compiling, those four steps would take a second.
+    assert (first.message, first.seconds) == ("4 steps compiled again, for 50% of the wall time", pytest.approx(0.3))

@@ -1,7 +1,9 @@
 """A quick sample of the planted causes. It checks what the profile shows, and no time."""
 
 import pytest
+import torch
 
+from runner import api
 from tests.analysis import planted
 
 WIDTH, LAYERS, STEPS = 32, 2, 12
@@ -33,3 +35,16 @@ def test_a_cause_shows_in_its_place_and_not_in_the_twin(profiles, cause, where):
     if cause == "unfused_attention":
         # Two products forward and four backward, over the pairs that a causal mask leaves.
         assert sick[cause]["flops"] == pytest.approx(LAYERS * 6 * 2 * WIDTH * (128 * 129 // 2), rel=0.01)
+
+
+@pytest.mark.parametrize(("lengths", "recompiles"), [((4, 4, 4, 5, 4, 6, 7, 4, 4, 4), 3), ((4, 5, *[4] * 8), 0)])
+def test_a_script_is_told_of_its_recompiles(tmp_path, lengths, recompiles):
+    torch.compiler.reset()
+    model = torch.compile(torch.nn.Linear(4, 4), backend="aot_eager", dynamic=False)
+    model(torch.ones(4, 4)).sum().backward()
+    with api.measure(tmp_path / "run", ["workload.profile=false"]) as result:
+        for length in lengths:
+            model(torch.ones(length, 4)).sum().backward()
+    (case,) = result["cases"]
+    assert case["job"]["recompiles"] == recompiles
+    assert (case["job"]["recompile_seconds"] > 0) == bool(recompiles)
