@@ -55,7 +55,9 @@ def _print_why_not_more(result: Result, console: Console) -> None:
         if case.profile and (modules := {name: each.seconds for name, each in case.profile.modules.items()}):
             _print_largest("Most time", modules, sum(case.profile.split.values()), console)
         if case.memory:
-            _print_largest("Peak memory", case.memory.parts, sum(case.memory.parts.values()), console)
+            inferred = case.memory.inferred
+            parts = {part + " (inferred)" * (part in inferred): size for part, size in case.memory.parts.items()}
+            _print_largest("Peak memory", parts, sum(parts.values()), console)
     if findings := top_findings(result):
         _print_heading("Findings", "", console)
         print_blocks([Findings(findings)], console)

@@ -1,5 +1,8 @@
 """The memory picture of a script and of a trace. The sizes are worked out by hand."""
 
+import gzip
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +11,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 from runner import api
 from runner.profiles.sources import find_sources
 from runner.traces.job import read_traces
+from tests.profiles.outside import outside
 
 WIDTH, LAYERS = 256, 4
 WEIGHTS = 4 * LAYERS * WIDTH**2
@@ -83,3 +87,12 @@ def test_a_trace_with_stacks_has_activations_by_module_and_one_without_memory_ev
     # The peak falls once the first gradient is added, and by then the last result is freed.
     assert pictures[0].activations["Tanh"] == (LAYERS - 1) * 4 * 2048 * WIDTH
     assert pictures[1] is None
+
+
+def test_a_real_gpu_trace_sums_to_its_allocators_peak():
+    """A forward pass of Qwen1.5-0.5B, whose 464 million weights in bf16 were there before it."""
+    path = outside("traces/h100_qwen1.5-0.5b_forward.json.gz")
+    events = [each["args"] for each in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "args" in each]
+    parts = read_traces(find_sources(path)).record.memory.parts
+    assert sum(parts.values()) == max(each.get("Total Allocated", 0) for each in events)
+    assert parts["other"] == pytest.approx(2 * 464e6, rel=0.1)
