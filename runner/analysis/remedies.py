@@ -1,5 +1,6 @@
 """What to do about each cause in this very run. Nothing is advised that is already on, or that cannot be set."""
 
+import re
 from typing import NamedTuple
 
 from runner.analysis.facts import applied_settings
@@ -17,6 +18,7 @@ SIGNS_OF_COMPILING = (
     "cpp_fused",
     "generated code",
 )
+HOPPER = re.compile(r"\bG?H(100|200|800|20)\b")
 LEAST_GENERATED = 0.25
 SDPA = "F.scaled_dot_product_attention(q, k, v, is_causal=True)"
 
@@ -82,6 +84,17 @@ class Remedies:
         may_switch = self._is_hf and self._device == "cuda" and "flex_attention" in self._case.other_attentions
         return _overriding(why, "workload.attention=flex_attention") if may_switch else None
 
+    def _our_kernels(self, why: str) -> Remedy | None:
+        is_off = self._has_stage("custom_ops") and not self._setting("custom_ops.providers")
+        return _overriding(why, "custom_ops=fused") if is_off else None
+
+    def _our_attention(self, why: str) -> Remedy | None:
+        """It is a rewrite of compiled blocks, for Hopper."""
+        is_hopper = HOPPER.search(self._result.device.name or "")
+        return (
+            self._our_kernels(f"{why} Ours takes a mask and a bias.") if is_hopper and self._inductor_mode() else None
+        )
+
     def unfused_attention(self) -> Remedy:
         if self._is_hf and "sdpa" in self._case.other_attentions:
             return _overriding("A fused kernel never writes the scores to memory.", "workload.attention=sdpa")
@@ -91,7 +104,9 @@ class Remedies:
                 "scaled_dot_product_attention found no fused kernel for its arguments, and fell back to plain math. "
                 "The usual reasons are the dtype, dropout on a CPU, and a bias that needs a gradient or is strided."
             )
-            return self._flex(why) or Remedy(why)
+            return self._our_attention(why) or self._flex(why) or Remedy(why)
+        if remedy := self._our_attention("A fused kernel never writes the scores to memory."):
+            return remedy
         if self._is_hf:
             return Remedy("transformers has no fused attention for this model on this device.")
         return Remedy(f"A fused kernel never writes the scores to memory. Call `{SDPA}` in place of the matmuls.")
@@ -100,6 +115,8 @@ class Remedies:
         why, compiled = "Its kernel cannot skip what the mask hides.", self._case.compile
         if self._is_hf and compiled and compiled.strategy not in ("regional", DECODER):
             return _overriding(f"{why} Tracing the whole model may add the mask.", "compile.strategy=regional")
+        if remedy := self._our_attention(why):
+            return remedy
         if self._is_hf:
             return self._flex(why) or Remedy(f"{why} No other back end of this model can, on this device.")
         other = " For a window or packed sequences, use flex_attention with a block mask." * (self._device == "cuda")
@@ -134,9 +151,9 @@ class Remedies:
             return remedy
         if self._case.compile and self._case.compile.strategy == DECODER:
             return Remedy("A decoder runs them, with no torch.compile. compile.decoder=false compiles the model.")
-        providers = self._setting("custom_ops.providers")
-        if self._is_hf and self._device != "cpu" and self._has_stage("custom_ops") and not providers:
-            return _overriding("Our kernels fuse the norms, gates and loss of Llama-like models.", "custom_ops=fused")
+        ours = self._our_kernels("Our kernels fuse norms, activations and the loss with their neighbours.")
+        if ours and self._is_hf and self._device != "cpu":
+            return ours
         if not self._is_compiled:
             return Remedy("Compiling would fuse them, but this step was not compiled.")
         if are_eager:

@@ -24,8 +24,6 @@ LEAST_STRAY = 0.05
 FEWEST_KEPT = 3
 # For the drift between two runs that no gauge shows, the interval must clear this share of the least effect.
 DRIFT_SHARE = 1 / 3
-# Of the differences between two processes' turns, so much is left out at each end.
-TRIMMED_SHARE = 0.1
 SHORTEST_SAMPLE = 1e-9
 # By how many bytes the peak resident sets of identical processes may differ. Version 0.1.0 stored those.
 CPU_MEMORY_NOISE = 4 * 2**20
@@ -137,21 +135,16 @@ def paired_estimate(a: Timing, b: Timing) -> Estimate | None:
     """Of B's time over A's, where most of their processes sampled in turn. Each pair of those gives one figure."""
     met = {process.meeting: process for process in a.repeats if process.meeting and process.median}
     pairs = [(met[process.meeting], process) for process in b.repeats if process.meeting in met and process.median]
-    changes = [_trimmed_mean(changes) for pair in pairs if (changes := list(map(sub, *map(_turns_of, pair[::-1]))))]
+    changes = [median(changes) for pair in pairs if (changes := list(map(sub, *map(_turns_of, pair[::-1]))))]
     if len(changes) < max(FEWEST_KEPT, len(a.repeats) / 2, len(b.repeats) / 2):
         return None
     return Estimate(fmean(changes), max(stdev(changes), LEAST_NOISE), len(changes))
 
 
 def _turns_of(process: Repeat) -> list[float]:
-    """The mean logarithm of each turn's samples."""
+    """The median logarithm of each turn's samples."""
     logs = (math.log(max(sample, SHORTEST_SAMPLE)) for sample in process.samples)
-    return [fmean(turn) for length in process.turns if (turn := list(islice(logs, length)))]
-
-
-def _trimmed_mean(values: list[float]) -> float:
-    trimmed = int(TRIMMED_SHARE * len(values))
-    return fmean(sorted(values)[trimmed : len(values) - trimmed])
+    return [median(turn) for length in process.turns if (turn := list(islice(logs, length)))]
 
 
 def scatter(samples: list[float]) -> float:
@@ -175,9 +168,9 @@ def time_change(a: Estimate, b: Estimate, rule: Rule, pairs: int, gauges: Sequen
 
 
 def paired_change(change: Estimate, rule: Rule, pairs: int) -> TimeChange:
-    """Student's interval. Both sides met the same drift, so none is allowed for."""
+    """Student's interval. Both sides met the same drift, so no gauge counts."""
     margin = _margin(change.variance_of_mean, change.processes - 1, rule, pairs)
-    return judged(change.mean, margin, rule, (), may_be_same=True, drift_share=0)
+    return judged(change.mean, margin, rule, (), may_be_same=True)
 
 
 def _margin(variance: float, freedom: float, rule: Rule, pairs: int) -> float:
@@ -187,21 +180,13 @@ def _margin(variance: float, freedom: float, rule: Rule, pairs: int) -> float:
     return -float(stdtrit(freedom, (1 - rule.confidence) / (2 * pairs))) * math.sqrt(variance)
 
 
-def judged(
-    change: float,
-    margin: float,
-    rule: Rule,
-    gauges: Sequence[float],
-    *,
-    may_be_same: bool,
-    drift_share: float = DRIFT_SHARE,
-) -> TimeChange:
+def judged(change: float, margin: float, rule: Rule, gauges: Sequence[float], *, may_be_same: bool) -> TimeChange:
     """`change` and `margin` are on a log scale."""
     least = math.log1p(rule.least_effect)
     drifts = [0, *(rule.drift * math.log(ratio) for ratio in gauges)]
     low, high = change - margin - max(drifts), change + margin - min(drifts)
     verdict: Verdict = "inconclusive"
-    if max(low, -high) > drift_share * least and abs(change) >= least:
+    if max(low, -high) > DRIFT_SHARE * least and abs(change) >= least:
         verdict = "slower" if change > 0 else "faster"
     elif max(high, -low) <= least and may_be_same:
         verdict = "same"

@@ -185,7 +185,10 @@ class _Step:
         if case.bandwidth_use:
             message += f", {case.bandwidth_use:.0%} of the chip's bandwidth"
         stake = max(in_kernels, case.bandwidth_use or 0) - min(self.achieved, in_kernels)
-        return self.finding("bandwidth_bound", message, self.remedies.bandwidth_bound(), stake)
+        found = self.finding("bandwidth_bound", message, self.remedies.bandwidth_bound(), stake)
+        # It ranks by what a larger batch would share out. This very step cannot save the time that its bytes need.
+        beyond = max(0, in_kernels - max(self.achieved, case.bandwidth_use or 0))
+        return found and replace(found, seconds=found.seconds and found.seconds * beyond / stake)
 
     def _memory_bound_kernels(self) -> Finding | None:
         every, eager, generated = map(self.shown, ("memory_bound_kernels", "eager_kernels", "generated_kernels"))
@@ -210,12 +213,8 @@ class _Step:
     def of_other_kernels(self) -> Iterator[Finding | None]:
         remedies, shown = self.remedies, self.shown("host_copies")
         yield self._memory_bound_kernels()
-        # A copy on a stream of its own may hide behind compute, and is then no part of the split.
-        share = shown.seconds - max(
-            0, sum(self.profile.phases.values()) / self._whole - (1 - self.shares.get("idle", 0))
-        )
-        message = f"Copies between host and device take {share:.0%} of the step"
-        yield self.finding("host_copies", message, remedies.host_copies(), share, shown)
+        message = f"Copies between host and device take {shown.seconds:.0%} of the step"
+        yield self.finding("host_copies", message, remedies.host_copies(), shown.seconds, shown)
         share, shown = self.shares.get("format_conversion", 0), self.shown("format_conversion")
         message = f"Format conversions take {share:.0%} of the step"
         yield self.finding("format_conversion", message, remedies.format_conversion(), share, shown)

@@ -11,7 +11,9 @@ from runner.profiles.idle import Idle
 from runner.profiles.kinds import kind_of
 from runner.profiles.memory import TracedMemory
 from runner.profiles.owners import OUTSIDE, ModuleMap, Owners
+from runner.profiles.split import COMPUTING
 from runner.profiles.suspects import (
+    HOST_COPY,
     SUSPECTS,
     Cost,
     PlainAttention,
@@ -123,10 +125,11 @@ class Attribution:
         _leave_out_hidden_pairs(rows, model_flops)
         if modules:
             _narrow(rows, modules)
+        profile.shapes = _by_shape(rows)
+        _leave_out_overlap(rows, profile.split)
         profile.modules = _by_module(rows, self._owners.sources | (modules.sources if modules else {}))
         profile.phases = dict(_seconds_by(lambda row: row.phase, rows).most_common())
         profile.lines = dict(_seconds_by(lambda row: row.line, rows).most_common(MOST_LINES))
-        profile.shapes = _by_shape(rows)
         profile.idle = self._idle.shares_of(profile.split.get("idle", 0), steps)
         found = {cause: _suspect(shown_by(rows, self.device_kind)) for cause, shown_by in SUSPECTS.items()}
         found["synchronisation"] = self._idle.synchronisation(steps)
@@ -183,6 +186,17 @@ def _leave_out_hidden_pairs(rows: list[Row], model_flops: float | None) -> None:
         visible = (model_flops - sum(row.flops for row in needed if row.kind != "attention")) / whole
         for row in rows if 0 < visible < 1 else ():
             row.flops *= visible if row.kind == "attention" else 1
+
+
+def _leave_out_overlap(rows: list[Row], split: dict[str, float]) -> None:
+    """Each moment counts once, as in the split. Copies give way first, since compute hides them."""
+    computing = [row for row in rows if row.kind != "communication"]
+    excess = sum(row.seconds for row in computing) - sum(split.get(kind, 0) for kind in COMPUTING)
+    for group in ([row for row in computing if HOST_COPY.match(row.kernel)], computing):
+        if excess > 0 and (total := sum(row.seconds for row in group)):
+            for row in group:
+                row.seconds *= max(0, 1 - excess / total)
+            excess -= total
 
 
 def _narrow(rows: list[Row], modules: ModuleMap) -> None:

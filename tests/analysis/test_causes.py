@@ -201,3 +201,11 @@ def test_generated_kernels_lose_only_their_time_beyond_a_good_bandwidth(case_of)
         found = {each.cause: each.seconds / US for each in case_of(trace).findings if each.seconds}
         expected = pytest.approx(took - 3 * 2 * 4096**2 / (0.7 * 3.35e12) / US) if is_found else None
         assert found.get("memory_bound_kernels") == expected
+
+
+def test_kernels_that_overlap_share_their_time(case_of):
+    """As when each kernel of a decode step starts before the last one has ended."""
+    trace = step(600).range("nn.Module: a", 1, 100).range("nn.Module: b", 190, 300)
+    launch(trace, "aten::mm", [[1, 4096], [4096, 4096]], 10, 410, GEMM)
+    launch(trace, "aten::mm", [[1, 4096], [4096, 4096]], 200, 600, GEMM)
+    assert [each.seconds / US for each in case_of(trace).profile.modules.values()] == pytest.approx([295, 295])

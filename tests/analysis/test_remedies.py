@@ -65,6 +65,7 @@ def test_a_step_that_waits_for_memory_is_judged_by_bandwidth(tmp_path):
     expected |= {"other_kernels": 50, "idle": 10, "communication": 0}
     assert {name: 1000 * seconds for name, seconds in case.losses.items()} == pytest.approx(expected)
     assert case.findings[0].message.endswith("1.60 TB/s, 40% of the chip's bandwidth")
+    assert case.findings[0].seconds == pytest.approx(0.19 - 0.1)
     assert not any("ceiling" in each.message for each in case.findings)
     labels = [figure.label for figure in headline(result)[0].figures]
     assert labels.index("bandwidth use") < labels.index("MFU")
@@ -77,3 +78,14 @@ def test_a_job_is_told_to_compile_unless_its_kernels_show_that_it_does(generated
     profile = {"kernels": [{"name": name, "seconds": seconds, "kind": "other"} for name, seconds in times.items()]}
     advice = remedies("trace", compile=None, profile=profile).memory_bound_kernels().advice
     assert ("torch.compile" in advice) == is_advised
+
+
+@pytest.mark.parametrize("cause", ["unfused_attention", "dense_mask"])
+@pytest.mark.parametrize(
+    ("chip", "providers", "is_offered"), [("H200", [], True), ("H200", ["fused"], False), ("A100-SXM4-80GB", [], False)]
+)
+def test_our_attention_is_offered_on_hopper(cause, chip, providers, is_offered):
+    case = profiled_case(compile=compiled(strategy="regional", backend="inductor"), work={"kind": "hf"})
+    result = samples.record(case, kind="cuda", stages=STAGES, config={"custom_ops": {"providers": providers}})
+    result.device.name = f"NVIDIA {chip}"
+    assert getattr(Remedies(result.cases[0], result), cause)().fix == (["custom_ops=fused"] if is_offered else None)
