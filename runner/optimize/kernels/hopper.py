@@ -17,7 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from runner.optimize.kernels.hopper_stores import (
     PART,
+    PIECES,
     STRIP_ROWS,
+    load_by_column,
+    load_draws,
+    load_pieces,
     store_activated,
     store_exponentials,
     store_gated,
@@ -160,6 +164,8 @@ def _finish(
     width: gl.tensor,
     JOB: gl.constexpr,
     ACTIVATION: gl.constexpr,
+    AHEAD: gl.constexpr,
+    CG: gl.constexpr,
 ) -> None:
     result, filled, free = handover
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
@@ -169,24 +175,32 @@ def _finish(
         column = (
             across * (PART if JOB == GATED else TILE_COLUMNS) + gl.arange(0, PART, gl.SliceLayout(0, LAYOUT))[None, :]
         )
+        biases = load_by_column(tensors[2], column, width) if JOB == ACTIVATED else ()
         for half in range(2):
+            row = top + half * HALF_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
+            early: gl.tuple = ()
+            if JOB == GATED_GRADS:
+                early = load_pieces(tensors[:2], row, column, rows, width, 0, AHEAD, CG)
+            elif JOB == SLOPED:
+                early = load_pieces(tensors[1:2], row, column, rows, width, 0, PIECES, CG)
+            elif JOB == ACTIVATED and len(tensors) > 3:
+                early = load_draws(tensors, row, column, rows, width)
             mbarrier.wait(filled.index(half), turn)
             strips: gl.tuple = ()
             for strip in gl.static_range(0, HALF_ROWS, STRIP_ROWS):
                 lines = result.slice(strip, STRIP_ROWS)
                 strips += ((lines.slice(0, PART, 1).load(LAYOUT), lines.slice(PART, PART, 1).load(LAYOUT)),)
             mbarrier.arrive(free.index(1 - half))
-            row = top + half * HALF_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
             if JOB == GATED:
                 store_gated(strips, tensors, row, column, rows, width, ACTIVATION)
             elif JOB == EXPONENTIALS:
                 store_exponentials(strips, tensors, row, column, rows, width, across)
             elif JOB == GATED_GRADS:
-                store_grads(strips, tensors, row, column, rows, width, ACTIVATION)
+                store_grads(strips, early, tensors, row, column, rows, width, ACTIVATION, CG)
             elif JOB == ACTIVATED:
-                store_activated(strips, tensors, row, column, rows, width, ACTIVATION)
+                store_activated(strips, biases, early, tensors, row, column, rows, width, ACTIVATION)
             elif JOB == SLOPED:
-                store_sloped(strips, tensors, row, column, rows, width, top // HALF_ROWS + half)
+                store_sloped(strips, early, tensors, row, column, rows, width, top // HALF_ROWS + half)
             else:
                 store_plain(strips, tensors, row, column, rows, width)
         turn ^= 1
@@ -219,6 +233,8 @@ def matmul_and_finish_kernel(
     band: gl.tensor,
     JOB: gl.constexpr,
     ACTIVATION: gl.constexpr,
+    AHEAD: gl.constexpr,
+    CG: gl.constexpr,
 ) -> None:
     """Float8 operands come with scales. `wanted` may point to a flag, without which nothing is done.
 
@@ -244,7 +260,7 @@ def matmul_and_finish_kernel(
     extent = (down, across, tail_start + tail_x.shape[1] if len(tail) else depth, band, rows, groups, tail_start)
     gl.warp_specialize(
         [
-            (_finish, (handover, extent, tensors, width, JOB, ACTIVATION)),
+            (_finish, (handover, extent, tensors, width, JOB, ACTIVATION, AHEAD, CG)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(0), JOB)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(1), JOB)),
         ],

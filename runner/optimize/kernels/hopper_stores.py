@@ -9,6 +9,7 @@ from runner.optimize.kernels.swiglu import gated, gated_grads, largest_slope
 # The rows that the finishing warps work on at a time: what their registers hold.
 STRIP_ROWS = gl.constexpr(8)
 PART = gl.constexpr(128)
+PIECES = gl.constexpr(16)
 # What streams through must not push the operands out of the cache.
 EVICT = gl.constexpr("evict_first")
 
@@ -48,34 +49,30 @@ def _place(
 
 
 @gluon.jit
-def store_grads(
-    strips: gl.tuple,
-    tensors: gl.tuple,
-    row: gl.tensor,
-    column: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
-    ACTIVATION: gl.constexpr,
-) -> None:
-    """A row of `grads` gets the gradient of gate, and then that of up."""
-    hidden, gate, grads = tensors
-    PIECES: gl.constexpr = 2 * len(strips)
-    # Loads run this many pieces ahead of their use, since no other warps are there to hide the wait for memory.
-    AHEAD: gl.constexpr = 4
-    saved: gl.tuple = ()
-    for piece in gl.static_range(PIECES + AHEAD):
-        if piece < PIECES:
-            at, inside = _place(piece, row, column, rows, width)
-            gates = gl.load(gate + at, inside, eviction_policy=EVICT)
-            saved += ((gates, gl.load(hidden + at, inside, eviction_policy=EVICT)),)
-        if piece >= AHEAD:
-            at, inside = _place(piece - AHEAD, row, column, rows, width, 2)
-            grad_out = strips[(piece - AHEAD) // 2][(piece - AHEAD) % 2]
-            grad_gate, grad_up = gated_grads(
-                grad_out, saved[piece - AHEAD][0], saved[piece - AHEAD][1], True, ACTIVATION
-            )
-            gl.store(grads + at, grad_gate, inside, eviction_policy=EVICT)
-            gl.store(grads + width + at, grad_up, inside, eviction_policy=EVICT)
+def load_pieces(matrices: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, CG: gl.constexpr) -> gl.tuple:
+    """These pieces of each matrix. A load queues behind the operands' copies for microseconds, so it starts early."""
+    found: gl.tuple = ()
+    for piece in gl.static_range(FIRST, END):
+        at, inside = _place(piece, row, column, rows, width)
+        for each in gl.static_range(len(matrices)):
+            if CG:
+                found += (gl.load(matrices[each] + at, inside, cache_modifier=".cg"),)
+            else:
+                found += (gl.load(matrices[each] + at, inside, eviction_policy=EVICT),)
+    return found
+
+
+@gluon.jit
+def store_grads(strips: gl.tuple, saved: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, ACTIVATION: gl.constexpr, CG: gl.constexpr) -> None:
+    """`saved` is the first pieces of hidden and gate. A row of `grads` gets the gradient of gate, and then that of up."""
+    AHEAD: gl.constexpr = len(saved) // 2
+    for piece in gl.static_range(PIECES):
+        at, inside = _place(piece, row, column, rows, width, 2)
+        grad_gate, grad_up = gated_grads(strips[piece // 2][piece % 2], saved[2 * piece + 1], saved[2 * piece], True, ACTIVATION)
+        if piece + AHEAD < PIECES:
+            saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1, CG)
+        gl.store(tensors[2] + at, grad_gate, inside, eviction_policy=EVICT)
+        gl.store(tensors[2] + width + at, grad_up, inside, eviction_policy=EVICT)
 
 
 @gluon.jit
@@ -88,64 +85,48 @@ def store_plain(
 
 
 @gluon.jit
-def store_activated(
-    strips: gl.tuple,
-    tensors: gl.tuple,
-    row: gl.tensor,
-    column: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
-    ACTIVATION: gl.constexpr,
-) -> None:
-    """The activation of the product and the bias, and its slope. Both are after dropout, if there are draws."""
-    hidden, slopes, bias = tensors[:3]
-    DROPS: gl.constexpr = len(tensors) > 3
-    # No load can be moved past a store, so all come first.
-    biases = (gl.load(bias + column, column < width), gl.load(bias + column + PART, column + PART < width))
-    if DROPS:
-        draws: gl.tuple = ()
-        for strip in gl.static_range(len(strips)):
-            line = row[:, None] + strip * STRIP_ROWS
-            draws += (gl.load(tensors[3] + line, line < rows),)
-    for part in gl.static_range(2):
-        lane, added = column + part * PART, biases[part].to(gl.float32)
-        if DROPS:
-            column_draws = gl.load(tensors[4] + lane, lane < width)
-        for strip in gl.static_range(len(strips)):
-            at, inside = _place(2 * strip + part, row, column, rows, width)
-            values, slope = activate(strips[strip][part].to(gl.float32) + added, ACTIVATION)
-            if DROPS:
-                boost = gl.where(is_kept(draws[strip], column_draws, tensors[5]), tensors[6], 0.0)
-                values, slope = values * boost, slope * boost
-            gl.store(hidden + at, values, inside, eviction_policy=EVICT)
-            gl.store(slopes + at, slope, inside, eviction_policy=EVICT)
+def load_by_column(vector: gl.tensor, column: gl.tensor, width: gl.tensor) -> gl.tuple:
+    return gl.load(vector + column, column < width), gl.load(vector + column + PART, column + PART < width)
 
 
 @gluon.jit
-def store_sloped(
-    strips: gl.tuple,
-    tensors: gl.tuple,
-    row: gl.tensor,
-    column: gl.tensor,
-    rows: gl.tensor,
-    width: gl.tensor,
-    half: gl.tensor,
-) -> None:
-    """The product times the slopes. Row `half` of `sums` gets its sums by column, for the gradient of the bias."""
-    grads, slopes, sums = tensors
-    saved: gl.tuple = ()
-    for piece in gl.static_range(2 * len(strips)):
-        at, inside = _place(piece % len(strips) * 2 + piece // len(strips), row, column, rows, width)
-        saved += (gl.load(slopes + at, inside, 0.0, eviction_policy=EVICT),)
+def load_draws(tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor) -> gl.tuple:
+    """Of dropout, for both parts' columns and then for each strip's rows."""
+    draws = load_by_column(tensors[4], column, width)
+    for strip in gl.static_range(PIECES // 2):
+        line = row[:, None] + strip * STRIP_ROWS
+        draws += (gl.load(tensors[3] + line, line < rows),)
+    return draws
+
+
+@gluon.jit
+def store_activated(strips: gl.tuple, biases: gl.tuple, draws: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, ACTIVATION: gl.constexpr) -> None:
+    """The activation of the product and the bias, and its slope. Both are after dropout, if there are draws."""
+    for part in gl.static_range(2):
+        added = biases[part].to(gl.float32)
+        for strip in gl.static_range(len(strips)):
+            at, inside = _place(2 * strip + part, row, column, rows, width)
+            values, slope = activate(strips[strip][part].to(gl.float32) + added, ACTIVATION)
+            if len(draws):
+                boost = gl.where(is_kept(draws[2 + strip], draws[part], tensors[5]), tensors[6], 0.0)
+                values, slope = values * boost, slope * boost
+            gl.store(tensors[0] + at, values, inside, eviction_policy=EVICT)
+            gl.store(tensors[1] + at, slope, inside, eviction_policy=EVICT)
+
+
+@gluon.jit
+def store_sloped(strips: gl.tuple, slopes: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, half: gl.tensor) -> None:
+    """The product times the slopes. Row `half` of `sums`, if given, gets its sums by column, for a bias's gradient."""
     for part in gl.static_range(2):
         total = gl.zeros_like(strips[0][0], dtype=gl.float32)
         for strip in gl.static_range(len(strips)):
             at, inside = _place(2 * strip + part, row, column, rows, width)
-            values = strips[strip][part].to(gl.float32) * saved[part * len(strips) + strip].to(gl.float32)
-            gl.store(grads + at, values, inside, eviction_policy=EVICT)
-            total += values
-        lane = column + part * PART
-        gl.store(sums + half.to(gl.int64) * width + lane, gl.sum(total, 0)[None, :], lane < width)
+            values = strips[strip][part] * slopes[2 * strip + part]
+            gl.store(tensors[0] + at, values, inside, eviction_policy=EVICT)
+            total += gl.where(inside, values, 0.0).to(gl.float32)
+        if len(tensors) > 2:
+            lane = column + part * PART
+            gl.store(tensors[2] + half.to(gl.int64) * width + lane, gl.sum(total, 0)[None, :], lane < width)
 
 
 @gluon.jit
@@ -164,10 +145,7 @@ def store_exponentials(
     """
     exponentials, labels, shifts, chosen, sums, maxima = tensors[:6]
     if len(tensors) > 6:
-        biases = (
-            gl.load(tensors[6] + column, column < width),
-            gl.load(tensors[6] + column + PART, column + PART < width),
-        )
+        biases = load_by_column(tensors[6], column, width)
     if len(tensors) > 7:
         cap = gl.load(tensors[7])
         steepness = 2 * LOG2_E / cap

@@ -49,7 +49,7 @@ def on_hopper() -> list[Rewrite]:
         Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
         Rewrite("attention", partial(attention.find_masked_attention, ours=ours), HALF, worth=4),
         Rewrite("attention", partial(attention.find_plain_attention, ours=ours), HALF),
-        Rewrite("norm", partial(norms.find_norms, ours=norm), ANY),
+        Rewrite("norm", partial(norms.find_norms, ours=norm), ANY, worth=2),
         Rewrite("patches", embeddings.find_patches, HALF),
         Rewrite("small_table", embeddings.find_small_tables, HALF, worth=4),
         Rewrite("dropout", dropout.find_dropout, ANY, worth=4),

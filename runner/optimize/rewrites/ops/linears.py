@@ -74,9 +74,14 @@ def _input_grad(grads: Tensor, weight: Tensor, grad_middle: Tensor | None, lora_
     return grads @ weight if lora_a is None else matmul_with_tail(grads, weight, [grad_middle, lora_a], True)
 
 
+def _weight_grad(grad: Any, x: Any, is_transposed: bool = False) -> Any:
+    """In the weight's own order in memory, which spares autograd a copy."""
+    return (x.T @ grad).T if is_transposed else grad.T @ x
+
+
 def _weight_grads(needed: Sequence[bool], *pairs: tuple[Tensor | None, Tensor | None]) -> list[Tensor | None]:
     """From each one's output gradient and input. A frozen weight costs nothing."""
-    return [grad.T @ x if need else None for need, (grad, x) in zip(needed, pairs, strict=True)]  # type: ignore[union-attr, operator]
+    return [_weight_grad(*pair) if need else None for need, pair in zip(needed, pairs, strict=True)]
 
 
 class _Adapted(torch.autograd.Function):
@@ -100,6 +105,8 @@ class _Adapted(torch.autograd.Function):
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: str, dropout: float, x: Tensor, bias: Tensor | None, *matrices: Any) -> Tensor:
+        ctx.is_transposed = [each.stride(1) != 1 for each in matrices[4:6]]
+        matrices = (*matrices[:4], *(each.contiguous() for each in matrices[4:]))
         first_a, first_b, down_a, down_b, down, *weights = matrices
         middle = None if first_a is None else x @ first_a.T
         tail = [] if middle is None else [middle, *first_b.chunk(len(weights))]
@@ -115,14 +122,15 @@ class _MLP(torch.autograd.Function):
         x, hidden, kept, middle, down_middle, first_a, first_b, down_a, down_b, down, *weights = ctx.saved_tensors
         needs_dx, needs_dbias, *needed = ctx.needs_input_grad[2:]
         grad_down_middle = None if down_a is None else grad_out @ down_b
-        # These come first, so that `hidden` is freed before the largest gradients exist.
-        of_down = _weight_grads(needed[2:5], (grad_down_middle, hidden), (grad_out, down_middle), (grad_out, hidden))
+        of_down = [
+            *_weight_grads(needed[2:4], (grad_down_middle, hidden), (grad_out, down_middle)),
+            _weight_grad(grad_out, hidden, ctx.is_transposed[0]) if needed[4] else None,
+        ]
         tail, is_gated = [] if down_a is None else [grad_down_middle, down_a], len(weights) == 2
         grads, *sums = activated_matmul_backward(grad_out, down, tail, [hidden, kept][not is_gated :], ctx.activation)
         grad_middle = None if first_a is None else grads @ first_b
-        *of_adapter, stacked = _weight_grads(
-            [*needed[:2], any(needed[5:])], (grad_middle, x), (grads, middle), (grads, x)
-        )
+        of_adapter = _weight_grads(needed[:2], (grad_middle, x), (grads, middle))
+        stacked = _weight_grad(grads, x, ctx.is_transposed[1]) if any(needed[5:]) else None
         weight = torch.cat(weights) if is_gated else weights[0]
         grad_x = _input_grad(grads, weight, grad_middle, first_a) if needs_dx else None
         of_weights = [None] * len(weights) if stacked is None else stacked.chunk(len(weights))
@@ -185,7 +193,7 @@ def mlp(
     dropout: float,
 ) -> Tensor:
     """The layers are up and down, or gate, up and down. Only up has a bias, and only with no gate, as has dropout."""
-    *first, down = (each.contiguous() for each in weights)
+    *first, down = weights
     bias = _one_bias(biases, first) if len(first) == 1 else None
     adapters = [_one_adapter(lora_a[at], lora_b[at], scales[at], weights[at]) for at in (slice(-1), slice(-1, None))]
     result: Tensor = _MLP.apply(activation, dropout, x.flatten(0, -2), bias, *adapters[0], *adapters[1], down, *first)
