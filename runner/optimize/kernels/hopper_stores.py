@@ -49,7 +49,16 @@ def _place(
 
 
 @gluon.jit
-def load_pieces(matrices: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, CG: gl.constexpr) -> gl.tuple:
+def load_pieces(
+    matrices: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    FIRST: gl.constexpr,
+    END: gl.constexpr,
+    CG: gl.constexpr,
+) -> gl.tuple:
     """These pieces of each matrix. A load queues behind the operands' copies for microseconds, so it starts early."""
     found: gl.tuple = ()
     for piece in gl.static_range(FIRST, END):
@@ -63,12 +72,24 @@ def load_pieces(matrices: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.
 
 
 @gluon.jit
-def store_grads(strips: gl.tuple, saved: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, ACTIVATION: gl.constexpr, CG: gl.constexpr) -> None:
-    """`saved` is the first pieces of hidden and gate. A row of `grads` gets the gradient of gate, and then that of up."""
+def store_grads(
+    strips: gl.tuple,
+    saved: gl.tuple,
+    tensors: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    CG: gl.constexpr,
+) -> None:
+    """`saved` is the first pieces of hidden and gate. A row of the result is gate's gradient, then up's."""
     AHEAD: gl.constexpr = len(saved) // 2
     for piece in gl.static_range(PIECES):
         at, inside = _place(piece, row, column, rows, width, 2)
-        grad_gate, grad_up = gated_grads(strips[piece // 2][piece % 2], saved[2 * piece + 1], saved[2 * piece], True, ACTIVATION)
+        grad_gate, grad_up = gated_grads(
+            strips[piece // 2][piece % 2], saved[2 * piece + 1], saved[2 * piece], True, ACTIVATION
+        )
         if piece + AHEAD < PIECES:
             saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1, CG)
         gl.store(tensors[2] + at, grad_gate, inside, eviction_policy=EVICT)
@@ -100,7 +121,17 @@ def load_draws(tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.te
 
 
 @gluon.jit
-def store_activated(strips: gl.tuple, biases: gl.tuple, draws: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, ACTIVATION: gl.constexpr) -> None:
+def store_activated(
+    strips: gl.tuple,
+    biases: gl.tuple,
+    draws: gl.tuple,
+    tensors: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    ACTIVATION: gl.constexpr,
+) -> None:
     """The activation of the product and the bias, and its slope. Both are after dropout, if there are draws."""
     for part in gl.static_range(2):
         added = biases[part].to(gl.float32)
@@ -115,7 +146,16 @@ def store_activated(strips: gl.tuple, biases: gl.tuple, draws: gl.tuple, tensors
 
 
 @gluon.jit
-def store_sloped(strips: gl.tuple, slopes: gl.tuple, tensors: gl.tuple, row: gl.tensor, column: gl.tensor, rows: gl.tensor, width: gl.tensor, half: gl.tensor) -> None:
+def store_sloped(
+    strips: gl.tuple,
+    slopes: gl.tuple,
+    tensors: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    rows: gl.tensor,
+    width: gl.tensor,
+    half: gl.tensor,
+) -> None:
     """The product times the slopes. Row `half` of `sums`, if given, gets its sums by column, for a bias's gradient."""
     for part in gl.static_range(2):
         total = gl.zeros_like(strips[0][0], dtype=gl.float32)

@@ -85,11 +85,11 @@ def norm_backward_kernel(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The grid is (shares, groups). Each program leaves in `sums` its share of the gradients of some parameters.
+    """The grid is (groups, shares). Each program leaves in `sums` its share of the gradients of some parameters.
 
     The bits of SUMMED say which, in the order branch_bias, gate, weight, bias.
     """
-    share, group, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    group, share, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     inside, of_group = column < WIDTH, group * WIDTH + column
     gains, gates = _vector(weight, of_group, inside, 1.0), _vector(gate, of_group, inside, 1.0)
     shifts = _vector(branch_bias, of_group, inside, 0.0)
@@ -97,7 +97,7 @@ def norm_backward_kernel(
         draws = tl.load(column_draws + column, inside)
     of_branch_bias = tl.zeros((BLOCK,), tl.float32)
     of_gate, of_weight, of_bias = of_branch_bias, of_branch_bias, of_branch_bias
-    for row in tl.range(group * group_rows + share, (group + 1) * group_rows, tl.num_programs(0), num_stages=STAGES):
+    for row in tl.range(group * group_rows + share, (group + 1) * group_rows, tl.num_programs(1), num_stages=STAGES):
         at = tl.cast(row, tl.int64) * WIDTH + column
         grad = tl.load(grad_normed + at, inside, 0.0).to(tl.float32)
         skipped = _vector(grad_total, at, inside, 0.0)
@@ -114,7 +114,7 @@ def norm_backward_kernel(
         if grad_branch is not None:
             tl.store(grad_branch + at, grad * gates, inside)
     COUNT: tl.constexpr = (SUMMED & 1) + (SUMMED >> 1 & 1) + (SUMMED >> 2 & 1) + (SUMMED >> 3)
-    place = sums + (group * tl.num_programs(0) + share) * COUNT * WIDTH + column
+    place = sums + (group * tl.num_programs(1) + share) * COUNT * WIDTH + column
     found = (of_branch_bias * gates, of_gate, of_weight, of_bias)
     for bit in tl.static_range(4):
         if SUMMED >> bit & 1:

@@ -9,9 +9,10 @@ from torch.fx import Graph, Node
 
 from runner.optimize.kernels.npu import ROTARY_MUL_LIMIT
 from runner.optimize.rewrites import nodes
+from runner.optimize.rewrites.heads import ropes_in
 from runner.optimize.rewrites.match import Builder, Match
 from runner.optimize.rewrites.mlp import MLP, find_mlps
-from runner.optimize.rewrites.nodes import name_of, next_step, sizes, source, value
+from runner.optimize.rewrites.nodes import sizes, value
 from runner.optimize.rewrites.norms import norms_in
 from runner.optimize.rewrites.ops.ascend import rms_norm, rope, swiglu_mlp
 
@@ -36,31 +37,12 @@ def _build(op: Any, arguments: tuple[Any, ...], old: Node, build: Builder) -> li
 
 
 def find_ropes(graph: Graph) -> Iterator[Match]:
-    """x * cos + cat(-second half, first half) * sin. The check tells whether the halves are in that order."""
-    for swapped in nodes.named(graph.nodes, "cat"):
-        (turned, sin), parts = next_step(swapped, "mul"), source(swapped)
-        output, straight = next_step(turned, "add")
-        if name_of(straight) != "mul" or len(parts) != 2 or name_of(parts[0]) != "neg":
-            continue
-        x: Any = source(parts[1]) if name_of(parts[1]) == "getitem" else None
-        x = source(x) if x and name_of(x) == "chunk" else x
-        cos: Any = next((each for each in straight.args if each is not x), None)
-        if x in straight.args and _fits_rotary_mul(x, cos, sin):
-            old = nodes.between([x, cos, sin], [output])
-            if all(name_of(each) in ("getitem", "chunk", "neg", "cat", "mul", "add") for each in old):
-                yield Match(
-                    old, [output], partial(_build, rope, (x, cos, sin), output), {cos: torch.cos, sin: torch.sin}
-                )
-
-
-def _fits_rotary_mul(x: Node, *tables: Any) -> bool:
-    if len(sizes(x)) != 4 or not all(nodes.is_float(each) and not value(each).requires_grad for each in tables):
-        return False
-    batch, heads, length, width = sizes(x)
-    shapes = {(1,) * (4 - len(sizes(each))) + sizes(each) for each in tables}
-    is_small = max(batch, heads) < ROTARY_MUL_LIMIT and width <= WIDEST_ROTARY_HEAD
-    is_table = shapes in ({(1, 1, length, width)}, {(batch, 1, length, width)})
-    return is_small and is_table and all(value(each).dtype == value(x).dtype for each in tables)
+    for found in ropes_in(graph):
+        (batch, heads, _, width), inputs = sizes(found.x), found[:3]
+        is_small = max(batch, heads) < ROTARY_MUL_LIMIT and width <= WIDEST_ROTARY_HEAD
+        if is_small and len({value(each).dtype for each in inputs}) == 1:
+            build = partial(_build, rope, inputs, found.output)
+            yield Match(nodes.between(inputs, [found.output]), [found.output], build, found.examples)
 
 
 def _is_plain_swiglu(found: MLP) -> bool:

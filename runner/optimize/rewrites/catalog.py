@@ -9,7 +9,7 @@ import triton
 from packaging.version import Version
 from torch.fx import Graph
 
-from runner.optimize.rewrites import attention, dropout, embeddings, experts, mlp, norms, projections
+from runner.optimize.rewrites import attention, dropout, embeddings, experts, heads, mlp, norms, projections
 from runner.optimize.rewrites.match import Match
 
 BF16, HALF, ANY = (torch.bfloat16,), (torch.bfloat16, torch.float16), (torch.bfloat16, torch.float16, torch.float32)
@@ -41,12 +41,14 @@ def _by_torch() -> list[Rewrite]:
 
 def on_hopper() -> list[Rewrite]:
     from runner.optimize.rewrites.ops.attention import attention as ours
+    from runner.optimize.rewrites.ops.heads import rotated_heads
     from runner.optimize.rewrites.ops.norms import norm
 
     return [
         Rewrite("experts", experts.find_experts, BF16),
         Rewrite("mlp", mlp.find_mlps, BF16),
         Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
+        Rewrite("rope", partial(heads.find_heads, ours=rotated_heads), HALF),
         Rewrite("attention", partial(attention.find_masked_attention, ours=ours), HALF, worth=4),
         Rewrite("attention", partial(attention.find_plain_attention, ours=ours), HALF),
         Rewrite("norm", partial(norms.find_norms, ours=norm), ANY, worth=2),

@@ -55,12 +55,14 @@ def _example(node: Node, match: Match, generator: torch.Generator) -> Any:
     return numbers.as_strided(shape, strides).requires_grad_(fake.requires_grad)
 
 
-def _observe(inner: list[Node], outputs: list[Node], inputs: dict[Node, Any], generator: torch.Generator) -> list[Any]:
+def _observe(
+    match: Match, inner: list[Node], outputs: list[Node], inputs: dict[Node, Any], generator: torch.Generator
+) -> list[Any]:
     known = evaluate(inner, inputs, _run_without_dropout)
     results = [known[node] for node in outputs]
     del known
     leaves = [each for each in inputs.values() if isinstance(each, Tensor) and each.requires_grad]
-    if not (roots := [each for each in results if each.requires_grad]):
+    if not (roots := [each for each, old in zip(results, match.outputs, strict=True) if value(old).requires_grad]):
         return results
     generator.manual_seed(1)
     grads = [each.new_empty(each.shape).normal_(generator=generator) for each in roots]
@@ -99,7 +101,9 @@ def rehearse(match: Match, added: list[Node], new: list[Node]) -> None:
     """Starts to build the kernels of the new nodes, beside those of other matches."""
     generator = torch.Generator(value(new[0]).device)
     with _apart_from_the_step(match, match.dtype), rehearsal():
-        _observe(added, new, {node: _example(node, match, generator) for node in match.inputs_of(added)}, generator)
+        _observe(
+            match, added, new, {node: _example(node, match, generator) for node in match.inputs_of(added)}, generator
+        )
 
 
 def require_agreement(match: Match, added: list[Node], new: list[Node]) -> None:
@@ -107,8 +111,8 @@ def require_agreement(match: Match, added: list[Node], new: list[Node]) -> None:
     generator = torch.Generator(value(new[0]).device).manual_seed(0)
     with _apart_from_the_step(match, dtype):
         inputs = {node: _example(node, match, generator) for node in match.inputs_of([*match.old, *added])}
-        expected = _observe(match.old, match.outputs, inputs, generator)
-        found = _observe(added, new, inputs, generator)
+        expected = _observe(match, match.old, match.outputs, inputs, generator)
+        found = _observe(match, added, new, inputs, generator)
     allowed = TOLERANCE.get(dtype, FULL_PRECISION_TOLERANCE)
     for ours, theirs in zip(found, expected, strict=True):
         error, size = (torch.linalg.vector_norm(each, dtype=torch.float32).item() for each in (ours - theirs, theirs))

@@ -59,6 +59,8 @@ def plain_linear(node: object) -> Linear | None:
         found = Linear(node.args[0], node.args[1], None, True, node)  # type: ignore[arg-type]
     else:
         return None
+    if name_of(found.weight) == "t" or (name_of(found.weight), found.weight.args[1:]) == ("getattr", ("T",)):
+        found = replace(found, weight=nodes.source(found.weight), is_transposed=not found.is_transposed)
     is_usual = len(sizes(found.weight)) == 2 <= len(sizes(found.x)) and (
         not found.bias or sizes(found.bias) == sizes(node)[-1:]
     )

@@ -74,6 +74,8 @@ class Match:
     examples: Mapping[Node, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """For the check: how to make an input from normal random numbers, where those will not do."""
     is_checked: bool = True
+    may_be_written: bool = False
+    """Whether the new results have memory of their own, which no gradient needs."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -99,7 +101,7 @@ class Match:
         during = [node for node in every if self.old[0] <= node <= self.old[-1]]
         if any(map(nodes.switches_mode, during)):
             raise SteppedAsideError("autocast or the gradient mode changes inside it")
-        read, given = {*map(storage, self.inputs_of(self.old))}, {*map(storage, outputs)}
+        read, given = {*map(storage, self.inputs_of(self.old))}, {*map(storage, () if self.may_be_written else outputs)}
         for node in every:
             written = {*map(storage, nodes.written_by(node))}
             if (written & read and node >= self.old[0]) or (written & given and node not in old):

@@ -35,7 +35,9 @@ def find_mlps(graph: Graph, takes: Callable[[MLP], bool] = _fits_our_kernels, op
     for output in list(linears):
         if output in linears and (found := _mlp_ending_in(linears[output], linears)) and takes(found):
             examples = {node: make for each in found.layers for node, make in each.examples.items()}
-            yield Match(old_nodes(found.layers, output), [output], partial(_build, op, found), examples)
+            yield Match(
+                old_nodes(found.layers, output), [output], partial(_build, op, found), examples, may_be_written=True
+            )
             # A rewrite changes the inputs of the layers after it.
             linears = linears_in(graph)
 

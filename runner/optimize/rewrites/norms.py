@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def _is_parameter(node: object, x: Node) -> bool:
         return False
     ones, width = (1,) * (len(sizes(x)) - 2), sizes(x)[-1]
     shape = (1,) * (len(sizes(x)) - len(sizes(node))) + sizes(node)
-    return shape == (1, *ones, width) or (bool(ones) and shape == (sizes(x)[0], *ones, width))
+    return shape == (1, *ones, width) or (prod(sizes(x)[1:-1]) > 1 and shape == (sizes(x)[0], *ones, width))
 
 
 def _rms_norm_by_hand(mean: Node) -> Norm | None:

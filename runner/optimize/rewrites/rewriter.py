@@ -1,7 +1,7 @@
 """Tries each rewrite on a graph, and keeps those that are safe and agree with the code that they replace."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from math import prod
@@ -53,7 +53,7 @@ class Rewriter:
             self._rewrite(getattr(module, nodes.source(call).target), witness, check)
         detach_sizes(module.graph)
         for rewrite in self._rewrites:
-            for match in filter(partial(self._is_worth_it, rewrite), rewrite.find(module.graph)):
+            for match in filter(partial(self._is_worth_it, rewrite), _matches(rewrite, module, witness)):
                 place = _place_of(match.outputs[0])
                 if reason := _apply(match, check):
                     witness.pass_over(place, NAME, f"its {rewrite.name} is not rewritten: {reason}")
@@ -73,6 +73,14 @@ class Rewriter:
         if match.is_checked and (signature := signature_of(match, added)) not in done:
             check(match, added, new)
             done.add(signature)
+
+
+def _matches(rewrite: catalog.Rewrite, module: GraphModule, witness: Witness) -> Iterator[Match]:
+    """A spelling that the search cannot read must not stop the model from compiling."""
+    try:
+        yield from rewrite.find(module.graph)
+    except Exception as error:
+        witness.pass_over("a block", NAME, f"the search for its {rewrite.name} failed ({first_cause(error)})")
 
 
 def _apply(match: Match, check: Check) -> str | None:

@@ -85,7 +85,7 @@ def residual_norm_backward(
 ) -> list[Tensor]:
     """The gradient of x, shares of those of the `summed` parameters, and the branch's if it is given a dtype."""
     results = grad_x, sums, *grad_branch = _fake_grads(total, branch_dtype, summed)
-    norm_backward_kernel[(sums.shape[1], sums.shape[0])](
+    norm_backward_kernel[sums.shape[:2]](
         *_dense(grad_normed, grad_total, total, moments, branch), grad_x, grad_branch[0] if grad_branch else None, sums,
         *_dense(*parameters), *(draws or (None, None)), *threshold_and_boost(dropout), total.shape[1],
         SUMMED=sum(each << bit for bit, each in enumerate(summed)), CENTRED=is_centred,

@@ -7,9 +7,12 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from runner import api
+from runner.flops.counter import count
 from runner.optimize.kernels import epilogues
 from runner.optimize.kernels.dropout import dropout_factors, new_draws
+from runner.optimize.rewrites.ops.attention import attention
 from runner.optimize.rewrites.ops.experts import experts
+from runner.optimize.rewrites.ops.linears import mlp
 from tests.benchmarks import families
 from tests.optimize.rewrites.rewriting import DEVICE, DTYPE, assert_agree, random, result_and_grads
 
@@ -43,10 +46,14 @@ def test_an_activation_is_known_by_its_values(rewrite, name):
 def test_a_gate_in_the_second_half_of_one_layer(rewrite, name):
     def gated(x, both, down):
         up, gate = (x @ both).chunk(2, dim=-1)
-        return (up * ACTIVATIONS[name](gate)) @ down
+        result = (up * ACTIVATIONS[name](gate)) @ down.T
+        result += x
+        return result
 
-    weights = random(WIDTH, 2 * HIDDEN, scale=0.1), random(HIDDEN, WIDTH, scale=0.1)
-    assert rewrite(gated, random(150, WIDTH), *weights) == {"mlp"}, rewrite.reasons
+    weights = random(WIDTH, 2 * HIDDEN, scale=0.1), random(WIDTH, HIDDEN, scale=0.1)
+    assert rewrite(gated, random(150, WIDTH), *weights, backend="aot_eager" if name == "silu" else "eager") == {
+        "mlp"
+    }, rewrite.reasons
 
 
 @pytest.mark.parametrize(
@@ -68,9 +75,9 @@ def test_a_rewrite_steps_aside_for_a_reader_and_for_a_write(rewrite):
 
     def written_between(x, up, bias, down, last):
         x = x.clone()
-        first = linear(x, up.detach())
+        first = linear(x, up)
         x[0] = 1
-        return first + linear(x, down.detach().T)
+        return first + linear(x, down.T)
 
     assert not rewrite(read_inside, *layers()) | rewrite(written_between, *layers())
     assert "reads a value from inside" in rewrite.reasons and "in place" in rewrite.reasons
@@ -130,9 +137,9 @@ def with_lora(model):
 
 SMALL = families.sized(64, 128, 2, 1, 128, head_dim=32)
 MODELS = {
-    "gemma3_text": ({**SMALL, "sliding_window": 8}, {"attention", "mlp", "projections", "norm"}),
-    "mixtral": ({**SMALL, "num_local_experts": 2}, {"experts", "projections", "norm"}),
-    "llama": (SMALL, {"mlp", "projections", "norm"}),
+    "gemma3_text": ({**SMALL, "sliding_window": 8}, {"attention", "mlp", "projections", "norm", "rope"}),
+    "mixtral": ({**SMALL, "num_local_experts": 2}, {"experts", "projections", "norm", "rope"}),
+    "llama": (SMALL, {"mlp", "projections", "norm", "rope"}),
 }
 
 
@@ -208,3 +215,17 @@ def test_optimize_rewrites_a_model_written_by_hand(rewrite):
     finally:
         optimization.undo()
     assert {each.op for each in optimization.applied} >= {"attention", "mlp", "norm", "projections", "torch.compile"}
+
+
+def test_the_counter_knows_the_work_of_our_operators(rewrite):
+    def flops(op, *arguments):
+        return count(lambda: op.overload(*arguments).sum().backward()).model
+
+    x, up, bias, down, _ = layers()
+    assert (
+        flops(mlp, x, [up, down], [bias], [None] * 2, [None] * 2, [1.0] * 2, "gelu", 0.0) == 12 * 150 * WIDTH * HIDDEN
+    )
+    choices, weights = torch.randint(3, (10, 2), device=DEVICE), (random(10, 2), random(3, 128, 64), random(3, 64, 64))
+    assert flops(experts, random(10, 64), choices, *weights, "silu") == 6 * 20 * 3 * 64 * 64
+    window = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).tril().triu(-1)
+    assert flops(attention, [random(1, 8, 3, 2, 16)], window, None, False, 1.0, None, 0.0) == 12 * 2 * 15 * 16

@@ -1,0 +1,110 @@
+"""From one matrix of queries, keys and values to the three, with an RMSNorm of each head if any, and RoPE.
+
+A part is (tokens, heads, width). Its row is one head of one token, and is held as its two halves.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _halves(row_starts: tl.tensor, inside: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    column = tl.arange(0, BLOCK)[None, :]
+    at, inside = row_starts + column, inside & (column < HALF)
+    return tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(
+    row_starts: tl.tensor, inside: tl.tensor, low: tl.tensor, high: tl.tensor, HALF: tl.constexpr
+) -> None:
+    column = tl.arange(0, low.shape[1])[None, :]
+    tl.store(row_starts + column, low, inside & (column < HALF))
+    tl.store(row_starts + HALF + column, high, inside & (column < HALF))
+
+
+@triton.jit
+def _part(
+    merged: tl.tensor,
+    part: tl.tensor,
+    grad_merged: tl.tensor,
+    weight: tl.tensor,
+    sums: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    sizes: tl.tuple,
+    START: tl.constexpr,
+    HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """With `grad_merged`, `part` is a gradient and is read. With no `cos`, rows are only copied."""
+    tokens, positions, eps = sizes
+    if weight is not None:
+        gain_low, gain_high = _halves(weight, True, HALF, BLOCK)
+    sum_low, sum_high = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, tokens * HEADS, tl.num_programs(0) * ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        token, inside, in_part = row // HEADS, row < tokens * HEADS, row.to(tl.int64) * (2 * HALF)
+        in_merged = (token.to(tl.int64) * ALL_HEADS + START + row % HEADS) * (2 * HALF)
+        if grad_merged is None or weight is not None:
+            low, high = _halves(merged + in_merged, inside, HALF, BLOCK)
+        if grad_merged is not None:
+            grad_low, grad_high = _halves(part + in_part, inside, HALF, BLOCK)
+        if cos is not None:
+            cos_low, cos_high = _halves(cos + token % positions * (2 * HALF), inside, HALF, BLOCK)
+            sin_low, sin_high = _halves(sin + token % positions * (2 * HALF), inside, HALF, BLOCK)
+        if weight is not None:
+            inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+            low, high = low * inverse, high * inverse
+        if grad_merged is None:
+            if weight is not None:
+                low, high = low * gain_low, high * gain_high
+            if cos is not None:
+                low, high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+            _store_halves(part + in_part, inside, low, high, HALF)
+        else:
+            if cos is not None:
+                grad_low, grad_high = (
+                    grad_low * cos_low + grad_high * sin_high,
+                    grad_high * cos_high - grad_low * sin_low,
+                )
+            if weight is not None:
+                sum_low, sum_high = sum_low + grad_low * low, sum_high + grad_high * high
+                grad_low, grad_high = grad_low * gain_low, grad_high * gain_high
+                along = tl.sum(grad_low * low + grad_high * high, 1)[:, None] / (2 * HALF)
+                grad_low, grad_high = (grad_low - low * along) * inverse, (grad_high - high * along) * inverse
+            _store_halves(grad_merged + in_merged, inside, grad_low, grad_high, HALF)
+    if grad_merged is not None and weight is not None:
+        share = sums + (2 * tl.program_id(0) + (START > 0)) * (2 * HALF)
+        _store_halves(share, True, tl.sum(sum_low, 0)[None, :], tl.sum(sum_high, 0)[None, :], HALF)
+
+
+@triton.jit
+def split_heads_kernel(
+    merged: tl.tensor,
+    grad_merged: tl.tensor,
+    sums: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    sizes: tl.tuple,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Backward if `grad_merged` is given. Each program then leaves its share of both weights' gradients in `sums`."""
+    ALL: tl.constexpr = HEADS + 2 * KEY_HEADS
+    _part(merged, query, grad_merged, query_weight, sums, cos, sin, sizes, 0, HEADS, ALL, HALF, BLOCK, ROWS)
+    _part(merged, key, grad_merged, key_weight, sums, cos, sin, sizes, HEADS, KEY_HEADS, ALL, HALF, BLOCK, ROWS)
+    _part(
+        merged, value, grad_merged, None, sums, None, None, sizes, HEADS + KEY_HEADS, KEY_HEADS, ALL, HALF, BLOCK, ROWS
+    )

@@ -1,0 +1,85 @@
+"""The way from a merged projection to attention: each head's RMSNorm, if any, and RoPE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.optimize.kernels.heads import split_heads_kernel
+from runner.optimize.kernels.launch import block_for
+from runner.optimize.rewrites.ops import composite, kernel
+
+PROGRAMS = 1024
+# Of half rows, for each program.
+ELEMENTS = 1024
+
+
+def _programs(like: Tensor) -> int:
+    return PROGRAMS if like.is_cuda else 2
+
+
+def _launch(
+    merged: list[Tensor | None], parts: list[Tensor], tables: list[Tensor], weights: list[Tensor], eps: float
+) -> None:
+    (batch, length, heads, width), block = parts[0].shape, block_for(parts[0].shape[3] // 2)
+    dense = [
+        None if each is None else each.contiguous() for each in (*merged, *parts, *tables, *(weights or [None] * 2))
+    ]
+    split_heads_kernel[(_programs(parts[0]),)](
+        *dense, (batch * length, tables[0].numel() // width, eps),
+        HEADS=heads, KEY_HEADS=parts[1].shape[2], HALF=width // 2, BLOCK=block, ROWS=ELEMENTS // block,
+    )  # fmt: skip
+
+
+def _fake(merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], *_: Any) -> list[Tensor]:
+    width = int(tables[0].shape[-1])
+    key_heads = (merged.shape[2] // width - heads) // 2
+    kinds = [(heads, dtype), (key_heads, dtype), (key_heads, merged.dtype)]
+    return [merged.new_empty((*merged.shape[:2], count, width), dtype=each) for count, each in kinds]
+
+
+@kernel(_fake)
+def split_heads(
+    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], eps: float
+) -> list[Tensor]:
+    parts = _fake(merged, heads, dtype, tables)
+    _launch([merged, None, None], parts, tables, weights, eps)
+    return parts
+
+
+def _fake_grads(grads: list[Tensor], *_: Any) -> list[Tensor]:
+    batch, length, _heads, width = grads[2].shape
+    merged = grads[2].new_empty((batch, length, sum(each.shape[2] for each in grads) * width))
+    return [merged, merged.new_empty((_programs(merged), 2, width), dtype=torch.float32)]
+
+
+@kernel(_fake_grads)
+def split_heads_backward(
+    grads: list[Tensor], merged: Tensor | None, tables: list[Tensor], weights: list[Tensor], eps: float
+) -> list[Tensor]:
+    results = _fake_grads(grads)
+    _launch([merged, *results], grads, tables, weights, eps)
+    return results
+
+
+class _Heads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: int, dtype: torch.dtype, eps: float, merged: Tensor, *rest: Tensor) -> Any:
+        ctx.save_for_backward(merged if rest[2:] else None, *rest)
+        ctx.eps = eps
+        return tuple(split_heads(merged, heads, dtype, list(rest[:2]), list(rest[2:]), eps))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        merged, cos, sin, *weights = ctx.saved_tensors
+        grad, sums = split_heads_backward([each.contiguous() for each in grads], merged, [cos, sin], weights, ctx.eps)
+        return None, None, None, grad, None, None, *(sums.sum(0) if weights else ())
+
+
+@composite
+def rotated_heads(
+    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], eps: float
+) -> list[Tensor]:
+    """Queries and keys of (batch, heads, length, width), and the values as they lie in `merged`."""
+    query, key, value = _Heads.apply(heads, dtype, eps, merged, *tables, *weights)
+    return [query.transpose(1, 2), key.transpose(1, 2), value.flatten(2)]
