@@ -22,6 +22,7 @@ LIGER_KNOWS = ("llama", "lora", "qwen3", "gemma3", "mixtral")
 HAS_WINDOWS = ("gemma3_1b", "modernbert")
 # AdamW reads a weight, its gradient and two moments, and writes all but the gradient.
 OPTIMIZER_BYTES = 7 * 2
+WARM_UP_STEPS = 6
 
 
 def peers_of(name):
@@ -80,10 +81,13 @@ def training_step(name, way, kind, layers=None):
 def observe(name, way, kind, timer=sustained_seconds):
     step, device = training_step(name, way, kind), find_kind(kind)()
     loss = float(step())
-    for _ in range(3):
-        step()
+    for _ in range(WARM_UP_STEPS):
+        last = step()
+    # Reserved memory, since the count of what is allocated leaves out the pools of CUDA graphs.
+    torch.cuda.empty_cache()
     device.reset_peak_memory()
-    return {"seconds": timer(step, device), "peak": device.peak_memory(), "loss": loss}
+    seconds = timer(step, device)
+    return {"seconds": seconds, "peak": torch.cuda.max_memory_reserved(), "losses": (loss, float(last))}
 
 
 def work_of(name):

@@ -21,7 +21,6 @@ PLAIN = hopper.PLAIN.value
 # How much of x stays in the cache while the weight streams past it. The gradients' own traffic leaves less room.
 BAND_BYTES, GRADS_BAND_BYTES = 2**23, 2**22
 LEAST_BAND = 8
-TUNE = [4, False]
 # exp of this, and its inverse, leave room in float32 for a sum over the classes and for the matmuls that follow.
 LARGEST_UNSHIFTED_LOGIT = 50
 
@@ -109,7 +108,7 @@ class HopperKernels(Kernels):
         hopper.matmul_and_finish_kernel[(min(tiles, self.multiprocessors),)](
             *_operands(job, x, *weights), *(_operands(job, *tail) if tail else [None] * 3), groups, tensors,
             *(scales or (None, None)), wanted, rows, width, depth, LEAST_BAND if groups else max(band, LEAST_BAND),
-            JOB=job, ACTIVATION=activation, AHEAD=TUNE[0], CG=TUNE[1], num_warps=4, maxnreg=168,
+            JOB=job, ACTIVATION=activation, num_warps=4, maxnreg=168,
         )  # fmt: skip
 
 

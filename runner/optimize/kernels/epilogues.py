@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: functional.relu(x).square(),
 }
 GATES = ("silu", "gelu", "gelu_tanh", "quick_gelu")
-TILE_ROWS = 128
+TILE_ROWS, STRIP_ROWS = 128, 8
 
 
 class Groups(NamedTuple):
@@ -36,8 +36,8 @@ class Groups(NamedTuple):
 
 
 def new_sums(like: Tensor) -> Tensor:
-    """For sums by column, with a row for each half tile."""
-    return like.new_empty((2 * blocks_in(like.shape[0], TILE_ROWS), like.shape[1]), dtype=torch.float32)
+    """For sums by column, with a strip of rows for each tile."""
+    return like.new_empty((STRIP_ROWS * blocks_in(like.shape[0], TILE_ROWS), like.shape[1]), dtype=torch.float32)
 
 
 def _with_slope(activation: str, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,11 +77,13 @@ class Epilogues:
         both = _with_slope(activation, self.product(x, weight, tail, is_grad=False) + bias)
         return [(each * (dropout_factors(draws[0], draws[1], dropout) if draws else 1)).to(x.dtype) for each in both]
 
-    def activated_grads(self, grad_out: Tensor, down: Tensor, tail: Sequence[Tensor], slopes: Tensor) -> list[Tensor]:
+    def activated_grads(
+        self, grad_out: Tensor, down: Tensor, tail: Sequence[Tensor], slopes: Tensor, with_sums: bool
+    ) -> list[Tensor]:
         """The gradient before the activation, from that after `down`, and parts of its sums by column."""
         grads, sums = self.product(grad_out, down, tail, is_grad=True) * slopes, new_sums(slopes).zero_()
         sums[0] = grads.float().sum(0)
-        return [grads, sums]
+        return [grads, sums][: 1 + with_sums]
 
     def gated(
         self, x: Tensor, gate: Tensor, up: Tensor, tail: Sequence[Tensor], activation: str, groups: Groups | None = None

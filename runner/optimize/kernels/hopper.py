@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from runner.optimize.kernels.hopper_stores import (
+    AHEAD,
     PART,
     PIECES,
     STRIP_ROWS,
@@ -164,8 +165,6 @@ def _finish(
     width: gl.tensor,
     JOB: gl.constexpr,
     ACTIVATION: gl.constexpr,
-    AHEAD: gl.constexpr,
-    CG: gl.constexpr,
 ) -> None:
     result, filled, free = handover
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
@@ -176,13 +175,14 @@ def _finish(
             across * (PART if JOB == GATED else TILE_COLUMNS) + gl.arange(0, PART, gl.SliceLayout(0, LAYOUT))[None, :]
         )
         biases = load_by_column(tensors[2], column, width) if JOB == ACTIVATED else ()
+        totals = (gl.zeros((STRIP_ROWS, PART), gl.float32, LAYOUT), gl.zeros((STRIP_ROWS, PART), gl.float32, LAYOUT))
         for half in range(2):
             row = top + half * HALF_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
             early: gl.tuple = ()
             if JOB == GATED_GRADS:
-                early = load_pieces(tensors[:2], row, column, rows, width, 0, AHEAD, CG)
+                early = load_pieces(tensors[:2], row, column, rows, width, 0, AHEAD)
             elif JOB == SLOPED:
-                early = load_pieces(tensors[1:2], row, column, rows, width, 0, PIECES, CG)
+                early = load_pieces(tensors[1:2], row, column, rows, width, 0, PIECES)
             elif JOB == ACTIVATED and len(tensors) > 3:
                 early = load_draws(tensors, row, column, rows, width)
             mbarrier.wait(filled.index(half), turn)
@@ -196,13 +196,17 @@ def _finish(
             elif JOB == EXPONENTIALS:
                 store_exponentials(strips, tensors, row, column, rows, width, across)
             elif JOB == GATED_GRADS:
-                store_grads(strips, early, tensors, row, column, rows, width, ACTIVATION, CG)
+                store_grads(strips, early, tensors, row, column, rows, width, ACTIVATION)
             elif JOB == ACTIVATED:
                 store_activated(strips, biases, early, tensors, row, column, rows, width, ACTIVATION)
             elif JOB == SLOPED:
-                store_sloped(strips, early, tensors, row, column, rows, width, top // HALF_ROWS + half)
+                totals = store_sloped(strips, early, totals, tensors[0], row, column, rows, width)
             else:
                 store_plain(strips, tensors, row, column, rows, width)
+        if JOB == SLOPED and len(tensors) > 2:
+            # A strip of partial sums for each tile. To sum across warps here would take longer than all the rest.
+            line = top // TILE_ROWS * STRIP_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
+            store_plain((totals,), tensors[2:], line, column, extent[0] * STRIP_ROWS, width)
         turn ^= 1
 
 
@@ -233,8 +237,6 @@ def matmul_and_finish_kernel(
     band: gl.tensor,
     JOB: gl.constexpr,
     ACTIVATION: gl.constexpr,
-    AHEAD: gl.constexpr,
-    CG: gl.constexpr,
 ) -> None:
     """Float8 operands come with scales. `wanted` may point to a flag, without which nothing is done.
 
@@ -260,7 +262,7 @@ def matmul_and_finish_kernel(
     extent = (down, across, tail_start + tail_x.shape[1] if len(tail) else depth, band, rows, groups, tail_start)
     gl.warp_specialize(
         [
-            (_finish, (handover, extent, tensors, width, JOB, ACTIVATION, AHEAD, CG)),
+            (_finish, (handover, extent, tensors, width, JOB, ACTIVATION)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(0), JOB)),
             (_multiply, (ring, handover, extent, scales, gl.constexpr(1), JOB)),
         ],

@@ -64,10 +64,12 @@ class HopperEpilogues(Epilogues):
         _multiply(hopper.ACTIVATED, x, [weight], tail, (*both, bias.contiguous(), *dropping), activation)
         return both
 
-    def activated_grads(self, grad_out: Tensor, down: Tensor, tail: Sequence[Tensor], slopes: Tensor) -> list[Tensor]:
-        grads, sums = torch.empty_like(slopes), new_sums(slopes)
-        _multiply(hopper.SLOPED, grad_out, [down], tail, (grads, slopes, sums))
-        return [grads, sums]
+    def activated_grads(
+        self, grad_out: Tensor, down: Tensor, tail: Sequence[Tensor], slopes: Tensor, with_sums: bool
+    ) -> list[Tensor]:
+        grads, sums = torch.empty_like(slopes), [new_sums(slopes)] if with_sums else []
+        _multiply(hopper.SLOPED, grad_out, [down], tail, (grads, slopes, *sums))
+        return [grads, *sums]
 
     def gated(
         self, x: Tensor, gate: Tensor, up: Tensor, tail: Sequence[Tensor], activation: str, groups: Groups | None = None

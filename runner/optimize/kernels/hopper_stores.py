@@ -10,6 +10,8 @@ from runner.optimize.kernels.swiglu import gated, gated_grads, largest_slope
 STRIP_ROWS = gl.constexpr(8)
 PART = gl.constexpr(128)
 PIECES = gl.constexpr(16)
+# The gradient of a gate loads this many pieces ahead of their use. More would spill registers.
+AHEAD = gl.constexpr(4)
 # What streams through must not push the operands out of the cache.
 EVICT = gl.constexpr("evict_first")
 
@@ -57,17 +59,13 @@ def load_pieces(
     width: gl.tensor,
     FIRST: gl.constexpr,
     END: gl.constexpr,
-    CG: gl.constexpr,
 ) -> gl.tuple:
     """These pieces of each matrix. A load queues behind the operands' copies for microseconds, so it starts early."""
     found: gl.tuple = ()
     for piece in gl.static_range(FIRST, END):
         at, inside = _place(piece, row, column, rows, width)
         for each in gl.static_range(len(matrices)):
-            if CG:
-                found += (gl.load(matrices[each] + at, inside, cache_modifier=".cg"),)
-            else:
-                found += (gl.load(matrices[each] + at, inside, eviction_policy=EVICT),)
+            found += (gl.load(matrices[each] + at, inside, 0.0, eviction_policy=EVICT),)
     return found
 
 
@@ -81,17 +79,15 @@ def store_grads(
     rows: gl.tensor,
     width: gl.tensor,
     ACTIVATION: gl.constexpr,
-    CG: gl.constexpr,
 ) -> None:
     """`saved` is the first pieces of hidden and gate. A row of the result is gate's gradient, then up's."""
-    AHEAD: gl.constexpr = len(saved) // 2
     for piece in gl.static_range(PIECES):
         at, inside = _place(piece, row, column, rows, width, 2)
         grad_gate, grad_up = gated_grads(
             strips[piece // 2][piece % 2], saved[2 * piece + 1], saved[2 * piece], True, ACTIVATION
         )
         if piece + AHEAD < PIECES:
-            saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1, CG)
+            saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1)
         gl.store(tensors[2] + at, grad_gate, inside, eviction_policy=EVICT)
         gl.store(tensors[2] + width + at, grad_up, inside, eviction_policy=EVICT)
 
@@ -149,24 +145,24 @@ def store_activated(
 def store_sloped(
     strips: gl.tuple,
     slopes: gl.tuple,
-    tensors: gl.tuple,
+    totals: gl.tuple,
+    grads: gl.tensor,
     row: gl.tensor,
     column: gl.tensor,
     rows: gl.tensor,
     width: gl.tensor,
-    half: gl.tensor,
-) -> None:
-    """The product times the slopes. Row `half` of `sums`, if given, gets its sums by column, for a bias's gradient."""
+) -> gl.tuple:
+    """The product times the slopes. Gives each part's `totals` with those added, for the gradient of a bias."""
+    found: gl.tuple = ()
     for part in gl.static_range(2):
-        total = gl.zeros_like(strips[0][0], dtype=gl.float32)
+        total = totals[part]
         for strip in gl.static_range(len(strips)):
             at, inside = _place(2 * strip + part, row, column, rows, width)
             values = strips[strip][part] * slopes[2 * strip + part]
-            gl.store(tensors[0] + at, values, inside, eviction_policy=EVICT)
-            total += gl.where(inside, values, 0.0).to(gl.float32)
-        if len(tensors) > 2:
-            lane = column + part * PART
-            gl.store(tensors[2] + half.to(gl.int64) * width + lane, gl.sum(total, 0)[None, :], lane < width)
+            gl.store(grads + at, values, inside, eviction_policy=EVICT)
+            total += values.to(gl.float32)
+        found += (total,)
+    return found
 
 
 @gluon.jit

@@ -48,18 +48,20 @@ def activated_matmul(
     return epilogues_for(x.device).activated(x, weights[0], bias, tail, activation, draws, dropout)
 
 
-def _fake_grads(grad_out: Tensor, down: Tensor, tail: list[Tensor], kept: list[Tensor], _: str) -> list[Tensor]:
-    return [*_rows(grad_out, len(kept) * down.shape[1]), *([new_sums(kept[0])] if len(kept) == 1 else [])]
+def _fake_grads(
+    grad_out: Tensor, down: Tensor, tail: list[Tensor], kept: list[Tensor], _: str, with_sums: bool
+) -> list[Tensor]:
+    return [*_rows(grad_out, len(kept) * down.shape[1]), *([new_sums(kept[0])] if with_sums else [])]
 
 
 @kernel(_fake_grads, lambda grad_out, down, tail, *_: _flops(grad_out, [down], tail))
 def activated_matmul_backward(
-    grad_out: Tensor, down: Tensor, tail: list[Tensor], kept: list[Tensor], activation: str
+    grad_out: Tensor, down: Tensor, tail: list[Tensor], kept: list[Tensor], activation: str, with_sums: bool
 ) -> list[Tensor]:
     """`kept` is the slopes, or with a gate both results of the forward pass."""
     if len(kept) == 2:
         return [epilogues_for(down.device).gated_grads(grad_out, down, tail, kept, activation)]
-    return epilogues_for(down.device).activated_grads(grad_out, down, tail, kept[0])
+    return epilogues_for(down.device).activated_grads(grad_out, down, tail, kept[0], with_sums)
 
 
 def _adapted(x: Tensor, weight: Tensor, lora_a: Tensor | None, lora_b: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -127,7 +129,9 @@ class _MLP(torch.autograd.Function):
             _weight_grad(grad_out, hidden, ctx.is_transposed[0]) if needed[4] else None,
         ]
         tail, is_gated = [] if down_a is None else [grad_down_middle, down_a], len(weights) == 2
-        grads, *sums = activated_matmul_backward(grad_out, down, tail, [hidden, kept][not is_gated :], ctx.activation)
+        grads, *sums = activated_matmul_backward(
+            grad_out, down, tail, [hidden, kept][not is_gated :], ctx.activation, needs_dbias
+        )
         grad_middle = None if first_a is None else grads @ first_b
         of_adapter = _weight_grads(needed[:2], (grad_middle, x), (grads, middle))
         stacked = _weight_grad(grads, x, ctx.is_transposed[1]) if any(needed[5:]) else None

@@ -74,10 +74,10 @@ def test_a_rewrite_steps_aside_for_a_reader_and_for_a_write(rewrite):
         return linear(hidden, down, last) + hidden.mean()
 
     def written_between(x, up, bias, down, last):
-        x = x.clone()
-        first = linear(x, up)
+        x, frozen = x.clone(), down.detach().T.clone()
+        first = linear(x, up.detach())
         x[0] = 1
-        return first + linear(x, down.T)
+        return first + linear(x, frozen)
 
     assert not rewrite(read_inside, *layers()) | rewrite(written_between, *layers())
     assert "reads a value from inside" in rewrite.reasons and "in place" in rewrite.reasons
