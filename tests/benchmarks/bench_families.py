@@ -19,6 +19,7 @@ from tests.benchmarks.harness import Comparison
 
 OURS, COMPILED, LIGER, BOTH, FLEX = "ours", "compiled", "Liger", "compiled, Liger's loss", "compiled, flex attention"
 LIGER_KNOWS = ("llama", "lora", "qwen3", "gemma3", "mixtral")
+CALLS_CROSS_ENTROPY = ("bert", "t5", "whisper")
 HAS_WINDOWS = ("gemma3_1b", "modernbert")
 # AdamW reads a weight, its gradient and two moments, and writes all but the gradient.
 OPTIMIZER_BYTES = 7 * 2
@@ -33,18 +34,36 @@ def peers_of(name):
     ]
 
 
-def compile_by_hand(model, with_loss=True):
-    """Each block, the small modules around them, and the loss, with static shapes."""
+def compile_by_hand(model):
+    """Each block and the small modules around them, with static shapes."""
     blocks = blocks_of(model)
     inside = {module for block in blocks for module in block.modules()}
-    around = [each for each in model.modules() if type(each).__name__.endswith(("Norm", "Transform", "PredictionHead"))]
+    around = [each for each in model.modules() if type(each).__name__.endswith(("Norm", "Transform", "Embeddings"))]
     for module in (*blocks, *(each for each in around if each not in inside)):
         module.compile(dynamic=False)
-    if with_loss and "CausalLM" in type(model).__name__:
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
-    elif with_loss:
-        original = functional.cross_entropy
-        functional.cross_entropy = torch.compile(lambda *args, **kwargs: original(*args, **kwargs), dynamic=False)
+
+
+def compile_head_with_loss(model):
+    """As one graph, in which Inductor also pads a vocabulary that is not aligned. The head only notes its input."""
+    if not (head := hasattr(model, "get_output_embeddings") and model.get_output_embeddings()):
+        return
+    is_inline, noted = model.config.model_type in CALLS_CROSS_ENTROPY, []
+    loss = functional.cross_entropy if is_inline else model.loss_function
+
+    @torch.compile(dynamic=False)
+    def both(hidden, *args, **kwargs):
+        logits = functional.linear(hidden, head.weight, head.bias)
+        return loss(logits.flatten(0, 1) if is_inline else logits, *args, **kwargs)
+
+    def note(hidden):
+        noted.append(hidden)
+        return hidden.new_zeros(()).expand(*hidden.shape[:-1], head.out_features)
+
+    def from_hidden(logits, *args, **kwargs):
+        return both(noted.pop(), *args, **kwargs)
+
+    head.forward = note
+    setattr(*((functional, "cross_entropy") if is_inline else (model, "loss_function")), from_hidden)
 
 
 def prepare(model, way):
@@ -60,7 +79,9 @@ def prepare(model, way):
     if way == FLEX:
         model.set_attn_implementation("flex_attention")
     if way != LIGER:
-        compile_by_hand(model, with_loss=way != BOTH)
+        compile_by_hand(model)
+    if way in (COMPILED, FLEX):
+        compile_head_with_loss(model)
 
 
 def training_step(name, way, kind, layers=None):

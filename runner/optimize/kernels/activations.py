@@ -14,7 +14,8 @@ LOG2_DENSITY = tl.constexpr(-0.5 * math.log2(2 * math.pi))
 
 
 @triton.jit
-def _inverse(x: tl.tensor) -> tl.tensor:
+def inverse(x: tl.tensor) -> tl.tensor:
+    """Of a positive number."""
     # This and exp2 are one instruction each, where exp and a division add checks of range that are not needed here.
     root = tl.rsqrt(x)
     return root * root
@@ -22,7 +23,7 @@ def _inverse(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return _inverse(1.0 + tl.exp2(x * -LOG2_E))
+    return inverse(1.0 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
@@ -35,7 +36,7 @@ def share_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
     """For an activation x * share: the share, and the slope of its logarithm."""
     if ACTIVATION == "gelu":
         share, density, mills_ratio = _normal(x)
-        rise = tl.where(x < 0, 1.0 / mills_ratio, density / share)
+        rise = tl.where(x < 0, inverse(mills_ratio), density * inverse(share))
     elif ACTIVATION == "gelu_tanh":
         square = tl.minimum(x * x, 1e4)
         share = sigmoid(x * (LINEAR + CUBIC * square))
@@ -50,7 +51,7 @@ def share_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _normal(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """The normal distribution to 7.5e-8 (Abramowitz and Stegun, 26.2.17), its density, and its tail over that."""
-    density, t = tl.exp2(x * x * (-0.5 * LOG2_E) + LOG2_DENSITY), _inverse(1.0 + 0.2316419 * tl.abs(x))
+    density, t = tl.exp2(x * x * (-0.5 * LOG2_E) + LOG2_DENSITY), inverse(1.0 + 0.2316419 * tl.abs(x))
     ratio = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     return tl.where(x < 0, density * ratio, 1.0 - density * ratio), density, ratio
 

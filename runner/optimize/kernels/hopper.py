@@ -180,9 +180,9 @@ def _finish(
             row = top + half * HALF_ROWS + gl.arange(0, STRIP_ROWS, gl.SliceLayout(1, LAYOUT))
             early: gl.tuple = ()
             if JOB == GATED_GRADS:
-                early = load_pieces(tensors[:2], row, column, rows, width, 0, AHEAD)
+                early = load_pieces(tensors[:2], row, column, rows, width, 0, AHEAD, None)
             elif JOB == SLOPED:
-                early = load_pieces(tensors[1:2], row, column, rows, width, 0, PIECES)
+                early = load_pieces(tensors[1:2], row, column, rows, width, 0, PIECES, 0.0)
             elif JOB == ACTIVATED and len(tensors) > 3:
                 early = load_draws(tensors, row, column, rows, width)
             mbarrier.wait(filled.index(half), turn)

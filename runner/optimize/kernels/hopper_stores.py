@@ -59,13 +59,14 @@ def load_pieces(
     width: gl.tensor,
     FIRST: gl.constexpr,
     END: gl.constexpr,
+    OUTSIDE: gl.constexpr,
 ) -> gl.tuple:
     """These pieces of each matrix. A load queues behind the operands' copies for microseconds, so it starts early."""
     found: gl.tuple = ()
     for piece in gl.static_range(FIRST, END):
         at, inside = _place(piece, row, column, rows, width)
         for each in gl.static_range(len(matrices)):
-            found += (gl.load(matrices[each] + at, inside, 0.0, eviction_policy=EVICT),)
+            found += (gl.load(matrices[each] + at, inside, OUTSIDE, eviction_policy=EVICT),)
     return found
 
 
@@ -87,7 +88,7 @@ def store_grads(
             strips[piece // 2][piece % 2], saved[2 * piece + 1], saved[2 * piece], True, ACTIVATION
         )
         if piece + AHEAD < PIECES:
-            saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1)
+            saved += load_pieces(tensors[:2], row, column, rows, width, piece + AHEAD, piece + AHEAD + 1, None)
         gl.store(tensors[2] + at, grad_gate, inside, eviction_policy=EVICT)
         gl.store(tensors[2] + width + at, grad_up, inside, eviction_policy=EVICT)
 

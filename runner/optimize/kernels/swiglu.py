@@ -8,7 +8,7 @@ The like holds for the other activations of the form x * share(x), such as GELU.
 import triton
 import triton.language as tl
 
-from runner.optimize.kernels.activations import share_of
+from runner.optimize.kernels.activations import inverse, share_of
 from runner.optimize.kernels.launch import tile_at, update_amax
 
 # Stands in for a gate of zero, whose `hidden` would hold no trace of `up`.
@@ -34,7 +34,7 @@ def gated_grads(
     gate = _nonzero(gate.to(tl.float32))
     grad_out = grad_out.to(tl.float32)
     share, rise = share_of(gate, ACTIVATION)
-    slope = (1.0 / gate + rise) if KEPT_HIDDEN else share * (1.0 + gate * rise)
+    slope = (gate * inverse(gate * gate) + rise) if KEPT_HIDDEN else share * (1.0 + gate * rise)
     return grad_out * (kept.to(tl.float32) * slope), grad_out * (gate * share)
 
 

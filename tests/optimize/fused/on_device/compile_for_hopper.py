@@ -36,3 +36,6 @@ kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty
 kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256), (), Finish(x[0], 30.0))
 narrow, pair = x.to(torch.float8_e4m3fn), (torch.ones(()), torch.ones(()))
 kernels.gated_matmul(narrow, narrow, narrow, pair, pair)
+kernels.multiply(hopper.ACTIVATED.value, x, [x], (x, x, x[0]), activation="gelu", tail=[x, x])
+table = torch.empty(2, 3, dtype=torch.int32)
+kernels.multiply(hopper.SLOPED.value, x, [x], (x, x, x.float()), groups=(table, table, 256))
