@@ -63,7 +63,10 @@ def compile_head_with_loss(model):
         return both(noted.pop(), *args, **kwargs)
 
     head.forward = note
-    setattr(*((functional, "cross_entropy") if is_inline else (model, "loss_function")), from_hidden)
+    if is_inline:
+        torch.nn.CrossEntropyLoss.forward = staticmethod(from_hidden)
+    else:
+        model.loss_function = from_hidden
 
 
 def prepare(model, way):

@@ -59,7 +59,7 @@ def find_heads(graph: Graph, ours: Declaration) -> Iterator[Match]:
     norms = {found.output: found for found in norms_in(graph)}
     by_split: dict[Node, dict[object, tuple[Rope, Norm | None]]] = {}
     for rope in ropes_in(graph):
-        norm = norms.get(part := nodes.skip(rope.x, _is_view))
+        norm = norms.get(part := nodes.skip(rope.x, lambda each: each not in norms and _is_view(each)))
         part = nodes.skip(norm.x, _is_view) if norm else part
         if name_of(part) == "getitem" and name_of(source(part)) == "split":
             by_split.setdefault(source(part), {})[part.args[1]] = rope, norm

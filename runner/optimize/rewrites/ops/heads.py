@@ -23,7 +23,7 @@ def _launch(
 ) -> None:
     (batch, length, heads, width), block = parts[0].shape, block_for(parts[0].shape[3] // 2)
     dense = [
-        None if each is None else each.contiguous() for each in (*merged, *parts, *tables, *(weights or [None] * 2))
+        None if each is None else each.contiguous() for each in (*merged, *parts, *tables, *(weights or (None, None)))
     ]
     split_heads_kernel[(_programs(parts[0]),)](
         *dense, (batch * length, tables[0].numel() // width, eps),
