@@ -13,7 +13,7 @@ from rich.text import Text
 from runner import units
 from runner.analysis.measures import BOUND, MFU, STEP_TIME, TOKEN_RATE
 from runner.analysis.serving import curves_of
-from runner.analysis.sweeps import axes_of, means_along, points_of, sweep_findings
+from runner.analysis.sweeps import axes_of, means_along, points_of, predicted_measure, sweep_findings
 from runner.devices.lock import WAITING
 from runner.pipeline import Part
 from runner.report.blocks import Cell, Notes, Table, number, table_of, text
@@ -133,15 +133,19 @@ def _bound(result: Result) -> Cell:
 
 def _keys_table(rows: Sequence[Row], stored: Stored) -> Table:
     keys = list(rows[0].point.swept) if rows else []
-    points, table = {measure: points_of(stored, measure) for measure in TITLES}, []
+    titles, predicted = dict(TITLES), predicted_measure(stored)
+    if points_of(stored, predicted):
+        del titles[BOUND]
+        titles[predicted] = f"{predicted.title} (predicted, not measured)"
+    points, table = {measure: points_of(stored, measure) for measure in titles}, []
     for key in keys if len(keys) > 1 else ():
         by_value: dict[str, list[Row]] = {}
         for row in rows:
             by_value.setdefault(row.point.swept[key], []).append(row)
         if len(by_value) <= MOST_SUMMARY_ROWS:
-            means = {each: means_along(points[each], key, each) for each in TITLES if key in axes_of(stored, each)}
+            means = {each: means_along(points[each], key, each) for each in titles if key in axes_of(stored, each)}
             for value, group in by_value.items():
-                cells = {TITLES[each]: number(means.get(each, {}).get(value), each.unit) for each in TITLES}
+                cells = {titles[each]: number(means.get(each, {}).get(value), each.unit) for each in titles}
                 table.append({"key": text(f"{key}={value}"), "points": text(_counted(group)), **cells})
     return table_of("By key (geometric means)", table)
 

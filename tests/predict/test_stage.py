@@ -88,3 +88,14 @@ def test_a_sweep_ranks_the_chips_with_no_triton_installed(tmp_path):
         (True, [])
     ] * 3
     assert "PREDICTED, not measured: tokens/s by soc" in (tmp_path / "sweep/report.html").read_text()
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_eager_peak_is_within_a_percent_and_the_error_is_shown(run_command):
+    model = ("workload=llama_1b", "workload.batch=1", "workload.config.num_hidden_layers=6")
+    outcome = run_command(*model, *TIMED[:1], "benchmark.iters=3", "benchmark.metrics=[latency,mfu,peak_memory]")
+    assert outcome.exit_status == 0, outcome.output
+    if outcome.result["soc"]["present"]:
+        assert abs(outcome.case["prediction"]["memory_error"]) < 0.01
+        assert "error of the time" in outcome.output
+    assert outcome.result["teardown"]["leaks"] == []
