@@ -28,7 +28,7 @@ from runner.workloads.recipe import BuildOptions, Recipe
 
 SHARES = {"host": "idle", "link": "communication"}
 CEILING_SIZE = 8192
-MOST_BATCH, MOST_TRIES = 2**20, 6
+MOST_BATCH, MOST_TRACED_BATCH, MOST_TRIES = 2**20, 1024, 6
 
 log = logging.getLogger(__name__)
 
@@ -208,7 +208,9 @@ class Predictor:
             guess = int(low + (room - known[low]) * (high - low) / (known[high] - known[low]))
             if traced.kind == "decode":  # Its cache would have to be filled again, and all grows in a line.
                 return min(guess, MOST_BATCH)
-            if (guess := min(max(guess, fitting + 1), MOST_BATCH)) in known:
+            if fitting >= MOST_TRACED_BATCH:  # Masks and positions of more would take long to work out.
+                return min(max(guess, fitting), MOST_BATCH)
+            if (guess := min(max(guess, fitting + 1), MOST_TRACED_BATCH)) in known:
                 break
             try:
                 known[guess] = self.memory(replace(job, batch=guess)).needed
