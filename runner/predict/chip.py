@@ -44,6 +44,8 @@ class Chip:
     """The clock of a short burst over the one that it holds now."""
     in_training: bool = False
     """Whether the host also keeps autograd's records."""
+    stack: str = ""
+    """`fused` or `decoder`, where our own kernels stand in for some of those that were traced."""
     _parts: dict[Kernel, Array] = field(default_factory=dict, compare=False, repr=False)
 
     def seconds(self, kernel: Kernel) -> float:
@@ -53,9 +55,12 @@ class Chip:
     def total_seconds(self, kernels: Mapping[Kernel, float]) -> float:
         return float(self._seconds(self._parts_of(list(kernels)), self.slowdown) @ list(kernels.values()))
 
+    def running(self, stack: str, *, in_training: bool) -> "Chip":
+        return replace(self, stack=stack, in_training=in_training, _parts=self._parts if stack == self.stack else {})
+
     def busy_seconds(self, kernels: Mapping[Kernel, float]) -> float:
         """As a profiler sums them, without the gaps."""
-        return self.total_seconds(kernels) - self._shape("gap") * sum(kernels.values())
+        return self.total_seconds(kernels) - self._gap * sum(kernels.values())
 
     def sustained(self, kernels: Mapping[Kernel, float], idle_seconds: float = 0.0) -> "Chip":
         """The chip at the clock that it holds while it repeats a step with these counts of kernels."""
@@ -84,7 +89,8 @@ class Chip:
         autograd = (
             self.fit.coefficients.get("host autograd", host.AUTOGRAD) if self.in_training and mode == "eager" else 1
         )
-        return autograd * host.host_seconds(operator, mode, launches, self.fit.coefficients)
+        ours = self.fit.coefficients.get(f"{self.stack}: host", 1) if mode == "compiled" else 1
+        return autograd * ours * host.host_seconds(operator, mode, launches, self.fit.coefficients)
 
     def interval(
         self, seconds: float, *, compiled: bool = False, host_share: float = 0.0, link_share: float = 0.0
@@ -98,17 +104,24 @@ class Chip:
         factor = math.exp(math.hypot(*parts, GUESSED_BANDWIDTH_SPREAD * is_guessed))
         return seconds / factor, seconds * factor
 
+    @property
+    def _gap(self) -> float:
+        return self._shape("gap") * self.fit.coefficients.get(f"{self.stack}: gap", 1)
+
     def _shape(self, name: str) -> float:
         return self.fit.coefficients.get(name, STEP_SHAPES[name])
 
     def _seconds(self, parts: Array, slowdown: float) -> Array:
         scales = (1, slowdown, 1 + self._shape("power drag") * (slowdown - 1))
-        return costs.joined(parts * scales, self.fit.coefficients) + self._shape("gap")
+        return costs.joined(parts * scales, self.fit.coefficients) + self._gap
 
     def _parts_of(self, kernels: Sequence[Kernel]) -> Array:
         if new := [kernel for kernel in kernels if kernel not in self._parts]:
             coefficients = self.fit.coefficients
             terms = [costs.terms_of(self.as_run(kernel), self.hardware) for kernel in new]
+            for kernel, each in zip(new, terms, strict=True):
+                for traits, more in zip(each.traits, stack_traits(kernel, self.stack), strict=True):
+                    traits += more
             factors = [[_factor(traits, coefficients) for traits in each.traits] for each in terms]
             parts = costs.plain_parts(terms, self.hardware, coefficients) * factors
             # Factors that no measurement had together must not add up to more than the peak.
@@ -120,6 +133,17 @@ class Chip:
         if isinstance(kernel, Attention) and kernel.kernel == "default":
             return replace(kernel, kernel=self.fit.attention[kernel.masked])
         return kernel
+
+
+def stack_traits(kernel: Kernel, stack: str) -> tuple[list[str], list[str], list[str]]:
+    """The trace does not show the graph rewrites or the decoder, so their effect is fitted to whole steps."""
+    if stack == "fused" and isinstance(kernel, MemoryBound) and kernel.kind == "fused":
+        return [], [], ["fused: traffic"]
+    if stack != "decoder":
+        return [], [], []
+    if isinstance(kernel, MemoryBound):
+        return ["decoder: elementwise"], ["decoder: elementwise"], ["decoder: elementwise"]
+    return ["decoder: floor"], ["decoder: math"], ["decoder: traffic"]
 
 
 def _factor(traits: list[str], coefficients: Coefficients) -> float:

@@ -107,7 +107,7 @@ def _matrix(rows: Sequence[dict[int, int]], width: int) -> Any:
     return sparse.csr_matrix((values, [at for row in rows for at in row], starts), (len(rows), width), dtype=float)
 
 
-def _fit_few(
+def fit_few(
     chip: Chip, usual: Coefficients, predict: Callable[[Chip], list[float]], truth: list[float], pull: float
 ) -> dict[str, float]:
     """For a handful of coefficients, whose slopes can each be tried."""
@@ -130,7 +130,7 @@ def _fit_power(chip: Chip, loops: Sequence[Sample]) -> dict[str, float]:
 
     # From almost 0, the slope's logarithm would take too many steps to matter.
     usual = STEP_SHAPES | {"power slope": 0.2}
-    return _fit_few(chip, usual, predict, [each.seconds for each in loops], 1e-3)
+    return fit_few(chip, usual, predict, [each.seconds for each in loops], 1e-3)
 
 
 def _fit_host(chip: Chip, steps: Sequence[HostSample]) -> dict[str, float]:
@@ -144,7 +144,7 @@ def _fit_host(chip: Chip, steps: Sequence[HostSample]) -> dict[str, float]:
     usual = {"host": 1.0, "host autograd": host.AUTOGRAD} | {
         name: value for name, value in host.HOST_SHAPES.items() if name in seen
     }
-    return _fit_few(chip, usual, predict, [each.seconds for each in steps], PULL)
+    return fit_few(chip, usual, predict, [each.seconds for each in steps], PULL)
 
 
 def _fit_links(chip: Chip, samples: Sequence[tuple[Collective, float]]) -> dict[str, float]:
@@ -153,4 +153,4 @@ def _fit_links(chip: Chip, samples: Sequence[tuple[Collective, float]]) -> dict[
 
     traits = {trait: 1.0 for each, _ in samples for trait in links.traits_of(each, each.ranks)}
     usual = {name: value for name, value in links.LINK_SHAPES.items() if "network" not in name}
-    return _fit_few(chip, usual | traits, predict, [seconds for _, seconds in samples], PULL)
+    return fit_few(chip, usual | traits, predict, [seconds for _, seconds in samples], PULL)

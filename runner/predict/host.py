@@ -14,11 +14,11 @@ HOST_SHAPES = {
     "host convolution": 40e-6,
     "host optimizer": 300e-6,
     "host synchronize": 15e-6,
-    "host compiled launch": 9e-6,
-    "host region": 100e-6,
+    "host compiled launch": 40e-6,
+    "host region": 300e-6,
     "host replay": 15e-6,
-    "host triton": 30e-6,
-    "host custom_op": 30e-6,
+    "host triton": 60e-6,
+    "host custom_op": 60e-6,
     "host fsdp": 500e-6,
 }
 LIBRARY_CALLS = {

@@ -8,7 +8,7 @@ from typing import Self
 from runner.analysis.predictions import rate_prediction
 from runner.flops.counter import on_meta
 from runner.layout import Layout
-from runner.predict.chip import chip_model
+from runner.predict.chip import Chip, chip_model
 from runner.predict.footprint import Footprint
 from runner.predict.fused import import_kernels
 from runner.predict.inference import as_request
@@ -108,6 +108,10 @@ class Predictor:
         if self._open:
             self._open[1].close()
         self._open = None
+
+    def use(self, chip: Chip) -> None:
+        """Another model of the same chip, for the traces already made."""
+        self._chip, self._prices = chip, {}
 
     def traced(self, job: Job) -> Traced:
         layout = job.layout
@@ -222,7 +226,9 @@ class Predictor:
     def _prices_of(self, traced: Traced, job: Job) -> Prices:
         """At the clock that the chip holds under this load. On many chips, the update is too short to change it."""
         if (key := (traced, job.graphed, job.layout.ranks == 1)) not in self._prices:
-            chip = replace(self._chip, in_training=traced.needs_gradients)
+            is_decoder = job.compiled and job.graphed and traced.kind == "decode"
+            stack = "decoder" if is_decoder else "fused" if job.fused and job.compiled else ""
+            chip = self._chip.running(stack, in_training=traced.needs_gradients)
             first = Prices(chip, job)
             priced = [first.segment(place.segment) for place in traced.places]
             idle = sum(each.host_ends[0] for each in priced) - sum(each.split.total() for each in priced)

@@ -22,8 +22,7 @@ TARGETS = {"eager": (4, 10, 1), "fused": (6, None, 4)}
 
 
 def predicted(step):
-    is_fused = step["mode"] == "fused"
-    job = Job(compiled=is_fused, fused=is_fused)
+    job = Job(compiled=step["mode"] != "eager", fused=step["mode"] == "fused")
     return predict(recipe_of(step["name"]), measurements.preset(step["soc"]), job, counted(step["name"]))
 
 
@@ -74,5 +73,5 @@ def measure(device):
         stored[step["soc"], step["mode"]] += [step] * (step["name"] in HELD_OUT)
     for steps in filter(None, stored.values()):
         yield from judge("stored", steps)
-    for mode in MODES if device != "cpu" else ():
+    for mode in TARGETS if device != "cpu" else ():
         yield from judge("this", [measured_here(device, name, mode) for name in HELD_OUT])

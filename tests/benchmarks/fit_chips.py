@@ -5,13 +5,18 @@ from collections import Counter
 from dataclasses import asdict, replace
 
 from runner.predict.chip import FITS, STEP_SHAPES, Chip, hardware_of
-from runner.predict.fitting import refit
+from runner.predict.fitting import fit_few, refit
+from runner.predict.host import HOST_SHAPES
+from runner.predict.job import Job
+from runner.predict.step import Predictor
 from runner.predict.kernels import Attention, MemoryBound
 from runner.predict.samples import Sample, Samples
 from runner.results.presets import Fit
 from tests.benchmarks import published_kernels as published
 from tests.benchmarks import published_tables as tables
 from tests.benchmarks.measurements import load_samples, preset
+from tests.benchmarks.measurements import steps as measured_steps
+from tests.benchmarks.predicted_steps import FITTED, recipe_of
 
 AICONFIGURATOR = "NVIDIA's aiconfigurator at 095f58a"
 OURS = "our own kernel and step times with torch 2.11"
@@ -21,6 +26,9 @@ ASCEND_SPREADS = {"eager": 0.25, "compiled": 0.25}
 MOST_UNTHROTTLED_FLOPS = 2e10
 FITTED_SHARE_OF_GEMMS = 16
 PULL = 0.1
+COMPILED = {name: HOST_SHAPES[name] for name in ("host compiled launch", "host region", "host triton", "host custom_op")}
+COMPILED |= {"fused: traffic": 0.6, "fused: host": 1.5, "decoder: elementwise": 0.1, "decoder: gap": 0.1}
+COMPILED |= {"decoder: floor": 0.5, "decoder: math": 1.0, "decoder: traffic": 1.0}
 
 
 def start(soc, source, coefficients=(), **rest):
@@ -76,13 +84,33 @@ def fit_to_steps(chip, samples, profiles):
 
 def hopper(soc, prior=()):
     source = f"{OURS}, and the small matmuls and NCCL times of {AICONFIGURATOR}"
-    samples, profiles = load_samples(soc) if soc == "h200" else (Samples(), {})
-    source = source if soc == "h200" else source.replace("our own", "the H200's")
+    samples, profiles = load_samples(soc)
     small = [each for each in published.gemms(soc) if is_fitted_to(each) and only(each).flops < MOST_UNTHROTTLED_FLOPS]
     samples.calls += [replace(each, weight=0.1) for each in small]
     samples.collectives = published.collectives(soc)
     chip = start(soc, source, prior, attention=["cudnn", "cudnn"], spreads=HOPPER_SPREADS)
     return fit_to_steps(chip, samples, list(profiles.values()))
+
+
+def fit_compiled(chip, soc):
+    """Compiled code has other kernels than the trace shows, and costs the host far more for each."""
+    steps, predictors = [each for each in measured_steps() if each["name"] in FITTED], []
+    steps = [each for each in steps if each["soc"] == soc and each["mode"] != "eager"]
+    for step in steps:
+        decodes = FITTED[step["name"]][0] == "decode"
+        job = Job(compiled=True, fused=step["mode"] == "fused" and not decodes, graphed=decodes)
+        with Predictor(recipe_of(step["name"]), chip.preset) as predictor:
+            predictor.traced(job)
+        predictors.append((predictor, job))
+
+    def predict(trial):
+        for predictor, _ in predictors:
+            predictor.use(trial)
+        return [predictor.predict(job).seconds for predictor, job in predictors]
+
+    found = fit_few(chip, COMPILED, predict, [step["seconds"] for step in steps], 0.02)
+    chip.fit.coefficients |= {name: float(f"{value:.4g}") for name, value in found.items()}
+    return chip
 
 
 def a100(prior):
@@ -95,7 +123,7 @@ def a100(prior):
         call = Attention(1, 16, 16, 16384, 16384, 128, backward=backward, kernel="flash")
         calls.append(Sample(Counter([call]), call.flops / (share * preset("a100").peak["bf16"].value), weight=10))
     # Its published matmuls were timed in loops, at whatever clock it holds.
-    prior = {name: value for name, value in prior.items() if not name.startswith(("power", "math matmul fp"))}
+    prior = {name: value for name, value in prior.items() if not name.startswith(("power", "math matmul fp", "fused: "))}
     chip = refit(start("a100", source, prior, attention=["flash", "efficient"]), Samples(calls))
     # A matmul's floor and traffic say nothing of other kernels, which keep their share of the bandwidth.
     found = chip.fit.coefficients
@@ -140,7 +168,7 @@ def save(chip):
 
 
 def main():
-    save(a100(save(hopper("h100_sxm", save(hopper("h200"))))))
+    save(a100(save(hopper("h100_sxm", save(fit_compiled(hopper("h200"), "h200"))))))
     save(ascend())
 
 

@@ -37,6 +37,8 @@ FITTED = {
     "t5_small": ("encoder", hf("t5", 16, 512)),
     "decode_llama_1b": ("decode", decoder("llama", 1, 1024, 2048, 8192, 16, 32, 8, 128256, step="decode", **TIED)),
     "decode_llama_b32": ("decode", decoder("llama", 32, 2048, 4096, 14336, 6, 32, 8, 32000, step="decode")),
+    "decode_llama_8b": ("decode", decoder("llama", 1, 4096, 4096, 14336, 12, 32, 8, 128256, step="decode", **LONG)),
+    "decode_llama_b8": ("decode", decoder("llama", 8, 512, 1024, 4096, 24, 8, 4, 64000, step="decode")),
 }
 
 HELD_OUT = {
@@ -56,6 +58,7 @@ HELD_OUT = {
 
 MODES = {
     "eager": ["pipeline=[workload,benchmark]"],
+    "compiled": ["pipeline=[inductor,workload,compile,benchmark]"],
     "fused": ["pipeline=[inductor,workload,custom_ops,compile,benchmark]", "custom_ops=fused"],
 }
 
