@@ -85,6 +85,9 @@ def fit_to_steps(chip, samples, profiles):
 def hopper(soc, prior=()):
     source = f"{OURS}, and the small matmuls and NCCL times of {AICONFIGURATOR}"
     samples, profiles = load_samples(soc)
+    # The two are one die, and attention over many queries hardly waits for memory.
+    twins = load_samples("h200" if soc == "h100_sxm" else "h100_sxm")[0].calls
+    samples.calls += [each for each in twins if isinstance(only(each), Attention) and only(each).queries > 1]
     small = [each for each in published.gemms(soc) if is_fitted_to(each) and only(each).flops < MOST_UNTHROTTLED_FLOPS]
     samples.calls += [replace(each, weight=0.1) for each in small]
     samples.collectives = published.collectives(soc)
