@@ -92,6 +92,11 @@ class Chip:
         ours = self.fit.coefficients.get(f"{self.stack}: host", 1) if mode == "compiled" else 1
         return autograd * ours * host.host_seconds(operator, mode, launches, self.fit.coefficients)
 
+    @property
+    def start_seconds(self) -> float:
+        """The host's time before a step's first kernel."""
+        return self.fit.coefficients.get("host", 1) * host.START_OF_TRAINING * self.in_training
+
     def interval(
         self, seconds: float, *, compiled: bool = False, host_share: float = 0.0, link_share: float = 0.0
     ) -> tuple[float, float]:

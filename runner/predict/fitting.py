@@ -138,7 +138,8 @@ def _fit_host(chip: Chip, steps: Sequence[HostSample]) -> dict[str, float]:
         return [seconds(replace(trial, in_training=step.in_training), step) for step in steps]
 
     def seconds(trial: Chip, step: HostSample) -> float:
-        return sum(count * trial.host_seconds(name, launches=does) for (name, does), count in step.calls.items())
+        calls = (count * trial.host_seconds(name, launches=does) for (name, does), count in step.calls.items())
+        return trial.start_seconds + sum(calls)
 
     seen = {host.host_class(name, "eager", launches) for each in steps for name, launches in each.calls}
     usual = {"host": 1.0, "host autograd": host.AUTOGRAD} | {

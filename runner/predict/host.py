@@ -5,6 +5,8 @@ from runner.predict.kernels import HostMode
 
 AUTOGRAD = 1.3
 """How much longer an eager call takes in a step that has a backward pass."""
+START_OF_TRAINING = 0.6e-3
+"""Seconds for freeing the gradients and entering the model, while the device has nothing to do."""
 HOST_SHAPES = {
     "host view": 4e-6,
     "host launch": 12e-6,

@@ -211,7 +211,7 @@ def step_time(stages: list[tuple[Stage, int]], traced: Traced, job: Job, prices:
 def _stage_time(stage: Stage, traced: Traced, job: Job, prices: Prices, micro_batches: int) -> tuple[Time, float]:
     """Its step, and the seconds of a usual micro-batch."""
     timeline = Timeline(prices, job)
-    timeline.host = prices.chip.host_seconds("region", "graph") if job.graphed else 0.0
+    timeline.host = prices.chip.host_seconds("region", "graph") if job.graphed else prices.chip.start_seconds
     step = timeline.micro_batch(stage, is_first=True, is_last=micro_batches == 1)
     usual = step.seconds
     if micro_batches > 2:

@@ -8,9 +8,9 @@ from runner.predict.chip import FITS, STEP_SHAPES, Chip, hardware_of
 from runner.predict.fitting import fit_few, refit
 from runner.predict.host import HOST_SHAPES
 from runner.predict.job import Job
-from runner.predict.step import Predictor
 from runner.predict.kernels import Attention, MemoryBound
 from runner.predict.samples import Sample, Samples
+from runner.predict.step import Predictor
 from runner.results.presets import Fit
 from tests.benchmarks import published_kernels as published
 from tests.benchmarks import published_tables as tables
@@ -20,13 +20,15 @@ from tests.benchmarks.predicted_steps import FITTED, recipe_of
 
 AICONFIGURATOR = "NVIDIA's aiconfigurator at 095f58a"
 OURS = "our own kernel and step times with torch 2.11"
-HOPPER_SPREADS = {"eager": 0.07, "compiled": 0.1, "host": 0.15}
+HOPPER_SPREADS = {"eager": 0.1, "compiled": 0.15, "host": 0.35}
 ASCEND_SPREADS = {"eager": 0.25, "compiled": 0.25}
 # The published times of longer matmuls on Hopper are partly at the power cap, which the model adds by itself.
 MOST_UNTHROTTLED_FLOPS = 2e10
 FITTED_SHARE_OF_GEMMS = 16
 PULL = 0.1
-COMPILED = {name: HOST_SHAPES[name] for name in ("host compiled launch", "host region", "host triton", "host custom_op")}
+COMPILED = {
+    name: HOST_SHAPES[name] for name in ("host compiled launch", "host region", "host triton", "host custom_op")
+}
 COMPILED |= {"fused: traffic": 0.6, "fused: host": 1.5, "decoder: elementwise": 0.1, "decoder: gap": 0.1}
 COMPILED |= {"decoder: floor": 0.5, "decoder: math": 1.0, "decoder: traffic": 1.0}
 
@@ -126,7 +128,9 @@ def a100(prior):
         call = Attention(1, 16, 16, 16384, 16384, 128, backward=backward, kernel="flash")
         calls.append(Sample(Counter([call]), call.flops / (share * preset("a100").peak["bf16"].value), weight=10))
     # Its published matmuls were timed in loops, at whatever clock it holds.
-    prior = {name: value for name, value in prior.items() if not name.startswith(("power", "math matmul fp", "fused: "))}
+    prior = {
+        name: value for name, value in prior.items() if not name.startswith(("power", "math matmul fp", "fused: "))
+    }
     chip = refit(start("a100", source, prior, attention=["flash", "efficient"]), Samples(calls))
     # A matmul's floor and traffic say nothing of other kernels, which keep their share of the bandwidth.
     found = chip.fit.coefficients
