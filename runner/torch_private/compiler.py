@@ -114,6 +114,7 @@ def keep_saved_tensors(undo: UndoLog) -> None:
     undo.set_attribute(home, "collect_bw_donated_buffer_idxs", lambda *_: [])
 
 
+@serves("building C++ kernels in the background", otherwise=True)
 def needs_kernels_at_once() -> bool:
     """Autotuning must not time beside a compiler, and a failed build can be suppressed only while Dynamo compiles."""
     tunes = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion")

@@ -13,6 +13,7 @@ from tests.benchmarks.compile_trial import HAND, SIDES, Trial
 from tests.benchmarks.harness import Comparison
 
 TURNS = 3
+FUSED_OPS = {"attention_inputs", "feed_forward", "linear_cross_entropy"}
 
 
 def start_both(folder, state, overrides):
@@ -51,7 +52,8 @@ def measure(device, *overrides):
             trial.open_gate()
             trial.wait_at_gate()
         yield first_steps("warm", ours, hand, target)
-    assert device == "cpu" or [swap["ran"] for swap in ours.case["swaps"]] == [True] * 3, ours.case["not_swapped"]
+    ran = {swap["op"] for swap in ours.case["swaps"] if swap["ran"]}
+    assert device == "cpu" or ran >= FUSED_OPS, ours.case["not_swapped"]
     assert math.isclose(ours.case["loss"], hand.case["loss"], rel_tol=0.01)
     seconds = [statistics.median(trial.case["turns"]) for trial in warm]
     what = f"llama_1b, forward and backward (MFU {' and '.join(map(mfu_of, warm, seconds))})"

@@ -1,20 +1,27 @@
-"""`api.optimize` in a user's loop: its gain through Trainer, its loss curves, its AdamW, and its head and loss.
+"""`api.optimize` in a user's loop: its first step, its gain through Trainer, its loss curves, AdamW, head and loss.
 
 On a CPU the models are tiny, nothing is fused, and no target applies.
 """
 
 import copy
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
+import psutil
 import torch
 import transformers
 from torch.nn.functional import cross_entropy, linear
 
 from runner import api
+from runner.stages.compile import CompileStage
+from tests.benchmarks.compile_trial import HAND, compile_by_hand
 from tests.benchmarks.harness import Comparison
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -22,7 +29,7 @@ LLAMA_1B |= {"vocab_size": 128256, "tie_word_embeddings": True, "num_hidden_laye
 SMALL = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 4}
 TINY = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 512}
 NO_DROPOUT = {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
-THROUGH_TRAINER = {"gpt2": ({}, (16, 1024)), "llama": (LLAMA_1B, (4, 2048))}
+MODELS = {"gpt2": ({}, (16, 1024)), "llama": (LLAMA_1B, (4, 2048))}
 CURVES = {"gpt2": SMALL | NO_DROPOUT, "llama": SMALL | {"intermediate_size": 1536, "vocab_size": 32000}}
 # Tokens, width, classes, whether there is a bias, and the soft cap.
 HEADS = {
@@ -31,6 +38,8 @@ HEADS = {
     "Gemma 2": (4096, 2304, 256000, False, 30.0),
 }
 CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 6, 2
+FIRST_CALLS = 3
+"""They compile, and capture the graphs."""
 
 alone = nullcontext
 """Surrounds each timing, for whoever shares the device."""
@@ -49,7 +58,8 @@ def wait(device):
 
 def milliseconds(step, device):
     """Of steps in a row, as a loop runs them."""
-    step()
+    for _ in range(FIRST_CALLS):
+        step()
     wait(device)
     with alone():
         for _ in range(SETTLING_STEPS):
@@ -76,11 +86,11 @@ def in_a_loop(model, ids, device):
 
 def through_trainer(model, ids, device):
     """With Trainer's defaults, which clip the gradients and read the loss at each step."""
-    ends, steps, window = [], 1 + SETTLING_STEPS + TIMED_STEPS, alone()
+    ends, steps, window = [], FIRST_CALLS + SETTLING_STEPS + TIMED_STEPS, alone()
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, arguments, state, control, **_):
-            if state.global_step == 1:
+            if state.global_step == FIRST_CALLS:
                 window.__enter__()
             if state.global_step in (steps - TIMED_STEPS, steps):
                 wait(device)
@@ -102,7 +112,7 @@ def through_trainer(model, ids, device):
 
 
 def trainer_gain(kind, device):
-    settings, shape = THROUGH_TRAINER[kind]
+    settings, shape = MODELS[kind]
     model = build(kind, settings, device, torch.bfloat16)
     ids = torch.randint(model.config.vocab_size, (2, 32) if device == "cpu" else shape)
     plain = [run(model, ids, device) for run in (in_a_loop, through_trainer)]
@@ -113,8 +123,8 @@ def trainer_gain(kind, device):
     return Comparison(what, lost, unit="%", target=None if device == "cpu" else 5)
 
 
-def losses_of(model, device):
-    """fp32 weights under autocast, on text in which each token is followed by one of four."""
+def losses_of(model, device, autocast=True):
+    """With fp32 weights, on text in which each token is followed by one of four."""
     generator = torch.Generator().manual_seed(0)
     followers, losses = torch.randint(500, (500, 4), generator=generator), []
     rows, length = (2, 16) if device == "cpu" else (16, 256)
@@ -123,7 +133,7 @@ def losses_of(model, device):
         ids[:, at] = followers[ids[:, at - 1], ids[:, at] % 4]
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
     for batch in ids.to(device).split(rows):
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
             loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         optimizer.step()
@@ -134,13 +144,17 @@ def losses_of(model, device):
 
 def curve_gap(kind, device):
     model = build(kind, CURVES[kind], device, torch.float32)
-    plain = losses_of(copy.deepcopy(model), device)
+    plain, exact = (losses_of(copy.deepcopy(model), device, autocast) for autocast in (True, False))
     fast = losses_of(api.optimize(model, fuse_from=1, quiet=True), device)
     applied = {entry.op for entry in api.optimization_of(model).applied}
     assert device == "cpu" or applied >= {"linear_cross_entropy", "adamw"}, api.optimization_of(model)
-    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(fast, plain, strict=True))
-    what = f"{kind}, widest gap of loss curves ({plain[0]:.3f} to {plain[-1]:.3f}, ours to {fast[-1]:.3f})"
-    return Comparison(what, 100 * gap, unit="%", target=1)
+    from_fp32 = f"from fp32: ours {widest_gap(fast, exact):.2f}%, plain {widest_gap(plain, exact):.2f}%"
+    what = f"{kind}, widest gap of loss curves ({plain[0]:.3f} to {plain[-1]:.3f}, ours to {fast[-1]:.3f}; {from_fp32})"
+    return Comparison(what, widest_gap(fast, plain), unit="%", target=1)
+
+
+def widest_gap(curve, reference):
+    return 100 * max(abs(ours / theirs - 1) for ours, theirs in zip(curve, reference, strict=True))
 
 
 def adamw(device):
@@ -189,8 +203,60 @@ def head_and_loss(name, device):
     return Comparison(f"head and loss of {name}", ours, theirs, "compiled as one", "ms")
 
 
+def take_first_step(side, kind, device):
+    """In a process of its own. It prints the seconds before its gate, and those after it."""
+    settings, shape = MODELS[kind]
+    model = build(kind, settings, device, torch.bfloat16)
+    ids = torch.randint(model.config.vocab_size, (2, 32) if device == "cpu" else shape, device=device)
+    # Both sides get the same head start: the compiler's imports, hashes and tables.
+    CompileStage().warm_up()
+    torch.compile(lambda: None, backend="eager")()
+    wait(device)
+    print(time.time() - psutil.Process().create_time(), flush=True)
+    input()
+    start = time.perf_counter()
+    if side == "ours":
+        api.optimize(model, quiet=True)
+    else:
+        compile_by_hand(SimpleNamespace(module=model))
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    wait(device)
+    print(time.perf_counter() - start, flush=True)
+
+
+def first_step(kind, device, states=("cold", "warm")):
+    """The two sides run at the same time, each with caches of its own."""
+    names = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        for state in states:
+            sides = [
+                subprocess.Popen(
+                    [sys.executable, "-m", __name__, side, kind, device],
+                    env=os.environ | {name: f"{folder}/{side}_{name}" for name in names},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+                for side in ("ours", "hand")
+            ]
+            before = statistics.mean(float(side.stdout.readline()) for side in sides)
+            with alone():
+                for side in sides:
+                    print(file=side.stdin, flush=True)
+                seconds = [float(side.stdout.readline()) for side in sides]
+            assert [side.wait() for side in sides] == [0, 0]
+            what = f"{kind}, first step, {state}, after {before:.1f} s of imports and building"
+            yield Comparison(what, *seconds, HAND, target=2 if state == "cold" and device != "cpu" else None)
+
+
 def measure(device):
+    for kind in MODELS:
+        yield from first_step(kind, device)
     yield adamw(device)
     yield from (head_and_loss(name, device) for name in HEADS)
-    yield from (trainer_gain(kind, device) for kind in THROUGH_TRAINER)
+    yield from (trainer_gain(kind, device) for kind in MODELS)
     yield from (curve_gap(kind, device) for kind in CURVES)
+
+
+if __name__ == "__main__":
+    take_first_step(*sys.argv[1:])

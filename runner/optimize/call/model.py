@@ -71,7 +71,7 @@ class Optimization:
         self._wants_graphs = graphs and backend == "inductor"
         self._compiler: RegionalCompiler | None = None
         self._regions: dict[Region, list[nn.Module]] = {}
-        for paths in _groups_of(model):
+        for paths in _groups_of(model, whole_blocks=self._wants_graphs and torch.cuda.is_available()):
             members = [unwrapped(model.get_submodule(path)) for path in paths]
             self._regions[region := Region(paths[0], type(members[0]).__name__)] = members
             for member in members:
@@ -136,22 +136,26 @@ class Optimization:
         except NoCompilerError as error:
             self.witness.pass_over(type(self._model).__name__, NAME, str(error).rstrip("."))
             return None
-        replays = weakref.ref(self.replays) if self.replays and len(self._regions[region]) > 1 else None
+        is_block = sum(len(members) for each, members in self._regions.items() if each.target == region.target) > 1
+        replays = weakref.ref(self.replays) if self.replays and is_block else None
         return self._compiler.region(region.path, region.target, replays)
 
     def _place(self, module: nn.Module, forward: Runnable) -> None:
         stand_in(module, partial(forward, module), self._modules)
 
 
-def _groups_of(model: nn.Module) -> list[list[str]]:
-    """A bare embedding table and a module with no weights gain less than their compiling takes."""
-    if not (regions := find_regions(model)):
+def _groups_of(model: nn.Module, whole_blocks: bool) -> list[list[str]]:
+    if not (regions := find_regions(model, whole_blocks=whole_blocks)):
         return [[""]]
-    first = {paths[0]: model.get_submodule(paths[0]) for paths in regions.groups}
-    worthwhile = {
-        path for path, module in first.items() if has_weights(module) and not isinstance(module, nn.Embedding)
-    }
-    return [paths for paths in regions.groups if paths[0] in worthwhile] or [[""]]
+    return [paths for paths in regions.groups if _is_worth_compiling(model.get_submodule(paths[0]), len(paths))] or [
+        [""]
+    ]
+
+
+def _is_worth_compiling(module: nn.Module, copies: int) -> bool:
+    """A few of torch's own layers are one kernel each, and a graph of their own would only cost seconds."""
+    is_torchs = all(type(each).__module__.startswith("torch.nn.") for each in module.modules())
+    return has_weights(module) and not isinstance(module, nn.Embedding) and (copies > 1 or not is_torchs)
 
 
 def _moves_weights(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from runner.accuracy.samples import Sample
 from runner.devices.base import Device
 from runner.errors import first_cause, is_out_of_memory
+from runner.garbage import collections_rare
 from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
@@ -21,12 +22,14 @@ from runner.optimize.compile.replays import Replays, replayed
 from runner.optimize.compile.timeline import Timeline
 from runner.optimize.compile.watch import Watcher
 from runner.optimize.first_use import difference
+from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.witness import Witness
 from runner.torch_private import compiler, options
 from runner.undo import UndoLog
 
 NAME = "compile"
+FORKED_WORKERS = 8
 
 
 class RegionalCompiler:
@@ -39,6 +42,7 @@ class RegionalCompiler:
         cache = Cache(registry.undo, lambda: (device.name, __name__, sorted(keys.items())), keyed_operators=keys)
         loaded = load_backend(settings, device, cache)
         device.prepare_tracing(registry.undo)
+        self._may_fork = backend == "inductor" and builds_ahead(torch.device(device.torch_device))
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
         # Compiled code must notice a hook that comes after it.
         changes = dynamo_options("regional", copies - 1) | {"dynamo.skip_nnmodule_hook_guards": False}
@@ -53,7 +57,10 @@ class RegionalCompiler:
         def backend(graph: GraphModule, inputs: list[Any]) -> Runnable:
             own = copy.deepcopy(graph).forward
             with UndoLog() as undo:
+                undo.enter(collections_rare())
                 compiler.keep_saved_tensors(undo)
+                if self._may_fork:
+                    compiler.fork_kernel_workers(FORKED_WORKERS, undo)
                 compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
             fast = replayed(replays, graph, compiled, target) if replays else compiled
 

@@ -156,7 +156,8 @@ class CompiledModel:
 
     def _choose(self, model: Any, decodes: bool) -> None:
         choice, settings = self._choice, self._settings
-        regions = find_regions(model) if settings.strategy in ("auto", "regional") else None
+        replays = isinstance(model, nn.Module) and witness_of_replays(model) is not None
+        regions = find_regions(model, whole_blocks=replays) if settings.strategy in ("auto", "regional") else None
         strategy, why = settings.choose_strategy(sum(map(len, regions.repeated)) if regions else None, decodes)
         why_whole = self._why_whole or self._why_not(strategy)
         choice.strategy, choice.why = ("whole", why_whole) if why_whole else (strategy, why)
@@ -196,6 +197,13 @@ class CompiledModel:
             called = (function.__func__, function.__self__)
         return update_wrapper(partial(call_through, self._entries[region], *called), function, updated=())
 
+    def _kind_of_block(self, region: str) -> str | None:
+        """A first block may differ from the others of its class, as T5's does."""
+        repeated = {each.type for each in self._choice.regions if each.copies > 1}
+        return next(
+            (each.type for each in self._choice.regions if each.module == region and each.type in repeated), None
+        )
+
     def _replayable(self, target: str, graph: GraphModule, inputs: list[Any]) -> Runnable:
         if not self._replays:
             return self._compiler.whole_graph(graph, inputs)
@@ -214,8 +222,8 @@ class CompiledModel:
             backend = partial(compile_in_pieces, self._compiler)
         elif region == detaching:
             backend = partial(with_side_outputs_detached, backend)
-        elif repeated := [each for each in self._choice.regions if each.module == region and each.copies > 1]:
-            backend = partial(self._replayable, repeated[0].type)
+        elif kind := self._kind_of_block(region):
+            backend = partial(self._replayable, kind)
         return torch.compile(
             new_entry(region),
             backend=backend,

@@ -58,11 +58,11 @@ class Regions:
         return outermost if outermost is not None and set(_above(outermost)) <= set(self.wrappers) else None
 
 
-def find_regions(root: object) -> Regions | None:
-    """None where nothing repeats."""
+def find_regions(root: object, *, whole_blocks: bool = False) -> Regions | None:
+    """None where nothing repeats. `whole_blocks` gives fewer calls a step, at the price of more to compile."""
     if not isinstance(root, nn.Module):
         return None
-    divider = _Divider()
+    divider = _Divider(whole_blocks)
     if not divider.holds_blocks(root):
         return None
     divider.add_model(root, ROOT)
@@ -76,8 +76,9 @@ def _above(path: str) -> list[str]:
 
 
 class _Divider(BlockFinder):
-    def __init__(self) -> None:
+    def __init__(self, whole_blocks: bool) -> None:
         super().__init__()
+        self._whole_blocks = whole_blocks
         self.regions = Regions()
         self.by_structure: dict[object, list[str]] = defaultdict(list)
         self._placed: set[nn.Module] = set()
@@ -107,12 +108,14 @@ class _Divider(BlockFinder):
         if not isinstance(module, CONTAINERS):
             self.regions.loops.append(path)
         blocks = self.twins_in(module)
+        is_stack = bool(blocks) and isinstance(module, LISTS)
         for name, child in module.named_children():
             child_path = f"{path}.{name}".removeprefix(".")
             if child in self._placed:
                 continue
             self._placed.add(child)
-            if _only_lists_modules(child) or (child not in blocks and self.holds_blocks(child)):
+            is_opened = isinstance(child, CONTAINERS) if self._whole_blocks and is_stack else _only_lists_modules(child)
+            if is_opened or (child not in blocks and self.holds_blocks(child)):
                 self.open(child, child_path)
             # A graph of its own gains nothing for a dropout or a position table. A model's children include the loss.
             elif has_weights(child) or is_model:

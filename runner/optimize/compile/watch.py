@@ -80,7 +80,9 @@ class Watcher:
             with self.timeline.phase("trace"):
                 return proceed()
         except Exception as error:
-            survived = isinstance(error, internals.Unsupported) or options.read("dynamo.suppress_errors")
+            survived = isinstance(error, internals.Unsupported)
+            with optional(PROOF):
+                survived = survived or options.read("dynamo.suppress_errors")
             named = code_behind(code, arguments["locals"])
             where = f"{named.co_filename}:{named.co_firstlineno}"
             if survived and BOUNDARY_NAME in str(error):

@@ -15,12 +15,12 @@ from runner.optimize.fused.blocks import PADDED_TO
 from runner.optimize.fused.logits import Formula, lazy_logits
 from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.kernels.launch import holds_data
+from runner.optimize.ops.declaration import declaration_of
 from runner.optimize.ops.witness import Witness
 from runner.tensors import autocast_dtype, without_autocast
 from runner.torch_private.modules import is_transforming
 from runner.workloads.blocks import blocks_of
 
-OP = "linear_cross_entropy"
 # The gradients are found before a loss scale is known, and would vanish in fp16.
 DTYPES = (torch.bfloat16, torch.float32)
 CHECKED_ROWS, CHECKED_CLASSES = 144, 4 * PADDED_TO
@@ -93,7 +93,9 @@ class FusedHead:
                 self.witness.pass_over(self.target, NAME, f"at its first use the fused loss was wrong: {reason}")
                 return None
             self.calls += 1
-            self.witness.expect(self.target, OP, NAME, lambda: self.calls, ran=holds_data(x) or None)
+            declared = declaration_of(ops.linear_cross_entropy)
+            assert declared
+            self.witness.expect(self.target, declared.name, NAME, lambda: declared.calls, ran=holds_data(x) or None)
             scale = 1 / (labels != ignored).sum() if reduction == "mean" else x.new_ones((), dtype=torch.float32)
             return _call(ops.linear_cross_entropy, labels, scale, ignored, cap, x, weight, bias)
 

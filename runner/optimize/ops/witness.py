@@ -23,6 +23,8 @@ class Witness:
             self._counts[target, op] = count
             self.swaps.append(Swapped(target, op, by, ran))
             self.on_entry(self.swaps[-1])
+        elif ran:
+            next(swap for swap in self.swaps if (swap.target, swap.op) == (target, op)).ran = True
 
     def pass_over(self, target: str, by: str, reason: str) -> None:
         if (record := NotSwapped(target, by, reason)) not in self.not_swapped:

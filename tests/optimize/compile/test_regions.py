@@ -90,3 +90,12 @@ def test_each_weight_is_compiled_in_exactly_one_place(children):
             ]
             in_a_head = max(owners, key=len, default=None) in plan.heads
             assert in_a_head + sum(name.startswith(f"{path}.") for path in regions) == 1
+
+
+def test_whole_blocks_keep_t5s_layers_together():
+    with torch.device("meta"):
+        model = transformers.T5Model(transformers.T5Config(num_layers=3))
+    groups = find_regions(model, whole_blocks=True).groups
+    blocks = [paths for paths in groups if type(model.get_submodule(paths[0])).__name__ == "T5Block"]
+    # The first of each stack also holds the table of position biases.
+    assert list(map(len, blocks)) == [1, 2, 1, 2]

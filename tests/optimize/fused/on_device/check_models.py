@@ -121,6 +121,17 @@ def test_the_loss_of_another_family_is_fused_and_counted_without_its_logits(run_
     assert fused["size"]["output_bytes"] < 8 * 512 * 30522 < plain["size"]["output_bytes"]
 
 
+def test_the_loss_of_another_family_passes_the_check_and_is_seen_to_run(run_model):
+    outcome = run_model(
+        "workload.model_type=granite",
+        "dtype=fp32",
+        "custom_ops.fuse_from=1700",
+        stages="workload,custom_ops,flops,compile",
+    )
+    assert outcome.case["compile"]["check"]["passed"]
+    assert [swap["ran"] for swap in outcome.case["swaps"] if swap["op"] in LOSS] == [True]
+
+
 def test_float8_products_are_fused_and_counted_as_float8(run_model):
     outcome = run_model("dtype=fp8", "workload.seq=8", stages="workload,custom_ops,flops,compile")
     assert ops_that_ran(outcome) == LAYER_OPS + LOSS
