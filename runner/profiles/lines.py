@@ -15,10 +15,11 @@ from typing import Any
 from torch import nn
 
 import runner
+from runner.errors import describe
 from runner.profiles.kinds import CPP_KERNEL
 from runner.profiles.owners import LINE_MARK, MODULE_RANGE, Stack
+from runner.torch_private import UNAVAILABLE, optional, taps
 from runner.torch_private import modules as internals
-from runner.torch_private import optional, taps
 from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
@@ -59,12 +60,25 @@ class _Tracer:
     def __init__(self, stacks: dict[str, Stack], paths: dict[int, str]) -> None:
         self._stacks, self._paths = stacks, paths
         self._open_modules: dict[int, Any] = {}
-        self._on_return = taps.unseen_by_dynamo(self._after_module)
+        self._on_return = self._harmless(self._after_module)
         self._names: dict[Stack, str] = {(): LINE_MARK}
         self._range, self._line_maps = internals.quick_range(), internals.line_maps()
         self._place, self._marks_left = _Place(), MOST_MARKS
         self._is_followed: dict[tuple[str, str], bool] = {}
-        self._on_call, self._on_line = taps.unseen_by_dynamo(self._call), taps.unseen_by_dynamo(self._line)
+        self._on_call, self._on_line = self._harmless(self._call), self._harmless(self._line)
+
+    def _harmless(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Python would raise our fault in the traced code."""
+
+        def call(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except Exception as error:
+                UNAVAILABLE[FEATURE] = describe(error)
+                self.stop()
+                return None
+
+        return taps.unseen_by_dynamo(call)
 
     def start(self) -> None:
         """A job's own loop is running already."""

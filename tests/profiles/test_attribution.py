@@ -273,3 +273,11 @@ def test_a_line_of_cached_code_is_found_where_it_has_moved(tmp_path):
     frames = ((1, "x = x.erf()"), (2, "x = x.cos()"))
     trace = "".join(f'  File "{file}", line {line}, in forward\n    {text}\n' for line, text in frames)
     assert _stack_in(trace) == ((str(file), 3),)
+
+
+def test_a_changed_line_map_costs_only_the_lines(monkeypatch):
+    monkeypatch.setattr("runner.torch_private.modules.line_maps", lambda: {__file__: ["no pair"]})
+    monkeypatch.setattr("runner.profiles.lines.UNAVAILABLE", unavailable := {})
+    with marking_lines({}):
+        assert Gate()(torch.ones(WIDTH)).shape == (WIDTH,)
+    assert (list(unavailable), sys.gettrace()) == (["time by source line"], None)
