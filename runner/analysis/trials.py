@@ -66,6 +66,11 @@ def is_promising(first: Trial, device_kind: str | None) -> bool:
     return first.is_right and may_gain
 
 
+def is_unsettled(trial: Trial) -> bool:
+    """Whether it seems to gain enough to be worth more processes."""
+    return trial.is_right and trial.verdict == "inconclusive" and (trial.gain or 0) > 1 + Rule().least_effect
+
+
 def judge(finding: Finding, best: StoredRun, trial: StoredRun, rule: Rule) -> Trial:
     if (record := trial.record).status != "ok":
         return Trial(finding, f"{record.status}: {units.clipped(record.error.message, 160) if record.error else ''}")

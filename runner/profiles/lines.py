@@ -180,7 +180,10 @@ def _moved(file: str, line: int, text: str) -> int | None:
 
 
 def _is_the_models(frame: FrameType) -> bool:
-    """Special methods, such as a config's `__getattribute__`, are many and seldom launch a kernel."""
-    code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+    """Special methods, such as a config's `__getattribute__`, are many and seldom launch a kernel.
+
+    Code with no module is a wrapper that torch generated.
+    """
+    code, package = frame.f_code, str(frame.f_globals.get("__name__", "torch")).partition(".")[0]
     is_special = code.co_name.startswith("__") and code.co_name != "__call__"
     return not (package in MACHINERY or is_special or code.co_filename.startswith("<"))

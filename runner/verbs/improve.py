@@ -9,7 +9,16 @@ from pathlib import Path
 from rich.console import Console
 
 from runner import units
-from runner.analysis.trials import RULE, Trial, is_promising, judge, larger_batch, left_to_the_user, next_to_try
+from runner.analysis.trials import (
+    RULE,
+    Trial,
+    is_promising,
+    is_unsettled,
+    judge,
+    larger_batch,
+    left_to_the_user,
+    next_to_try,
+)
 from runner.config.composer import Composer
 from runner.config.experiments import experiment_text
 from runner.errors import InputError, InterruptedRunError, RunError, require_range
@@ -93,11 +102,13 @@ class _Search:
         repeats, kind = self._options.repeats, best.record.device.kind
         (run,) = self._measure({name: fixes}, repeats=1)
         trial = judge(finding, best, run, RULE)
-        if repeats > 1 and is_promising(trial, kind):
+        for suffix, count in (("", repeats), ("_again", 2 * repeats)):
+            if repeats == 1 or not (is_unsettled(trial) if suffix else is_promising(trial, kind)):
+                break
             # A CPU drifts, so there the best run takes turns with each trial.
-            has_repeats = kind != "cpu" and best.record.config.get("repeats") == repeats
-            again = {} if has_repeats else {f"{name}_against": self.kept}
-            run, *rest = self._measure({f"{name}_repeated": fixes, **again}, repeats)
+            has_repeats = kind != "cpu" and best.record.config.get("repeats", 1) >= count
+            against = {} if has_repeats else {f"{name}_against{suffix}": self.kept}
+            run, *rest = self._measure({f"{name}_repeated{suffix}": fixes, **against}, count)
             best = rest[0] if rest and rest[0].record.status == "ok" else best
             trial = judge(finding, best, run, RULE)
         self.trials.append(trial)
@@ -111,7 +122,8 @@ class _Search:
         """By the names of their folders. They take turns."""
         jobs = []
         for name, fixes in runs.items():
-            print(f"Measuring {' '.join(fixes) or 'the run as it is'}", file=sys.stderr, flush=True)
+            what = " ".join(fixes) or "the run as it is"
+            print(f"Measuring {what}, in {units.plural(repeats, 'process')}", file=sys.stderr, flush=True)
             # A later fix of a setting replaces an earlier one.
             by_key = {each.partition("=")[0]: each for each in (*fixes, *self._options.settings, f"repeats={repeats}")}
             _, plan = compose_again(self._composer, self._original, list(by_key.values()))

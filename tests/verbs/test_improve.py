@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from runner.analysis.significance import Rule
-from runner.analysis.trials import Trial, is_promising, judge, larger_batch, left_to_the_user, next_to_try
+from runner.analysis.trials import Trial, is_promising, is_unsettled, judge, larger_batch, left_to_the_user, next_to_try
 from runner.errors import InputError
 from runner.results.reader import open_stored
 from runner.results.result import Finding
@@ -74,6 +74,7 @@ def test_a_larger_batch_is_halved_until_it_is_the_runs_own():
 def test_only_a_fix_that_may_gain_gets_its_repeats(verdict, gain, is_right, expected):
     first = Trial(FUSED, verdict, gain=gain, is_right=is_right)
     assert [is_promising(first, kind) for kind in ("cpu", "cuda")] == expected
+    assert (is_unsettled(first), is_unsettled(replace(first, gain=1.2))) == (False, expected[0])
 
 
 @pytest.mark.parametrize(
