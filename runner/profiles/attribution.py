@@ -114,11 +114,15 @@ class Attribution:
         modules: ModuleMap | None = None,
         model_flops: float | None = None,
         lead: float = 0.0,
+        *,
+        may_have_breaks: bool = True,
     ) -> None:
         """Add to the profile of the mean step. `model_flops` tell how much of attention its masks hide.
 
-        `lead` is the seconds of work that the usual step finds queued on the device.
+        `lead` is the seconds of work that the usual step finds queued on the device. Our own regional
+        compiling nests regions as a break does, so a caller that knows of no break says so.
         """
+        self._breaks.are_possible = may_have_breaks
         self._idle.add_lead(lead)
         rows = [self._priced(row, cost_of, steps) for row in self._rows.values()]
         self._name_plain_attention(rows, profile.split)

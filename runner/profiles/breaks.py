@@ -16,6 +16,7 @@ class Breaks:
     """Give it a walk's events and kernels in order."""
 
     def __init__(self) -> None:
+        self.are_possible = True
         self._counts: Counter[str] = Counter()
         self._region_ends = -inf
         self._is_entering = False
@@ -26,7 +27,7 @@ class Breaks:
     @property
     def count(self) -> int:
         """Another back end than Inductor runs a graph's operators as eager code does."""
-        return self._counts["resumed"] if self._counts["graphs"] else 0
+        return self._counts["resumed"] if self._counts["graphs"] and self.are_possible else 0
 
     def event(self, event: HostEvent) -> None:
         if event.label.name.startswith(REGION):

@@ -120,6 +120,7 @@ class Bench:
         paths, record.other_attentions = modules_of(instance.module), other_attentions(instance.module)
         modules = map_of(paths)
         explain = partial(Attribution.explain, cost_of=Costs(), modules=modules, model_flops=count.model)
+        explain = partial(explain, may_have_breaks=not record.compile or bool(record.compile.breaks))
         step = marking_lines(modules.stacks)(instance.step)
         profile = partial(profile_step, self.device, step, trace, count.by_operator, usual_seconds)
         with marking(paths):

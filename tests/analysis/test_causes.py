@@ -169,7 +169,7 @@ def test_the_lead_is_what_the_device_takes_longer_than_the_host():
     assert history.usual_lead == pytest.approx(3)
 
 
-def test_a_graph_break_costs_its_eager_kernels_and_the_entries_of_further_graphs(case_of):
+def test_a_graph_break_costs_its_eager_kernels_and_the_entries_of_further_graphs(case_of, tmp_path):
     trace = step(1000).range("Torch-Compiled Region: 0/0", 0, 990).range("Torch-Compiled Region: 1/0", 600, 980)
     trace.range("## Call CompiledFxGraph a ##", 30, 60).range("## Call CompiledFxGraph b ##", 690, 720)
     launch(trace, "aten::mm", [[4096, 4096], [4096, 4096]], 40, 260, GEMM)
@@ -180,6 +180,9 @@ def test_a_graph_break_costs_its_eager_kernels_and_the_entries_of_further_graphs
     assert found["graph_break"] == pytest.approx(0.75 * 200 + 40 + (40 + 200) / 2)
     assert found["host_bound"] == pytest.approx((40 + 200) / 2)
     assert "memory_bound_kernels" not in found
+    Recorded(attribution=(attribution := Attribution("cuda"))).read(Source(tmp_path / "trace.json", "torch"), "cuda")
+    attribution.explain(profile := Profile(split={"matmul": 1e-3, "idle": 1e-3}), Costs(), may_have_breaks=False)
+    assert "graph_break" not in {*profile.idle, *profile.suspects}
 
 
 @pytest.mark.parametrize(("copy_starts", "seconds"), [(700, 300), (500, 100), (100, None)])
