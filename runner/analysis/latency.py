@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy
 
 from runner.analysis.peaks import at_peak
+from runner.results.mappings import lookup
 from runner.results.presets import Preset
-from runner.results.records import Pass
-from runner.results.result import CaseResult, Latency
+from runner.results.records import INFERENCE_STEPS, Pass
+from runner.results.result import CaseResult, Latency, Result
 
 
 def add_latencies(case: CaseResult, preset: Preset | None) -> None:
@@ -20,6 +21,25 @@ def add_latencies(case: CaseResult, preset: Preset | None) -> None:
         latency.median = case.seconds.median or latency.median
         latency.mfu, latency.bandwidth_use = case.mfu, case.bandwidth_use
         case.time_to_first_token, case.time_between_tokens = (latency, None) if step == "prefill" else (None, latency)
+
+
+def measured_latency(case: CaseResult) -> float | None:
+    """Of a token: the median time between tokens, or for a prefill step to the first."""
+    latency = case.time_between_tokens or case.time_to_first_token
+    return latency.median if latency else None
+
+
+def predicted_latency(case: CaseResult) -> float | None:
+    if not ((prediction := case.prediction) and prediction.seconds and case.work.get("step") in INFERENCE_STEPS):
+        return None
+    first, tokens = prediction.first_token_seconds, case.work.get("new_tokens")
+    is_request = isinstance(tokens, int) and tokens > 1
+    return (prediction.seconds - (first or 0)) / (tokens - 1) if tokens and is_request else prediction.seconds
+
+
+def most_latency(result: Result) -> float | None:
+    most = lookup(result.config, "sweep.max_latency")
+    return most if isinstance(most, int | float) else None
 
 
 def _percentiles(seconds: Sequence[float]) -> Latency | None:

@@ -226,8 +226,9 @@ class Remedies:
         )
 
     def bandwidth_bound(self) -> Remedy:
+        narrower = " dtype=w8 or w4 reads fewer." * bool(self._case.decoding and not self._case.quantisation)
         if self._may_grow:
-            return Remedy("A larger batch, if it has room, does more work for each byte read.")
+            return Remedy(f"A larger batch, if it has room, does more work for each byte read.{narrower}")
         return Remedy("Narrower dtypes for the weights and the KV cache mean fewer bytes to read.")
 
     def does_not_fit(self, state_alone: bool) -> Remedy:

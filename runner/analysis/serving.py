@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from runner import units
+from runner.analysis.latency import measured_latency, most_latency, predicted_latency
 from runner.analysis.sweeps import changed_sources, of_earlier_versions
 from runner.errors import is_too_large
-from runner.results.mappings import lookup
 from runner.results.reader import Stored, StoredRun
 from runner.results.records import INFERENCE_STEPS
 from runner.results.result import CaseResult
@@ -80,27 +80,24 @@ def _curves(
             if is_inference and isinstance(batch := case.work.get("batch"), int) and (reading := read(run, case)):
                 key = run.label_on(axes), reading[0]
                 groups[key][batch] = reading[1] and OperatingPoint(run, batch, *reading[1])
-                limits[key] = lookup(run.record.config, "sweep.max_latency")
+                limits[key] = most_latency(run.record)
     curves = []
     for (label, chip), by_batch in groups.items():
         points = [point for batch in sorted(by_batch) if (point := by_batch[batch])]
         too_large = min((batch for batch, point in by_batch.items() if not point), default=None)
-        most = limit if isinstance(limit := limits[label, chip], int | float) else None
-        curves.append(Curve(label, source, chip, points, too_large, most))
+        curves.append(Curve(label, source, chip, points, too_large, limits[label, chip]))
     return curves
 
 
 def _measured(run: StoredRun, case: CaseResult) -> Reading:
-    latency, chip = case.time_between_tokens or case.time_to_first_token, run.record.device.label
-    if latency and latency.median and case.tokens_per_second and run.record.status == "ok":
-        return chip, (latency.median, case.tokens_per_second)
+    latency, chip = measured_latency(case), run.record.device.label
+    if latency and case.tokens_per_second and run.record.status == "ok":
+        return chip, (latency, case.tokens_per_second)
     return (chip, None) if is_too_large(case.reason or "") else None
 
 
 def _predicted(run: StoredRun, case: CaseResult) -> Reading:
-    if not ((prediction := case.prediction) and prediction.seconds and prediction.tokens_per_second):
+    prediction, latency = case.prediction, predicted_latency(case)
+    if not (prediction and latency and prediction.tokens_per_second):
         return None
-    latency, first, tokens = prediction.seconds, prediction.first_token_seconds, case.work.get("new_tokens")
-    if first and isinstance(tokens, int) and tokens > 1:
-        latency = (latency - first) / (tokens - 1)
     return prediction.label, None if prediction.fits is False else (latency, prediction.tokens_per_second)

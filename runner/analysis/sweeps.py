@@ -8,6 +8,7 @@ from statistics import geometric_mean
 
 from runner import units
 from runner.analysis.findings import SHOWN, top_findings
+from runner.analysis.latency import measured_latency, most_latency, predicted_latency
 from runner.analysis.measures import BOUND, FLOP_RATE, MFU, PREDICTED, PREDICTED_RATE, STEP_TIME, TOKEN_RATE, Measure
 from runner.analysis.throughput import SHAPE_OF_A_STEP
 from runner.results.provenance import OURS, changed_files
@@ -77,6 +78,13 @@ def does_not_fit(run: StoredRun) -> bool:
     return any(case.prediction.fits is False if case.prediction else case.does_not_fit for case in cases)
 
 
+def is_too_slow(run: StoredRun, measure: Measure) -> bool:
+    """Whether a token takes longer than the sweep allows: as predicted, for a measure of predictions."""
+    latency_of = predicted_latency if measure in PREDICTED else measured_latency
+    most = most_latency(run.record)
+    return bool(most and any((latency_of(case) or 0) > most for case in real_cases(run.record)))
+
+
 def are_comparable(points: Iterable[Point], measure: Measure) -> bool:
     at_any_size = measure in (TOKEN_RATE, PREDICTED_RATE)
     return measure is MFU or is_like_work([run.record for run, _ in points], at_any_size=at_any_size)
@@ -138,6 +146,7 @@ def means_along(points: Sequence[Point], axis: str, measure: Measure) -> dict[st
 def best_point(stored: Stored) -> Point | None:
     measure = ranking_measure(stored)
     points = points_of(stored, measure)
+    points = [point for point in points if not is_too_slow(point[0], measure)] or points
     return best_of(points, measure) if points and are_comparable(points, measure) else None
 
 
@@ -208,7 +217,7 @@ def _of_unmeasured(stored: Stored, measure: Measure) -> Iterator[Finding]:
     )
     possible = [point for point in bounds if not does_not_fit(point[0])]
     if possible and are_comparable(possible, measure):
-        run, best = best_of(possible, measure)
+        run, best = best_of([each for each in possible if not is_too_slow(each[0], measure)] or possible, measure)
         if measure is BOUND:
             yield Finding("best_bound", f"Bound: {run.label} has the lowest, {units.seconds(best)} a step", untimed)
         else:

@@ -7,6 +7,7 @@ from runner.analysis.serving import MEASURED, Curve
 from runner.report.blocks import Block, Chart, Table, Tone, number, table_of, text
 from runner.report.charts import Mark, Roof, log_plot
 from runner.report.links import Links
+from runner.report.predictions import ABOUT
 
 MOST_CURVES_DRAWN = 12
 
@@ -53,12 +54,13 @@ def batch_tables(curves: Sequence[Curve]) -> Iterator[Table]:
     for source in dict.fromkeys(curve.source for curve in curves):
         own = [curve for curve in curves if curve.source == source]
         tone: Tone = "plain" if source == MEASURED else "bound"
+        about = ABOUT * (source != MEASURED)
         rows = [
             {
                 "setting": text(_short(curve) or None),
                 "batch": number(best.batch, units.count, tone) if (best := curve.best) else text("none", "bad"),
-                "latency": number(best.latency if best else None, units.seconds, tone),
-                "tokens/s": number(best.tokens_per_second if best else None, units.count, tone),
+                "latency": number(best.latency if best else None, units.seconds, tone, about),
+                "tokens/s": number(best.tokens_per_second if best else None, units.count, tone, about),
                 "why no more": text(curve.limit),
             }
             for curve in own

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -67,14 +67,18 @@ def quantise_weights(model: nn.Module, stored: WeightFormat, device: str, conver
         )
     weights = bits = 0.0
     for each in chosen:
-        own = stored.for_rows(each.shape[1])
+        own, timed = (form.for_rows(each.shape[1]) for form in (stored, stored.nearest))
+        if each.weight.dim() == 3:
+            # We have no integer matmul for stacked experts.
+            timed = replace(timed, math=None)
+            own = timed if stored is stored.nearest else own
         weights, bits = weights + each.weight.numel(), bits + each.weight.numel() * own.bits
         if device == "meta":
             mark_stored(each.weight, own)
         else:
             assert convert
             _draw(each.weight, device)
-            convert(each.owner, each.name, stored.nearest.for_rows(each.shape[1]), each.is_transposed)
+            convert(each.owner, each.name, timed, each.is_transposed)
     for weight in model.parameters() if device != "meta" else ():
         _draw(weight, device)
     left = (

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 from runner.errors import first_cause, is_out_of_memory, is_too_large
 from runner.optimize.compile.options import CompileOptions
@@ -30,12 +31,23 @@ def choose_path(case: Case, settings: CompileStage, run: Run) -> None:
     generates = case.recipe.describe().get("step") == "generate"
     if reason := _why_not(case, settings, run, generates) or _why_it_fails(case, run):
         case.record.decoding = Decoding(reason=reason)
-        if generates:
-            case.record.compile = Compilation(compiled=False, reason="each token of a growing cache has a new shape")
-    elif settings.check and (record := case.record.compile):
+        if not generates:
+            return
+        case.record.compile = Compilation(compiled=False, reason="each token of a growing cache has a new shape")
+        if not (case.record.quantisation and settings.decoder and run.device.kind == "cuda"):
+            return
+        case.add_transform("compile", partial(_use_quantised_kernels, run))
+    if settings.check and (record := case.record.compile):
         # Sampling parts two requests at the first rounding, so a request is checked by its last token.
         record.check = check_case(replace(case, recipe=case.recipe.parts()[-1][0]), settings, run, None, record)
         require_passed(record.check, case, run)
+
+
+def _use_quantised_kernels(run: Run, instance: Instance, undo: UndoLog) -> None:
+    with run.importing("the decoders"):
+        from runner.optimize.inference import use_quantised_kernels
+
+        use_quantised_kernels(instance, undo)
 
 
 def _why_not(case: Case, settings: CompileStage, run: Run, generates: bool) -> str | None:

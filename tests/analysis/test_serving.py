@@ -3,6 +3,7 @@
 import pytest
 
 from runner.analysis.serving import curves_of
+from runner.analysis.sweeps import best_point
 from runner.report.blocks import Chart
 from runner.report.headline import headline
 from runner.report.links import Links
@@ -66,6 +67,11 @@ def test_the_largest_batch_fits_and_meets_the_latency(tmp_path, most_latency, me
     assert [(curve.best.batch, curve.limit) for curve in curves[:2]] == measured
     assert [curve.best and curve.best.batch for curve in curves[2:]] == predicted
     assert curves[0].points[0].tokens_per_second == pytest.approx(1 / 0.0041)
+
+
+def test_the_best_point_of_a_sweep_meets_the_latency(tmp_path):
+    free, limited = (best_point(sweep(tmp_path / str(most), most))[0].swept for most in (None, 0.009))
+    assert (free["workload.batch"], limited["workload.batch"]) == ("64", "16")
 
 
 def test_the_chart_marks_it_and_keeps_predictions_apart(tmp_path):

@@ -48,9 +48,10 @@ def project_int8(
 def tiles_for(tokens: int, depth: int, is_gated: bool) -> dict[str, int]:
     """Few tokens wait for the weights, so narrow tiles spread those over all processors."""
     if tokens <= FEW_TOKENS:
-        height, rows, deepest, warps, stages = max(block_for(tokens), LEAST_DOT), 32, 256, 4, 4
+        height = max(block_for(tokens), LEAST_DOT)
+        rows, deepest, warps, stages = 32, 512 if height == LEAST_DOT else 256, 4, 4
     else:
-        height, rows, deepest, warps, stages = 128, 128 if is_gated else 256, 128, 8, 3
+        height, rows, deepest, warps, stages = 128, 64 if is_gated else 128, 128, 4, 3
     # The largest power of two that divides it.
     step = min(depth & -depth, deepest)
     return {"TOKENS": height, "ROWS": rows, "DEPTH": step, "num_warps": warps, "num_stages": stages}

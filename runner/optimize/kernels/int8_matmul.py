@@ -49,13 +49,13 @@ def int8_matmul_kernel(
                 if len(biases):
                     bias = biases[index]
     column = tl.multiple_of(tile * ROWS, ROWS) + tl.arange(0, ROWS)
-    # Past the end, the last token or row is read again, so that the loop needs no mask.
+    # Past the end, the last row is read again. Were the last token too, every program would wait for one line of L2.
     row, source, depth = tl.minimum(column, size - 1), tl.minimum(token, tokens - 1), tl.arange(0, DEPTH)
     of_x, of_weight = source[:, None].to(tl.int64) * K + depth[None, :], row[None, :].to(tl.int64) * K + depth[:, None]
     sums, up_sums = tl.zeros((TOKENS, ROWS), tl.int32), tl.zeros((TOKENS, ROWS), tl.int32)
     wait_for_inputs(OVERLAP)
     for offset in range(0, K, DEPTH):
-        inputs = tl.load(x + of_x + offset)
+        inputs = tl.load(x + of_x + offset, (token < tokens)[:, None], 0)
         sums = tl.dot(inputs, tl.load(weight + of_weight + offset), sums, out_dtype=tl.int32)
         if ACTIVATION is not None:
             up_sums = tl.dot(inputs, tl.load(weights[1] + of_weight + offset), up_sums, out_dtype=tl.int32)

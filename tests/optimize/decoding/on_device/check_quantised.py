@@ -7,7 +7,12 @@ from runner.devices.cpu import Cpu
 from runner.formats import RUNNABLE
 from runner.optimize.decoding.int8 import is_int8, project_int8
 from runner.optimize.decoding.operators import Operators
-from runner.optimize.quantise import convert
+from runner.optimize.inference import use_quantised_kernels
+from runner.optimize.quantise import QuantisedWeight, convert
+from runner.undo import UndoLog
+from runner.workloads.instance import Instance
+from runner.workloads.quantised import quantise_weights
+from tests.optimize.decoding.models import tiny
 
 DEVICE = os.environ.get("KERNEL_DEVICE", "cpu")
 
@@ -34,3 +39,19 @@ def test_w8a8_gives_what_the_layers_themselves_do(tokens, sizes, activation, has
     # A value that lies halfway may round either way, and so move a result by one step of each factor.
     expected = Operators(Cpu(), True).project(x, linears, None, activation, residual)
     torch.testing.assert_close(found, expected, rtol=0, atol=4e-3)
+
+
+@pytest.mark.parametrize(("weights", "shape"), [("w4", (1, 1)), ("w8", (2, 1)), ("w4", (1, 70))])
+@torch.no_grad()
+def test_a_model_that_our_loop_does_not_know_keeps_its_logits(weights, shape, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32}
+    model = tiny("gpt_oss", DEVICE, **sizes)
+    quantise_weights(model, RUNNABLE[weights], DEVICE, convert)
+    ids = torch.randint(2, 100, shape, device=DEVICE)
+    expected = model(ids).logits
+    with UndoLog() as undo, monkeypatch.context() as patch:
+        use_quantised_kernels(Instance(model, model, DEVICE), undo)
+        for name in ("dequantise", "_product"):
+            patch.delattr(QuantisedWeight, name)
+        torch.testing.assert_close(model(ids).logits, expected, rtol=1e-3, atol=1e-3)
+    assert torch.equal(model(ids).logits, expected)
