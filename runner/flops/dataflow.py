@@ -150,6 +150,11 @@ class Dataflow:
             if is_unseen and tensor.numel() and tensor is not kwargs.get("out"):
                 self.sees_everything = False
 
+    def shares_by_storage(self, shares: dict[Entry, Share]) -> dict[int, Share]:
+        """Of what is read by calls that are needed only for the tokens that were routed to them."""
+        routed = [(node, share) for node in self._nodes if node.entry and 0 < (share := shares.get(node.entry, 1)) < 1]
+        return {storage: share for node, share in routed for storage in node.reads}
+
     def needs(self, results: list[torch.Tensor]) -> tuple[dict[Entry, Share], set[int]]:
         """The share of each call that is needed, where it is not all; and the storages that only unused calls read."""
         returned = [tensor for tensor in plain_tensors(results) if type(tensor) is torch.Tensor]

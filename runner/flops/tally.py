@@ -119,6 +119,7 @@ class Tally:
                 modules[entry.module] += flops
                 operators[entry.name].flops += flops
                 full_square += round(work.square * share)
+        self.traffic.leave_unchosen(self.flow.shares_by_storage(shares) if shares else {})
         unavoidable = self.traffic.unavoidable(unread) + Counter({RESULTS: self.traffic.new_bytes(results)})
         for name, moved in unavoidable.items():
             operators[name].unavoidable_bytes = moved

@@ -1,7 +1,8 @@
 """Bytes: those that each operator moves when run alone, and those that no fusion could save."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -112,11 +113,20 @@ class Traffic:
         if (known := values_of(routing)) is not None:
             self._touch(self._read, name, [stack[expert] for expert in set(chosen(known.flatten().tolist()))])
         else:
-            experts = len(stack)
-            missed = (1 - min(1, choices / tokens / experts)) ** tokens
-            self._keep_larger(self._read, storage_id(stack), round(size(stack) * (1 - missed)), name)
-            if 1 < tokens < TOKENS_THAT_FILL_AN_EXPERT * experts:
-                self.notes[EXPECTED_EXPERTS] = None
+            expected = size(stack) * self._share_chosen(choices / tokens / len(stack), tokens)
+            self._keep_larger(self._read, storage_id(stack), round(expected), name)
+
+    def _share_chosen(self, by_one_token: float, tokens: int) -> float:
+        """Of the experts, on average."""
+        if tokens > 1 and tokens * by_one_token < TOKENS_THAT_FILL_AN_EXPERT:
+            self.notes[EXPECTED_EXPERTS] = None
+        return 1 - (1 - min(1, by_one_token)) ** tokens
+
+    def leave_unchosen(self, routed: Mapping[int, Fraction | int]) -> None:
+        """For code that runs every expert in one product, as Llama 4's does. `routed` is one token's share of them."""
+        for storage, (moved, name) in self._read.items():
+            if self._tokens and name == "aten::bmm" and storage in routed:
+                self._read[storage] = round(moved * self._share_chosen(float(routed[storage]), self._tokens)), name
 
     def _touch(self, touched: dict[int, tuple[int, str]], name: str, tensors: list[torch.Tensor]) -> int:
         total = 0

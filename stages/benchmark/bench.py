@@ -34,6 +34,9 @@ from runner.workloads.inference import token_times
 from runner.workloads.instance import Instance
 from runner.workloads.timed import Timed, time_in_turn
 
+# The trace of a longer request takes minutes to read.
+MOST_TOKENS_PROFILED = 256
+
 
 class Bench:
     def __init__(self, settings: BenchmarkStage, run: Run, folder: Path, monitor: Monitor) -> None:
@@ -70,7 +73,8 @@ class Bench:
                 require_plausible(device, record.flops.by_dtype, seconds.median, ceiling)
             record.peak_memory = every[0].last_step(allocated_before)
             record.energy = every[0].energy(self.monitor, self.run.agree) if "energy" in metrics else None
-            if case.needs.profile if settings.profile is None else settings.profile:
+            is_profiled = case.needs.profile and instance.new_tokens <= MOST_TOKENS_PROFILED
+            if is_profiled if settings.profile is None else settings.profile:
                 usual_seconds = seconds.median if timer.mode in ("operator", "graph") else None
                 record.profile = self._profile(record, every[0], sampler.budget, usual_seconds)
                 record.memory = self._memory(every[0], record.peak_memory) if record.peak_memory else None

@@ -128,6 +128,15 @@ def test_on_a_device_a_moe_reads_the_experts_that_its_tokens_chose(implementatio
     assert sum(chosen) > 2 * LAYERS
 
 
+def test_a_moe_that_runs_every_expert_must_read_only_the_chosen():
+    def moved(experts):
+        config = {"num_local_experts": experts, "intermediate_size_mlp": INNER, "head_dim": HEAD}
+        return counted(recipe_of("decode", "llama4_text", batch=1, **config)).unavoidable_bytes
+
+    # Only the router grows.
+    assert moved(8) - moved(4) == 2 * LAYERS * 4 * WIDTH
+
+
 def test_latent_attention_reads_its_latent_cache_and_expands_a_token_once():
     short, long = (recipe_of("decode", "deepseek_v3", seq=seq, **LATENT) for seq in (SEQ, SEQ + 10))
     if short.size.cache_bytes != 2 * LAYERS * BATCH * SEQ * (64 + 16):
