@@ -1,40 +1,13 @@
 """Has a prefill, decode or generate step run on a decoder: a static cache, fused kernels and one graph a token."""
 
-from importlib.util import find_spec
 from typing import Any
 
-import torch
-
-from runner.devices.detect import device_class
 from runner.optimize.decoding.decoder import open_decoder
 from runner.optimize.decoding.generation import generate
-from runner.optimize.decoding.structure import UnknownModelError, read_stack
-from runner.optimize.providers import is_interpreting
-from runner.optimize.quantise import QuantisedWeight
 from runner.results.records import Decoding
 from runner.undo import UndoLog
 from runner.workloads.hf.generate import TEMPERATURE, TOP_K
 from runner.workloads.instance import DecoderCache, Instance
-
-
-def use_quantised_kernels(instance: Instance, undo: UndoLog) -> None:
-    """Where the model's own forward calls a quantised layer, which would else dequantise all its weights each time."""
-    model: Any = instance.module
-    where = torch.device(instance.device)
-    is_quantised = any(isinstance(module, QuantisedWeight) for module in model.modules())
-    if is_quantised and (where.type == "cuda" or is_interpreting()) and find_spec("triton"):
-        from runner.optimize.decoding.quantised_layers import QuantisedLayers
-
-        layers = QuantisedLayers(device_class(where.type)(where.index or 0), is_step=True)
-        layers.install(model, undo, in_experts=not _has_our_loop(model))
-
-
-def _has_our_loop(model: Any) -> bool:
-    try:
-        read_stack(model)
-    except UnknownModelError:
-        return False
-    return True
 
 
 def use_decoder(instance: Instance, undo: UndoLog) -> Decoding:
@@ -42,7 +15,6 @@ def use_decoder(instance: Instance, undo: UndoLog) -> Decoding:
     prompt, kind, new_tokens, keep = instance.prompt, instance.kind, instance.new_tokens, instance.requests.append
     assert prompt is not None
     batch, length = prompt.shape
-    use_quantised_kernels(instance, undo)
     decoder = open_decoder(instance.module, batch, length + max(new_tokens - 1, 0), undo, graph=kind != "prefill")
 
     def request(input_ids: Any) -> Any:

@@ -45,9 +45,9 @@ def choose_path(case: Case, settings: CompileStage, run: Run) -> None:
 
 def _use_quantised_kernels(run: Run, instance: Instance, undo: UndoLog) -> None:
     with run.importing("the decoders"):
-        from runner.optimize.inference import use_quantised_kernels
+        from runner.optimize.decoding.decoder import use_quantised_kernels
 
-        use_quantised_kernels(instance, undo)
+        use_quantised_kernels(instance.module, undo)
 
 
 def _why_not(case: Case, settings: CompileStage, run: Run, generates: bool) -> str | None:

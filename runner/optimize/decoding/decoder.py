@@ -20,6 +20,7 @@ from runner.optimize.decoding.operators import Operators
 from runner.optimize.decoding.static_cache import StaticCacheDecoder, why_no_static_cache
 from runner.optimize.decoding.structure import Stack, UnknownModelError, read_stack
 from runner.optimize.providers import is_interpreting
+from runner.optimize.quantise import QuantisedWeight
 from runner.undo import UndoLog
 
 CHECKED_PROMPT, CHECKED_STEPS = 4, 3
@@ -48,16 +49,31 @@ def open_decoder(model: Any, batch: int, capacity: int, undo: UndoLog, graph: bo
     """For `batch` sequences of up to `capacity` tokens, until `undo` unwinds. The model must be in eval mode."""
     if batch < 1 or capacity < 1:
         raise InputError(f"A decoder needs at least one sequence of one token, not {batch} of {capacity}.")
+    decoder: Decoder | None = None
     try:
         stack = read_stack(model)
         merge_weights(stack, undo)
-        decoder: Decoder = open_loop(model, stack, batch, capacity, graph)
+        use_quantised_kernels(model, undo, in_forward=False)
+        decoder = open_loop(model, stack, batch, capacity, graph)
     except UnknownModelError as unknown:
+        why_no_loop = str(unknown)
+    # Outside the handler, whose error would else pass for the first cause of any later one.
+    if decoder is None:
         if reason := why_no_static_cache(model):
-            raise InputError(f"There is no decoder for this model: {reason}.") from unknown
-        decoder = open_static_cache(model, str(unknown), batch, capacity, graph)
+            raise InputError(f"There is no decoder for this model: {reason}.")
+        use_quantised_kernels(model, undo)
+        decoder = open_static_cache(model, why_no_loop, batch, capacity, graph)
     undo.defer("a decoder", decoder.close)
     return decoder
+
+
+def use_quantised_kernels(model: Any, undo: UndoLog, *, in_forward: bool = True) -> None:
+    """Where Triton runs. The model's own forward would else dequantise all its weights for each token."""
+    is_quantised = any(isinstance(module, QuantisedWeight) for module in model.modules())
+    if is_quantised and (model.device.type == "cuda" or is_interpreting()) and find_spec("triton"):
+        from runner.optimize.decoding.quantised_layers import QuantisedLayers
+
+        QuantisedLayers(_device_of(model.device), is_step=True).install(model, undo, in_forward=in_forward)
 
 
 def open_static_cache(model: Any, reason: str, batch: int, capacity: int, graph: bool = True) -> Decoder:

@@ -15,15 +15,15 @@ STACKS = ("gate_up_proj", "down_proj")
 
 
 class QuantisedLayers(TritonOperators):
-    def install(self, model: Any, undo: UndoLog, *, in_experts: bool) -> None:
-        """Our loop chooses its own experts, and would not take a model whose experts' forward is replaced."""
+    def install(self, model: Any, undo: UndoLog, *, in_forward: bool) -> None:
+        """Our loop has these kernels already, and lacks only the one that dequantises experts for a prompt."""
         for module in list(model.modules()):
-            if (weight := quantised(module)) and (is_int8([module]) or matrix_of(module)):
+            if in_forward and (weight := quantised(module)) and (is_int8([module]) or matrix_of(module)):
                 undo.set_attribute(weight, "forward", partial(self._linear, module))
             stacks = {name: each for name in STACKS if quantised(module, name) and (each := matrix_of(module, name))}
             for name, matrix in stacks.items():
                 undo.set_attribute(quantised(module, name), "dequantise", partial(_dequantised, matrix))
-            if in_experts and len(stacks) == len(STACKS) and _is_usual(module):
+            if in_forward and len(stacks) == len(STACKS) and _is_usual(module):
                 undo.set_attribute(module, "forward", partial(self._experts, module, module.forward))
 
     def _linear(self, linear: Any, x: Tensor, _bias: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from runner.devices.base import Device
@@ -29,6 +30,14 @@ def why_no_static_cache(model: Any) -> str | None:
     except Exception as error:
         return f"transformers has no static cache for {name} ({first_cause(error)})"
     return None if kinds <= {StaticLayer, StaticSlidingWindowLayer} else f"{name} keeps more than keys and values"
+
+
+class _ScalarsWithoutCopies(TorchFunctionMode):
+    """transformers' mask for eager attention copies a 0 from the host, which no graph can capture."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_scalar = func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float)
+        return torch.full((), *args, **kwargs or {}) if is_scalar else func(*args, **kwargs or {})
 
 
 class StaticCacheDecoder(Decoder):
@@ -83,7 +92,8 @@ class StaticCacheDecoder(Decoder):
 
     @on_its_device
     def capture(self) -> None:
-        self._run = self._device.capture_graph(self._step)
+        with _ScalarsWithoutCopies():
+            self._run = self._device.capture_graph(self._step)
         self.has_graph = True
 
     def keys_and_values(self, layer: int, padding: Tensor, width: int) -> list[Tensor]:

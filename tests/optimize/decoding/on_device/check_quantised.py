@@ -5,14 +5,13 @@ import torch
 
 from runner.devices.cpu import Cpu
 from runner.formats import RUNNABLE
+from runner.optimize.decoding.decoder import open_decoder, use_quantised_kernels
 from runner.optimize.decoding.int8 import is_int8, project_int8
 from runner.optimize.decoding.operators import Operators
-from runner.optimize.inference import use_quantised_kernels
 from runner.optimize.quantise import QuantisedWeight, convert
 from runner.undo import UndoLog
-from runner.workloads.instance import Instance
 from runner.workloads.quantised import quantise_weights
-from tests.optimize.decoding.models import tiny
+from tests.optimize.decoding.models import errors_against, tiny
 
 DEVICE = os.environ.get("KERNEL_DEVICE", "cpu")
 
@@ -50,8 +49,18 @@ def test_a_model_that_our_loop_does_not_know_keeps_its_logits(weights, shape, mo
     ids = torch.randint(2, 100, shape, device=DEVICE)
     expected = model(ids).logits
     with UndoLog() as undo, monkeypatch.context() as patch:
-        use_quantised_kernels(Instance(model, model, DEVICE), undo)
+        use_quantised_kernels(model, undo)
         for name in ("dequantise", "_product"):
             patch.delattr(QuantisedWeight, name)
         torch.testing.assert_close(model(ids).logits, expected, rtol=1e-3, atol=1e-3)
     assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU captures a graph")
+def test_eager_attention_and_quantised_experts_are_one_graph():
+    model = tiny("gpt_oss", DEVICE, num_local_experts=3, num_experts_per_tok=2).bfloat16()
+    quantise_weights(model, RUNNABLE["w4"], DEVICE, convert)
+    with UndoLog() as undo:
+        decoder = open_decoder(model, 2, 16, undo)
+        assert (decoder.path, decoder.has_graph) == ("static_cache", True), decoder.reason
+        assert errors_against(model, decoder, [6, 3], 4).median() < 0.05
