@@ -239,6 +239,12 @@ def test_mxfp4_is_of_the_chosen_experts_alone():
     assert plain.unavoidable_bytes - small.unavoidable_bytes == LAYERS * 2 * MLP * (16 - 4.25) / 8
 
 
+def test_gpt_oss_20b_has_the_size_of_its_checkpoint():
+    config = {"num_hidden_layers": 24, "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}}
+    # total_size in the model.safetensors.index.json of openai/gpt-oss-20b.
+    assert HfRecipe(HfModel(step="forward", model_type="gpt_oss", config=config)).size.parameter_bytes == 13_761_264_768
+
+
 def test_a_chip_without_fp8_runs_such_a_checkpoint_with_wide_activations():
     recipe = recipe_of("decode", quantization_config={"quant_method": "fp8"}, options={"lacks_math": "fp8".__eq__})
     assert recipe.quantisation.timed_as == "w8" and "fp8" not in counted(recipe).by_dtype
