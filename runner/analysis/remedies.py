@@ -86,7 +86,8 @@ class Remedies:
 
     def _our_kernels(self, why: str) -> Remedy | None:
         is_off = self._has_stage("custom_ops") and not self._setting("custom_ops.providers")
-        return _overriding(why, "custom_ops=fused") if is_off else None
+        may_fuse = not (self._case.decoding or self._case.quantisation)
+        return _overriding(why, "custom_ops=fused") if is_off and may_fuse else None
 
     def _our_attention(self, why: str) -> Remedy | None:
         """It is a rewrite of compiled blocks, for Hopper."""
