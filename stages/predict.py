@@ -80,6 +80,7 @@ class PredictStage(Stage):
             fused=FUSED in self._providers if self.fused is None else self.fused,
             graphed=(compiles and lookup(config, "compile.mode") in GRAPH_MODES)
             or ("benchmark" in plan.stages and lookup(config, "benchmark.mode") in ("graph", "kernel")),
+            replays_blocks=bool(lookup(config, "custom_ops.graphs")),
             eager_embeddings=not lookup(config, "compile.embeddings"),
             ddp=distributed.strategy == "ddp" and not layout.is_split and layout.replicas > 1,
             served=starts_no_ranks and is_served and lookup(config, "workload.step") in INFERENCE_STEPS,

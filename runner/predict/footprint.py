@@ -3,7 +3,7 @@
 from collections import Counter
 
 from runner.predict.job import Job
-from runner.predict.segments import Held
+from runner.predict.segments import Held, Usage
 from runner.predict.sharded import FP32
 from runner.predict.stages import Stage
 from runner.predict.traced import Traced
@@ -21,8 +21,9 @@ SLACK = 0.07
 
 
 class Footprint:
-    def __init__(self, traced: Traced, job: Job, preset: Preset) -> None:
-        self._traced, self._job = traced, job
+    def __init__(self, traced: Traced, job: Job, preset: Preset, *, is_replayed: bool = False) -> None:
+        """A block that `is_replayed` as a device graph holds its activations for good."""
+        self._traced, self._job, self._is_replayed = traced, job, is_replayed
         self._workspace = BLAS_WORKSPACE.get(preset.kind, 0) * traced.needs_gradients
         self._runtime = RUNTIME_BYTES.get(preset.kind, 0) + COLLECTIVES_BYTES * (job.layout.ranks > 1)
         self.picture, self.peak, self._largest = MemoryPicture(), 0, traced.largest_bytes
@@ -82,6 +83,8 @@ class Footprint:
                 ahead = own if is_forward else upcoming[-1].gathered if upcoming and not keeps else 0
             makes_gradients = not is_later or (scatters and (unit or root).made > 0)
             usage = segment.first if makes_gradients else segment.later
+            if self._is_replayed and unit and not is_forward:
+                usage = Usage(*(each._replace(activations=0) for each in usage))
             self._see(held, segment.phase, usage.peak, whole + own + ahead + behind)
             held.update(usage.kept._asdict())
             if unit and closes and not is_forward and scatters and unit.made:

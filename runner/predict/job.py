@@ -13,6 +13,8 @@ class Job:
     """With the kernels of `custom_ops=fused`."""
     graphed: bool = False
     """Replayed as one device graph, so that the host launches nothing."""
+    replays_blocks: bool = True
+    """Whether fused code may replay small blocks as CUDA graphs, as `custom_ops.graphs` lets it."""
     eager_embeddings: bool = False
     """Whether compiled code leaves out the table of tokens, as with `compile.embeddings=false`."""
     ddp: bool = False

@@ -8,6 +8,7 @@ from typing import Self
 from runner.analysis.predictions import rate_prediction
 from runner.flops.counter import on_meta
 from runner.layout import Layout
+from runner.optimize.compile.replays import MOST_SHARE_OF_MEMORY
 from runner.predict.chip import Chip, chip_model
 from runner.predict.footprint import Footprint
 from runner.predict.fused import import_kernels
@@ -27,6 +28,8 @@ from runner.workloads.inference import count_of_request
 from runner.workloads.recipe import BuildOptions, Recipe
 
 SHARES = {"host": "idle", "link": "communication"}
+LONGEST_REPLAYED_BLOCK = 3.5e-3
+"""Seconds of a forward pass. The host of an H200 kept ahead of a longer one, and no graph was captured."""
 CEILING_SIZE = 8192
 MOST_BATCH, MOST_TRACED_BATCH, MOST_TRIES = 2**20, 1024, 6
 
@@ -141,11 +144,28 @@ class Predictor:
 
     def memory(self, job: Job) -> Footprint:
         """Of the chip that holds most."""
+        footprint = self._footprint(job, is_replayed=False)
+        has_room = footprint.peak <= MOST_SHARE_OF_MEMORY * (self._preset.room or 0)
+        return self._footprint(job, is_replayed=True) if has_room and self._replays_blocks(job) else footprint
+
+    def _footprint(self, job: Job, *, is_replayed: bool) -> Footprint:
         traced = self.traced(job)
-        footprint, micro_batches = Footprint(traced, job, self._preset), job.accumulation or traced.accumulation
+        footprint = Footprint(traced, job, self._preset, is_replayed=is_replayed)
+        micro_batches = job.accumulation or traced.accumulation
         for stage, _ in stages_of(traced, job, micro_batches):
             footprint.add(stage, micro_batches)
         return footprint
+
+    def _replays_blocks(self, job: Job) -> bool:
+        traced = self.traced(job)
+        may = job.compiled and job.fused and job.replays_blocks and job.layout.ranks == 1 and traced.needs_gradients
+        if not (may and self._preset.kind == "cuda"):
+            return False
+        blocks = {place.segment for place in traced.places if place.unit is not None}
+        if any(call.phase == "recompute" for segment in blocks for call in segment.calls):
+            return False
+        forward = (self._prices_of(traced, job).segment(each) for each in blocks if each.phase == "forward")
+        return 0 < max((each.split.total() for each in forward), default=0) < LONGEST_REPLAYED_BLOCK
 
     def predict(self, job: Job) -> Prediction:
         """Time and memory alone."""

@@ -217,3 +217,10 @@ def test_a_server_divides_the_weights_and_the_cache_and_sums_twice_a_layer(model
     assert part["weights"] - table == pytest.approx((whole["weights"] - table) / 4, rel=0.1)
     assert part["cache"] == pytest.approx(whole["cache"] / 4, rel=0.02)
     assert sum(Collective("all_reduce", 2 * BATCH * HIDDEN, 4) in call.kernels for call in calls) == 2 * LAYERS
+
+
+def test_a_block_that_is_replayed_as_a_graph_keeps_its_activations_through_the_backward_pass():
+    recipe, job = hf(config=LLAMA | {"vocab_size": 2**17}, batch=1), Job(compiled=True, fused=True)
+    assert "activations" not in memory(recipe, replace(job, replays_blocks=False))
+    # The two that an MLP saves, at the least.
+    assert memory(recipe, job)["activations"] > LAYERS * 2 * SEQ * 2 * MLP
