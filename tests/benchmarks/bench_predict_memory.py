@@ -56,7 +56,9 @@ def measure(device):
         chip.set_per_process_memory_fraction(1.0)
         if peak := case["peak_memory"]:
             errors.append(100 * (prediction["peak_memory"] / peak - 1))
-            print(f"  {name:<30} {peak / 2**30:6.2f} GiB {errors[-1]:+6.2f}%, in {room / peak:.2f} times that", flush=True)
+            print(
+                f"  {name:<30} {peak / 2**30:6.2f} GiB {errors[-1]:+6.2f}%, in {room / peak:.2f} times that", flush=True
+            )
         else:
             failed += 1
             print(f"  {name:<30} {case['reason']}", flush=True)
