@@ -5,7 +5,9 @@ with one factor for each kind of time, fitted to the table's other models. The t
 """
 
 from collections import defaultdict
-from statistics import mean, median
+from statistics import median
+
+import numpy as np
 
 from runner.predict.chip import chip_model
 from runner.predict.kernels import Matmul
@@ -73,8 +75,9 @@ def table(name, rows, target, *, halves_judged=(0, 1), must_halve=False):
     groups, errors, counted = defaultdict(list), defaultdict(list), {}
     for row, half in zip(rows, tables.halves(rows), strict=True):
         if (key := (row.model, row.workload.seq)) not in counted:
-            counted[key] = count_step(HfRecipe(row.workload)).flops.model / row.workload.seq
-        rate = counted[key] * row.tokens_per_second
+            counted[key] = count_step(HfRecipe(row.workload)).flops
+        # The guess gets the better of two ways to count attention.
+        rate = np.array([counted[key].model, counted[key].full_square]) / row.workload.seq * row.tokens_per_second
         groups[row.chip.peak["bf16"].value].append((row, half, row.predict(), rate))
     for group in groups.values():
         for judged in halves_judged:
@@ -85,9 +88,9 @@ def table(name, rows, target, *, halves_judged=(0, 1), must_halve=False):
                 scaled = sum(factors.get(kind, 1) * seconds for kind, seconds in prediction.split.items())
                 errors["shipped"].append(percent(row.seconds, prediction.seconds))
                 errors["scaled"].append(percent(row.seconds, scaled))
-                errors["guess"].append(percent(median(alike or [each[3] for each in others]), rate))
+                errors["guess"].append(percent(np.median(alike or [each[3] for each in others], axis=0), rate))
                 errors["outside"].append(100 * (not prediction.low <= row.seconds <= prediction.high))
-    shipped, scaled, guess, outside = (mean(errors[key]) for key in ("shipped", "scaled", "guess", "outside"))
+    shipped, scaled, guess, outside = (np.mean(errors[key], 0).min() for key in ("shipped", "scaled", "guess", "outside"))
     name, target = f"{name}, {len(errors['guess'])} rows", min(target, guess / 2) if must_halve else target
     yield against_the_guess(f"{name}, as shipped", shipped, guess, target)
     yield against_the_guess(f"{name}, with factors", scaled, guess, target)
