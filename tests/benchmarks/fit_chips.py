@@ -29,7 +29,7 @@ PULL = 0.1
 COMPILED = {
     name: HOST_SHAPES[name] for name in ("host compiled launch", "host region", "host triton", "host custom_op")
 }
-COMPILED |= {"fused: traffic": 0.6, "fused: host": 1.5, "decoder: elementwise": 0.1, "decoder: gap": 0.1}
+COMPILED |= {"fused: traffic": 0.8, "fused: host": 0.5, "decoder: elementwise": 0.1, "decoder: gap": 0.1}
 COMPILED |= {"decoder: floor": 0.5, "decoder: math": 1.0, "decoder: traffic": 1.0}
 
 
