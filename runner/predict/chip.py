@@ -125,7 +125,7 @@ class Chip:
             coefficients = self.fit.coefficients
             terms = [costs.terms_of(self.as_run(kernel), self.hardware) for kernel in new]
             for kernel, each in zip(new, terms, strict=True):
-                for traits, more in zip(each.traits, stack_traits(kernel, self.stack), strict=True):
+                for traits, more in zip(each.traits, _stack_traits(kernel, self.stack), strict=True):
                     traits += more
             factors = [[_factor(traits, coefficients) for traits in each.traits] for each in terms]
             parts = costs.plain_parts(terms, self.hardware, coefficients) * factors
@@ -140,15 +140,11 @@ class Chip:
         return kernel
 
 
-def stack_traits(kernel: Kernel, stack: str) -> tuple[list[str], list[str], list[str]]:
-    """The trace does not show the graph rewrites or the decoder, so their effect is fitted to whole steps."""
-    if stack == "fused" and isinstance(kernel, MemoryBound) and kernel.kind == "fused":
-        return [], [], ["fused: traffic"]
-    if stack != "decoder":
-        return [], [], []
+def _stack_traits(kernel: Kernel, stack: str) -> tuple[list[str], list[str], list[str]]:
+    """The trace shows only part of what the graph rewrites and the decoder do. The rest is fitted to whole steps."""
     if isinstance(kernel, MemoryBound):
-        return ["decoder: elementwise"], ["decoder: elementwise"], ["decoder: elementwise"]
-    return ["decoder: floor"], ["decoder: math"], ["decoder: traffic"]
+        return [f"{stack}: floor"], [], [f"{stack}: traffic"] * (kernel.kind == "fused")
+    return [f"{stack}: floor"], [], [f"{stack}: streaming"]
 
 
 def _factor(traits: list[str], coefficients: Coefficients) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from torch import Tensor
 
@@ -43,6 +44,44 @@ def keep_cache_in_place(calls: list[Call], buffers: list[Buffer]) -> None:
                 same[grown], grown.born = cache, NEVER
                 call.reads, call.writes, call.elements = {token: size}, {cache: size}, size // ACTIVATION_BYTES
     buffers[:] = [each for each in buffers if each.born != NEVER]
+
+
+def has_own_decoder(model: object) -> bool:
+    """Whether our own loop would run it, and not transformers' code on a static cache."""
+    from runner.optimize.decoding.structure import UnknownModelError, read_stack
+
+    try:
+        read_stack(model)
+    except UnknownModelError:
+        return False
+    return True
+
+
+def as_own_decoder(calls: list[Call]) -> None:
+    """In our loop, projections of one input are one matmul, and it does the elementwise work too.
+
+    For one sequence it also does the norms, and loads its weights while the kernel before it ends. A layer's weights
+    then stream as if one kernel read them.
+    """
+    for visit, run in groupby(calls, lambda call: call.visit):
+        layer = [call for call in run if visit and call.kernels]
+        is_single = all(each.m == 1 for call in layer for each in call.kernels if isinstance(each, Matmul))
+        products: dict[object, Call] = {}
+        for call in layer:
+            kernel = call.kernels[-1]
+            if isinstance(kernel, Matmul):
+                source = next((each for each in call.reads if each.born >= 0), None)
+                key = kernel.m, kernel.dtype, kernel.weight_dtype, None if is_single else source
+                first = products.setdefault(key, call)
+                if first is not call and isinstance(merged := first.kernels[-1], Matmul):
+                    first.kernels[-1], call.kernels = replace(merged, n=merged.n + kernel.n * kernel.k // merged.k), []
+            elif call.is_fusible and (is_single or not _is_norm(call)):
+                call.kernels = []
+
+
+def _is_norm(call: Call) -> bool:
+    """It reads a weight, and writes no cache."""
+    return any(each.born < 0 for each in call.reads) and all(each.born >= 0 for each in call.writes)
 
 
 def as_request(steps: Sequence[tuple[Prediction, float]]) -> Prediction:

@@ -26,7 +26,7 @@ from runner.parallel.sharding import own_embedding, split_layers
 from runner.parallel.structure import structure_of
 from runner.predict import fused
 from runner.predict.fusion import Compiler, compile_calls
-from runner.predict.inference import keep_cache_in_place
+from runner.predict.inference import as_own_decoder, has_own_decoder, keep_cache_in_place
 from runner.predict.job import Job
 from runner.predict.recorder import Recorder
 from runner.predict.segments import allocated, segments_of
@@ -92,6 +92,8 @@ class Tracer:
         if self._job.compiled:
             compiler = Compiler(self._preset.kind == "cuda", not self._job.eager_embeddings, self._has_rewrites)
             compile_calls(recorder.calls, recorder.buffers, compiler)
+        if self._has_own_decoder:
+            as_own_decoder(recorder.calls)
         return replace(
             self._outline,
             places=segments_of(recorder.calls, recorder.buffers),
@@ -119,6 +121,8 @@ class Tracer:
             instance = self._recipe.build(self._device, undo)
         instance.on_outputs, instance.share = lambda _: None, Share(0, layout.sequence_parts)
         model = instance.module if isinstance(instance.module, nn.Module) else nn.Module()
+        decodes = instance.kind == "decode" and self._job.compiled and self._preset.kind == "cuda"
+        self._has_own_decoder = decodes and has_own_decoder(model)
         self._modules = [*own_embedding(model), *(blocks := blocks_of(model))]
         self._watched = [Watched(number) for number in range(len(self._modules))]
         may_thin = self._may_thin and not instance.runs_own_backward

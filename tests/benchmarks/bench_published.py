@@ -90,7 +90,9 @@ def table(name, rows, target, *, halves_judged=(0, 1), must_halve=False):
                 errors["scaled"].append(percent(row.seconds, scaled))
                 errors["guess"].append(percent(np.median(alike or [each[3] for each in others], axis=0), rate))
                 errors["outside"].append(100 * (not prediction.low <= row.seconds <= prediction.high))
-    shipped, scaled, guess, outside = (np.mean(errors[key], 0).min() for key in ("shipped", "scaled", "guess", "outside"))
+    shipped, scaled, guess, outside = (
+        np.mean(errors[key], 0).min() for key in ("shipped", "scaled", "guess", "outside")
+    )
     name, target = f"{name}, {len(errors['guess'])} rows", min(target, guess / 2) if must_halve else target
     yield against_the_guess(f"{name}, as shipped", shipped, guess, target)
     yield against_the_guess(f"{name}, with factors", scaled, guess, target)

@@ -29,8 +29,8 @@ PULL = 0.1
 COMPILED = {
     name: HOST_SHAPES[name] for name in ("host compiled launch", "host region", "host triton", "host custom_op")
 }
-COMPILED |= {"fused: traffic": 0.8, "fused: host": 0.5, "decoder: elementwise": 0.1, "decoder: gap": 0.1}
-COMPILED |= {"decoder: floor": 0.5, "decoder: math": 1.0, "decoder: traffic": 1.0}
+COMPILED |= {"fused: traffic": 0.8, "fused: host": 0.5}
+COMPILED |= dict.fromkeys(("decoder: gap", "decoder: floor", "decoder: streaming"), 1.0)
 
 
 def start(soc, source, coefficients=(), **rest):
