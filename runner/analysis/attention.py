@@ -7,14 +7,17 @@ from runner.results.files import RunFiles
 from runner.results.result import CaseResult, Result
 
 FORWARD_CALL = re.compile(r"torch\.ops\.aten\._scaled_dot_product_(?!\w*backward)\w+\.default\((.*)\)$", re.M)
+OUR_ATTENTION = re.compile(r"torch\.ops\.mfu_runner\.\w*attention\.")
+"""It skips what a mask hides."""
 BRACKETED = re.compile(r"\([^()]*\)")
 CONSTANT = re.compile(r"None|True|False|[\d.e-]+|\w+=.*")
 
 
 def has_dense_mask(case: CaseResult, result: Result, files: RunFiles) -> bool:
     """Tracing can add a mask that eager code never builds, so the generated code is asked before the count."""
-    calls = [call for program in generated_code(case, result, files) for call in FORWARD_CALL.findall(program)]
-    if calls:
+    programs = list(generated_code(case, result, files))
+    calls = [call for program in programs for call in FORWARD_CALL.findall(program)]
+    if calls or any(OUR_ATTENTION.search(program) for program in programs):
         return any(map(_passes_mask, calls))
     return bool(case.flops and case.flops.has_dense_mask)
 

@@ -139,3 +139,9 @@ def test_a_scripts_recompiles_are_spread_over_its_steps(stored):
     first = stored(profiled_case(job=job, work={"kind": "script"})).record.cases[0].findings[0]
     # Without compiling, those four steps would take a second.
     assert (first.message, first.seconds) == ("4 steps compiled again, for 50% of the wall time", pytest.approx(0.3))
+
+
+def test_our_own_attention_has_no_dense_mask(stored):
+    code = "x = torch.ops.mfu_runner.flash_attention.default(q)"
+    run = stored(profiled_case(flops=count(has_dense_mask=True)), code=code)
+    assert not has_dense_mask(run.record.cases[0], run.record, run)
