@@ -1,5 +1,6 @@
 """A preset for the chip at hand, with a model that is fitted to its own measurements."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from runner.devices.base import Device
 from runner.dtypes import TORCH_NAMES
 from runner.errors import RunError
 from runner.predict.calibration import Calibration, recorded_calls
-from runner.predict.chip import Chip, hardware_of, nearest_fit
+from runner.predict.chip import SPREADS, Chip, hardware_of, nearest_fit
 from runner.predict.fitting import refit
 from runner.predict.kernels import Attention
 from runner.predict.samples import Samples
@@ -59,6 +60,9 @@ def calibrate(
     unseen = samples.calls[::5]
     trial = refit(prior, Samples([each for number, each in enumerate(samples.calls) if number % 5]))
     error = median(abs(trial.busy_seconds(each.kernels) / each.seconds - 1) for each in unseen)
+    # Noisy kernels, as on a busy machine, widen it.
+    least = _rounded(1.5 * math.log1p(error))
+    fit.spreads = {cause: max(spread, least) for cause, spread in (SPREADS | fit.spreads).items()}
     return Calibrated(replace(preset, fit=refit(prior, samples).fit), len(samples.calls), error)
 
 

@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--config-dir", type=users_path, default=Path("my_conf"), metavar="DIR", help="gets DIR/soc/NAME.yaml; my_conf"
     )
-    parser.add_argument("--rounds", type=int, default=40, help="of about 90 kernels each; default: 40")
+    parser.add_argument("--rounds", type=int, default=40, help="of about 100 kernels each; default: 40")
     options = parser.parse_args(argv)
     require_range("--rounds", options.rounds, 1, 1000)
     path = _new_file(options.config_dir, options.name)
