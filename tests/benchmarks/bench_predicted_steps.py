@@ -63,6 +63,7 @@ def measured_here(device, name, mode, *overrides):
         result = api.run(settings, Path(folder) / "run")
     assert result["status"] == "ok", result["error"]
     case, chip = result["cases"][0], result["presets"]["detected"]
+    assert chip, "This device has no preset, so there is nothing to predict."
     times = {"seconds": case["seconds"]["median"], "allocated": case["peak_memory"]}
     return {"soc": chip["name"], "mode": mode, "name": name} | times
 
