@@ -134,6 +134,8 @@ def npu_dynamic_quant(x):
     "Tensor? bias=None, int? output_dtype=None) -> Tensor"
 )
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
+    # The schema takes a dtype as its number in c10::ScalarType.
+    output_dtype = {5: torch.float16, 15: torch.bfloat16}.get(output_dtype, output_dtype)
     assert x1.dtype == x2.dtype == torch.int8 and max(x2.shape) <= MOST_LENGTH and output_dtype in HALVES
     assert scale.shape == x2.shape[1:] and scale.dtype in (torch.float32, output_dtype) and scale.dtype != torch.half
     assert pertoken_scale.shape == x1.shape[:1] and pertoken_scale.dtype == torch.float32

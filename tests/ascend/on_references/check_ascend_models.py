@@ -2,10 +2,8 @@
 
 import pytest
 
-from tests.ascend.references import REFERENCES
-
-ALL = {reference.__name__ for reference in REFERENCES.values()}
 SWIGLU = {"npu_swiglu", "npu_swiglu_backward"}
+ALL = {"npu_rms_norm", "npu_add_rms_norm", "npu_rms_norm_backward", "npu_rotary_mul", *SWIGLU}
 FUSED = "custom_ops=fused custom_ops.fuse_from=1 custom_ops.check=false compile.backend=eager"
 STEP = "workload.step=backward workload.batch=2 workload.seq=5 pipeline=[workload,custom_ops,compile]"
 SMALL = "workload.config.num_hidden_layers=2 workload.config.vocab_size=96 workload.config.intermediate_size=96"
