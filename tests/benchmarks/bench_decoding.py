@@ -16,7 +16,7 @@ from runner.formats import RUNNABLE
 from runner.optimize.decoding.decoder import open_decoder
 from runner.optimize.quantise import convert
 from runner.undo import UndoLog
-from tests.benchmarks.decode_by_hand import steps_by_hand
+from tests.benchmarks.decode_by_hand import merged, steps_by_hand
 from tests.benchmarks.harness import Comparison, seconds_of
 
 SIZES = (
@@ -93,12 +93,13 @@ def bytes_read(model, decoder):
 def decode_step(name, batch, context, target=None, by_hand=True):
     """The target is to spend half as long above the floor as the peer does."""
     model, what = build(name), f"decode, {name}, {batch} x {context}"
+    weights = [merged(block) for block in model.model.layers] if by_hand else []
+    torch.cuda.empty_cache()
     ids, source = prompts(model, batch, context), torch.empty(2**29, dtype=torch.uint8, device="cuda")
     with UndoLog() as undo:
         decoder, step = last_step(model, ids, undo)
-        layers = range(model.config.num_hidden_layers) if by_hand else ()
-        caches = [decoder.keys_and_values(layer, torch.zeros_like(ids[:, 0]), context) for layer in layers]
-        peers = steps_by_hand(model, ids[:, -1].clone(), caches) if by_hand else []
+        caches = list(zip(decoder.cache_tensors[::2], decoder.cache_tensors[1::2], strict=True))
+        peers = steps_by_hand(model, weights, ids[:, -1].clone(), caches) if by_hand else []
         for peer in peers:
             assert torch.cosine_similarity(peer().float(), step().float()).min() > 0.98
         copy, ours, *theirs = milliseconds_of(partial(torch.empty_like(source).copy_, source), step, *peers)

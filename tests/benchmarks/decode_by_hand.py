@@ -33,22 +33,29 @@ def head(x, gain, weight, eps):
     return linear(rms_norm(x, x.shape[-1:], gain, eps), weight)
 
 
+def joined(*linears):
+    """The model's own weights become views of the result, so that the card holds them once."""
+    whole = torch.cat([each.weight.data for each in linears])
+    for each, part in zip(linears, whole.split([each.out_features for each in linears]), strict=True):
+        each.weight.data = part
+    return whole
+
+
 def merged(block):
     attention, mlp = block.self_attn, block.mlp
-    qkv = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
+    qkv, gate_up = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(mlp.gate_proj, mlp.up_proj)
     gains = [getattr(attention, name).weight if hasattr(attention, name) else None for name in ("q_norm", "k_norm")]
-    gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
     first, second = block.input_layernorm.weight, block.post_attention_layernorm.weight
     return first, qkv, *gains, attention.o_proj.weight, second, gate_up, mlp.down_proj.weight
 
 
 @torch.no_grad()
-def steps_by_hand(model, tokens, caches):
+def steps_by_hand(model, weights, tokens, caches):
     """The last token of a full cache, for a Llama or a Qwen3. Each step gives its logits.
 
     One has cuBLAS's matmuls. For one sequence another has gpt-fast's setting, which makes Inductor write them itself.
     """
-    weights, eps = [merged(block) for block in model.model.layers], model.config.rms_norm_eps
+    eps = model.config.rms_norm_eps
     position = torch.tensor([caches[0][0].shape[2] - 1], device=model.device)
     angles = [each[0] for each in model.model.rotary_emb(caches[0][0], position[None])]
 

@@ -104,6 +104,9 @@ class Optimization:
         return "\n".join(lines) or "The model has had no training call yet."
 
     def is_ready(self, given: Tensor | None) -> bool:
+        # Training needs the memory that `generate` keeps.
+        if self.generate:
+            self.generate.release()
         if given is None or given.device.type not in CLASS_NAMES:
             return False
         if self._device is None or (self._device.type == "cpu" != given.device.type):

@@ -62,9 +62,10 @@ class FastGenerate:
         self._in_use, self._witness = Lock(), witness
 
     def release(self) -> None:
-        """Free the cache and the graph, which are otherwise kept for the next call."""
-        with self._in_use:
+        """Free the cache and the graph, which are otherwise kept for the next call. A running call keeps them."""
+        if self._in_use.acquire(blocking=False):
             self.kept.close()
+            self._in_use.release()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = SIGNATURE.bind(self.model, *args, **kwargs).arguments
@@ -91,7 +92,13 @@ class FastGenerate:
             stop = StopStringCriteria(given["tokenizer"], config.stop_strings)
             criteria = StoppingCriteriaList([*(given.get("stopping_criteria") or ()), stop])
             given |= {"stop_strings": None, "stopping_criteria": criteria}
-        return GenerationMixin.generate(self.model, **given | {"custom_generate": self._loop(given.get("streamer"))})
+        with UndoLog() as undo:
+            # With no dropout the mode changes no result, and the check must not take the training step's fast paths.
+            for module in (each for each in self.model.modules() if each.training):
+                undo.set_attribute(module, "training", False)
+            return GenerationMixin.generate(
+                self.model, **given | {"custom_generate": self._loop(given.get("streamer"))}
+            )
 
     def _why_not(self, config: Any, other_arguments: list[str]) -> str | None:
         if uncovered := [*other_arguments, *(name for name in UNCOVERED_SETTINGS if getattr(config, name, None))]:

@@ -14,19 +14,26 @@ from runner.optimize.decoding.int8 import is_int8, project_int8
 from runner.optimize.decoding.operators import Operators
 from runner.optimize.decoding.structure import Activation, Attention, Moe, Norm, is_plain
 from runner.optimize.kernels.decode_attention import attend_kernel, fill_cache_kernel, join_kernel
-from runner.optimize.kernels.decode_matmul import dequantise_kernel, matmul_kernel, matvec_kernel
+from runner.optimize.kernels.decode_integers import integer_matvec_kernel
+from runner.optimize.kernels.decode_matmul import dequantise_kernel, matmul_kernel
+from runner.optimize.kernels.decode_matvec import matvec_kernel
 from runner.optimize.kernels.decode_rows import gate_kernel, mix_kernel, norm_kernel, route_kernel
 from runner.optimize.kernels.launch import block_for, blocks_in
+from runner.optimize.kernels.overlap import EARLY, LATE
 from runner.optimize.kernels.portable import kernels_for
 from runner.optimize.quantise import quantised
 
 MOST_TOKENS = 64
 """From here on cuBLAS is as fast."""
+MOST_TOKENS_APART = {0: 1, 8: 2, 4: 4}
+"""By the bits of integer weights: up to here a product for each token is faster than converting them for a matmul."""
 LEAST_GATED_MATMUL_TOKENS = 1024
 ROW_BLOCK = 1024
 LEAST_DOT = 16
-# So that the interpreter also splits the context.
-INTERPRETED_PROCESSORS = 8
+MMA_COLUMNS = 128
+LEAST_SHARED_BYTES = 64 * 1024
+# With enough processors that it also splits the context.
+INTERPRETER = tiles.Chip(8, LEAST_SHARED_BYTES)
 
 
 class Matrix(NamedTuple):
@@ -87,18 +94,23 @@ class TritonOperators(Operators):
 
     def __init__(self, device: Device, is_step: bool) -> None:
         super().__init__(device, is_step)
-        self.processors, overlaps = INTERPRETED_PROCESSORS, False
+        self.chip, generation = INTERPRETER, 0
         if device.is_accelerator:
             chip = torch.cuda.get_device_properties(device.index)
-            self.processors = chip.multi_processor_count
-            overlaps = chip.major >= 9 and hasattr(tl.extra.cuda, "gdc_wait")
-        self.overlap = {"OVERLAP": True, "launch_pdl": True} if overlaps else {"OVERLAP": False}
+            shared = getattr(chip, "shared_memory_per_block_optin", LEAST_SHARED_BYTES)
+            self.chip, generation = tiles.Chip(chip.multi_processor_count, shared), chip.major
+        self.has_bf16_mma, overlaps = generation >= 8, generation >= 9 and hasattr(tl.extra.cuda, "gdc_wait")
+        self.overlap: dict[str, int] = {"OVERLAP": EARLY.value, "launch_pdl": True} if overlaps else {"OVERLAP": 0}
+        self.late = self.overlap | {"OVERLAP": LATE.value} if overlaps else self.overlap
+
+    def overlap_for(self, tokens: int) -> dict[str, int]:
+        return self.late if tokens > 1 else self.overlap
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out, block = torch.empty_like(x), block_for(x.shape[1])
         norm_kernel[(len(x),)](
             x, out, norm.module.weight, residual, norm.eps, WIDTH=x.shape[1], BLOCK=block, GAIN_OFFSET=norm.offset,
-            num_warps=min(max(block // 512, 1), 16), **self.overlap,
+            num_warps=min(max(block // 512, 1), 16), **self.overlap_for(len(x)),
         )  # fmt: skip
         return out
 
@@ -144,9 +156,6 @@ class TritonOperators(Operators):
             return self.gate(out, activation)
         return out if residual is None else residual.add_(out)
 
-    def folds_norm(self, x: Tensor) -> bool:
-        return len(x) == 1
-
     def _multiply_few(
         self,
         x: Tensor,
@@ -157,27 +166,33 @@ class TritonOperators(Operators):
         chosen: Tensor | None = None,
     ) -> Tensor:
         """With `chosen` experts of [tokens, top k], the result has a row for each choice."""
-        if norm and not self.folds_norm(x):
-            x, norm = self.norm(x, norm), None
         first, sizes = matrices[0], [*(matrix.rows for matrix in matrices), 0, 0][:3]
         tokens, top_k = (len(x), 1) if chosen is None else chosen.shape
         out = x.new_empty(tokens * top_k, sizes[0] if activation else sum(sizes))
-        pointers = [tuple(each for each in field if each is not None) for field in zip(*matrices, strict=True)]
-        bits = first.bits or 8 * x.element_size()
-        if tokens == 1:
-            kernel, across, count = matvec_kernel, top_k, list[int]()
-            options = tiles.matvec_tiles(sum(sizes) * top_k, first.depth, bits, self.processors)
-            if first.bits:
-                pointers[0] = tuple(data.view(torch.int32) for data in pointers[0])
+        data, *others = (tuple(each for each in field if each is not None) for field in zip(*matrices, strict=True))
+        rows, bits = sum(sizes), first.bits or 8 * x.element_size()
+        shape = (first.depth, *sizes, first.bits, first.group, activation)
+        if tokens > (MOST_TOKENS_APART[first.bits] if chosen is None else 1):
+            options = tiles.matmul_tiles(rows * top_k, first.depth, bits, tokens, self.chip)
+            options["BLOCK"] = max(first.group, options["BLOCK"])
+            matmul_kernel[(blocks_in(rows, options["ROWS"]), 1 if chosen is None else len(first.data))](
+                self.norm(x, norm) if norm else x, out, data, *others, residual, chosen, tokens, *shape, top_k,
+                **self.overlap_for(tokens) | options,
+            )  # fmt: skip
+            return out
+        if first.bits:
+            kernel, data = integer_matvec_kernel, tuple(each.view(torch.int32) for each in data)
+            options = {"MMA": self.has_bf16_mma and x.dtype == torch.bfloat16 and first.group % MMA_COLUMNS == 0}
+            # Attention follows, whose few programs must not start early.
+            options |= self.late if norm and not activation else {}
+            options |= tiles.integer_tiles(rows, first.depth, bits, self.chip)
+            programs = min(options.pop("programs") // len(out) or 1, blocks_in(rows, options["ROWS"]))
         else:
-            kernel, across, count = matmul_kernel, 1 if chosen is None else len(first.data), [tokens]
-            options = tiles.matmul_tiles(sum(sizes) * top_k, first.depth, bits, tokens, self.processors)
-            options["BLOCK"] = first.group or options["BLOCK"]
-        options["AHEAD"] = min(options["AHEAD"], first.depth * bits // 8) if self.overlap["OVERLAP"] else 0
-        kernel[(blocks_in(sum(sizes), options["ROWS"]), across)](
-            x, out, *pointers, norm and norm.module.weight, residual, chosen, norm.eps if norm else 0.0, *count,
-            first.depth, *sizes, first.bits, first.group, activation, norm.offset if norm else 0.0, top_k,
-            **options, **self.overlap,
+            kernel, options = matvec_kernel, tiles.matvec_tiles(rows, first.depth, bits)
+            programs = blocks_in(rows, options["ROWS"])
+        kernel[(programs, len(out))](
+            x, out, data, *others, residual, chosen, norm and norm.module.weight, norm.eps if norm else 0.0, *shape,
+            norm.offset if norm else 0.0, **self.overlap | options,
         )  # fmt: skip
         return out
 
@@ -188,7 +203,7 @@ class TritonOperators(Operators):
             return super().experts(x, norm, moe)
         if len(x) > MOST_TOKENS:
             return torch.cat([self.experts(part, norm, moe) for part in x.split(MOST_TOKENS)])
-        inputs, folded = (x, norm) if self.folds_norm(x) else (self.norm(x, norm), None)
+        inputs, folded = (x, norm) if len(x) == 1 else (self.norm(x, norm), None)
         chosen, shares = (x.new_empty(len(x), moe.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
         route_kernel[(len(x),)](
             self._multiply_few(inputs, [router], folded), chosen, shares,
@@ -212,20 +227,25 @@ class TritonOperators(Operators):
 
     def attend_step(self, qkv: Tensor, attention: Attention, cache: LayerCache, lengths: Lengths) -> Tensor:
         batch, width, arguments = len(qkv), attention.width, _attention_arguments(attention, cache, lengths)
-        options = tiles.attention_tiles(batch * attention.key_heads, width, 8 * qkv.element_size(), self.processors)
+        options = tiles.attention_tiles(
+            batch * attention.key_heads, cache.slots, width, 8 * qkv.element_size(), self.chip
+        )
         if not self.overlap["OVERLAP"] or width * qkv.element_size() % 16:
             options["AHEAD"] = 0
         out, splits = qkv.new_empty(batch, attention.heads * width), options["SPLITS"]
         parts, log_sums = out, None
         if splits > 1:
-            parts = qkv.new_empty(batch * attention.heads, splits, width, dtype=torch.float32)
+            parts = qkv.new_empty(batch * attention.heads, splits + 1, width, dtype=torch.float32)
             log_sums = parts.new_empty(parts.shape[:2])
-        attend_kernel[(batch * attention.key_heads, splits)](
+        attend_kernel[(batch * attention.key_heads, splits + (splits > 1))](
             qkv, parts, log_sums, **arguments, scale=attention.scale,
-            QUERIES=max(block_for(attention.heads // attention.key_heads), LEAST_DOT), **options, **self.overlap,
+            QUERIES=max(block_for(attention.heads // attention.key_heads), LEAST_DOT),
+            **self.overlap_for(batch) | options,
         )  # fmt: skip
         if splits > 1:
-            join_kernel[(len(parts),)](parts, log_sums, out, width, arguments["BLOCK"], splits, **self.overlap)
+            join_kernel[(len(parts),)](
+                parts, log_sums, out, width, arguments["BLOCK"], splits, **self.overlap_for(batch)
+            )
         return out
 
 

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from runner.optimize.kernels.activations import LOG2_E
-from runner.optimize.kernels.overlap import prefetch, wait_for_inputs
+from runner.optimize.kernels.overlap import near_the_end, prefetch, wait_for_inputs
 
 # For the maximum of no scores: finite, so that the difference of two is no NaN.
 NO_SCORE = tl.constexpr(-1e30)
+LEAST_DOT = tl.constexpr(16)
 
 
 @triton.jit
@@ -30,18 +31,19 @@ def _rotation(
 
 
 @triton.jit
-def _rotated(
-    heads: tl.tensor, inside: tl.tensor, rotation: tl.tuple, eps: tl.tensor,
-    NORM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def _load_heads(heads: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Each element, and its partner in the other half."""
     lane = tl.arange(0, BLOCK)[None, :]
-    own = tl.load(heads + lane, inside, 0.0)
-    other = tl.load(heads + (lane + WIDTH // 2) % WIDTH, inside, 0.0).to(tl.float32)
-    wide = own.to(tl.float32)
-    result = wide * rotation[0] + other * rotation[1]
+    return tl.load(heads + lane, inside, 0.0), tl.load(heads + (lane + WIDTH // 2) % WIDTH, inside, 0.0)
+
+
+@triton.jit
+def _rotated(heads: tl.tuple, rotation: tl.tuple, eps: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    wide = heads[0].to(tl.float32)
+    result = wide * rotation[0] + heads[1].to(tl.float32) * rotation[1]
     if NORM:
         result *= tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / WIDTH + eps)
-    return result.to(own.dtype)
+    return result.to(heads[0].dtype)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -54,9 +56,11 @@ def attend_kernel(
 ) -> None:  # fmt: skip
     """One token a sequence. A program takes the queries of one key head, and one of `SPLITS` parts of the context.
 
-    The first part also takes the new token and writes it to the cache. Several parts leave `log_sums` for the join.
+    The last program takes the new token and writes it to the cache. If there are several parts, that is one more
+    program, and each leaves `log_sums` for the join.
     """
     GROUP: tl.constexpr = HEADS // KEY_HEADS
+    PARTS: tl.constexpr = SPLITS + 1 if SPLITS > 1 else 1
     sequence, key_head, split = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS, tl.program_id(1)
     position = tl.load(lengths + sequence).to(tl.int32)
     filled, slot = tl.minimum(position, slots), position % slots
@@ -77,17 +81,19 @@ def attend_kernel(
     inside = (member < GROUP) & in_head
     token = qkv + sequence * (HEADS + 2 * KEY_HEADS) * WIDTH
     NORM: tl.constexpr = query_gain is not None
-    value = tl.load(token + (HEADS + KEY_HEADS + key_head) * WIDTH + lane, in_head, 0.0)
-    key = _rotated(token + (HEADS + key_head) * WIDTH, in_head, key_rotation, eps, NORM, WIDTH, BLOCK)
-    query = _rotated(token + head * WIDTH, inside, query_rotation, eps, NORM, WIDTH, BLOCK)
+    query = _rotated(_load_heads(token + head * WIDTH, inside, WIDTH, BLOCK), query_rotation, eps, NORM, WIDTH)
 
     scale *= LOG2_E
     largest, total = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
-    if split == 0:
+    if split == PARTS - 1:
+        value = tl.load(token + (HEADS + KEY_HEADS + key_head) * WIDTH + lane, in_head, 0.0)
+        unrotated = _load_heads(token + (HEADS + key_head) * WIDTH, in_head, WIDTH, BLOCK)
+        key = _rotated(unrotated, key_rotation, eps, NORM, WIDTH)
         tl.store(keys + slot * WIDTH + lane, key, in_head)
         tl.store(values + slot * WIDTH + lane, value, in_head)
-        largest = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        copies = tl.trans(tl.broadcast_to(key, (LEAST_DOT, BLOCK)))
+        largest = tl.max(tl.dot(query, copies, input_precision="ieee"), 1) * scale
         total += 1.0
         mixed += value.to(tl.float32)
     for start in range(first, end, KEYS):
@@ -103,9 +109,10 @@ def attend_kernel(
         total = total * shrink + tl.sum(shares, 1)
         mixed = tl.dot(shares.to(query.dtype), some_values, mixed * shrink[:, None], input_precision="ieee")
         largest = now_largest
+    near_the_end(OVERLAP)
 
     total = tl.maximum(total, 1.0)[:, None]  # which changes only a part with no keys
-    part = (sequence * HEADS + head) * SPLITS + split
+    part = (sequence * HEADS + head) * PARTS + split
     tl.store(out + part * WIDTH + lane, mixed / total, inside)
     if SPLITS > 1:
         tl.store(log_sums + part, largest[:, None] + tl.log2(total), member < GROUP)
@@ -118,9 +125,10 @@ def join_kernel(
 ) -> None:  # fmt: skip
     """One head's result from those of the parts of its context."""
     wait_for_inputs(OVERLAP)
-    part, lane = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK)
-    logs = tl.load(log_sums + part)
-    results = tl.load(parts + part[:, None] * WIDTH + lane[None, :], lane[None, :] < WIDTH, 0.0)
+    part, lane = tl.program_id(0) * (SPLITS + 1) + tl.arange(0, 2 * SPLITS), tl.arange(0, BLOCK)
+    exists = tl.arange(0, 2 * SPLITS) <= SPLITS
+    logs = tl.load(log_sums + part, exists, NO_SCORE)
+    results = tl.load(parts + part[:, None] * WIDTH + lane[None, :], exists[:, None] & (lane[None, :] < WIDTH), 0.0)
     shares = tl.exp2(logs - tl.max(logs))
     tl.store(out + tl.program_id(0) * WIDTH + lane, tl.sum(results * shares[:, None], 0) / tl.sum(shares), lane < WIDTH)
 
@@ -145,14 +153,14 @@ def fill_cache_kernel(
     for first in range(0, HEADS, HEAD_BLOCK):
         head = first + tl.arange(0, HEAD_BLOCK)[:, None]
         inside = (head < HEADS) & (lane < WIDTH)
-        query = _rotated(qkv + head * WIDTH, inside, rotation, eps, NORM, WIDTH, BLOCK)
+        query = _rotated(_load_heads(qkv + head * WIDTH, inside, WIDTH, BLOCK), rotation, eps, NORM, WIDTH)
         tl.store(queries + (token * HEADS + head) * WIDTH + lane, query, inside)
     rotation = _rotation(cos, sin, key_gain, position, GAIN_OFFSET, WIDTH, BLOCK)
     for first in range(0, KEY_HEADS, HEAD_BLOCK):
         head = first + tl.arange(0, HEAD_BLOCK)[:, None]
         inside = (head < KEY_HEADS) & (lane < WIDTH)
         value = tl.load(qkv + (HEADS + KEY_HEADS + head) * WIDTH + lane, inside)
-        key = _rotated(qkv + (HEADS + head) * WIDTH, inside, rotation, eps, NORM, WIDTH, BLOCK)
+        key = _rotated(_load_heads(qkv + (HEADS + head) * WIDTH, inside, WIDTH, BLOCK), rotation, eps, NORM, WIDTH)
         tl.store(new_keys + (token * KEY_HEADS + head) * WIDTH + lane, key, inside)
         at = ((sequence * KEY_HEADS + head) * slots + position % slots) * WIDTH + lane
         tl.store(keys + at, key, inside & stays)

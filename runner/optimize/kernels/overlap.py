@@ -6,13 +6,24 @@ Before `wait_for_inputs` a kernel may read only what no kernel of the step write
 import triton
 import triton.language as tl
 
+# When a kernel lets the next one start. Programs that start early go to the first processors with room, so a kernel of
+# a few large programs would be spread unevenly. Before such kernels it is LATE. An `OVERLAP` of 0 is a plain launch.
+EARLY, LATE = tl.constexpr(1), tl.constexpr(2)
+
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start, then wait until the one before has ended."""
-    if OVERLAP:
+    """Wait until the kernel before has ended."""
+    if OVERLAP == EARLY:
         tl.extra.cuda.gdc_launch_dependents()
+    if OVERLAP:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def near_the_end(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP == LATE:
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -1,6 +1,11 @@
+import re
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.qwen3 import modeling_qwen3
 
 from runner.errors import InputError
 from runner.optimize.decoding import loop, merging, operators
@@ -29,6 +34,20 @@ def test_our_loop_gives_the_models_logits(family, lengths, undo, monkeypatch):
     decoder = open_decoder(model, len(lengths), 20, undo)
     assert (decoder.path, decoder.reason) == ("torch", None)
     assert errors_against(model, decoder, lengths, 7).max() < ROUNDING
+
+
+def test_a_copy_of_a_family_is_known_by_its_code(undo, tmp_path, monkeypatch):
+    """As in a model's own repository. One changed line then makes it another family."""
+    source = Path(modeling_qwen3.__file__).read_text().replace("from ...", "from transformers.")
+    source = source.replace("from .conf", "from transformers.models.qwen3.conf")
+    source = re.sub(r"Qwen3(?!Config)", "Mine", source).replace("@auto_docstring", "")
+    (tmp_path / "same.py").write_text(source)
+    (tmp_path / "other.py").write_text(source.replace("residual + hidden_states", "residual + 1.001 * hidden_states"))
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, path in (("same", "torch"), ("other", "static_cache")):
+        model = randomised(import_module(name).MineForCausalLM(tiny("qwen3").config))
+        decoder = open_decoder(model, 1, 8, undo)
+        assert decoder.path == path and errors_against(model, decoder, [4], 2).max() < ROUNDING
 
 
 def test_the_text_of_a_gemma_with_eyes(undo):

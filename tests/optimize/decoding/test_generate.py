@@ -169,6 +169,30 @@ def test_another_family(device):
     assert last_call(models[1])[0] == ("model" if device == "cpu" else "static_cache")
 
 
+def test_training_frees_the_cache_and_its_weights_are_used():
+    plain = tiny("qwen3")
+    models = plain, api.optimize(copy.deepcopy(plain), backend="eager", quiet=True)
+    before, (ids, _) = both(models)[1], left_padded([8])
+    for model in models:
+        model.train()(ids, labels=ids).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert api.optimization_of(models[1]).generate.kept._decoder is None
+    theirs, ours = both(models)
+    assert torch.equal(theirs, ours) and not torch.equal(ours, before)
+    assert last_call(models[1]) == ("torch", None)
+
+
+def test_a_call_during_another_has_its_own_cache():
+    models, inner = shared_pair("llama"), []
+
+    def generate_inside(ids, scores):
+        inner.append(models[1].generate(ids[:1], max_new_tokens=1))
+        return scores
+
+    assert torch.equal(*both(models, logits_processor=LogitsProcessorList([generate_inside]), max_new_tokens=3))
+    assert all(torch.equal(*pair) for pair in zip(inner[:3], inner[3:], strict=True))
+
+
 def test_copies_and_undo_have_the_plain_method():
     plain, model = pair("llama")
     both([model])

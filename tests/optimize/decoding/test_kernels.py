@@ -18,3 +18,9 @@ def test_the_kernels_give_the_models_logits(device):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, *sorted(ON_DEVICE.glob("check_*"))]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+
+
+def test_the_kernels_compile_for_hopper_and_fit_shared_memory():
+    done = subprocess.run([sys.executable, ON_DEVICE / "compile_for_hopper.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert {"integer_matvec_kernel", "matmul_kernel", "attend_kernel"} <= set(done.stdout.split())
