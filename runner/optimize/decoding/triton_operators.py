@@ -183,8 +183,8 @@ class TritonOperators(Operators):
         if first.bits:
             kernel, data = integer_matvec_kernel, tuple(each.view(torch.int32) for each in data)
             options = {"MMA": self.has_bf16_mma and x.dtype == torch.bfloat16 and first.group % MMA_COLUMNS == 0}
-            # Attention follows, whose few programs must not start early.
-            options |= self.late if norm and not activation else {}
+            # After a norm's projection comes attention or the down projection, whose programs are few and large.
+            options |= self.late if norm else {}
             options |= tiles.integer_tiles(rows, first.depth, bits, self.chip)
             programs = min(options.pop("programs") // len(out) or 1, blocks_in(rows, options["ROWS"]))
         else:
