@@ -114,7 +114,7 @@ def quantised_steps(name="Llama 8B", batches=(1, 16), context=1024):
     targets = {("w8", 1): 1.6, ("w4", 1): 2.3}
     with UndoLog() as undo:
         steps = {}
-        for weights in ("bf16", "w8", "w4"):
+        for weights in ("w4", "w8", "bf16"):
             model = build(name)
             for linear in [each for each in model.modules() if type(each) is torch.nn.Linear and weights != "bf16"]:
                 convert(linear, "weight", RUNNABLE[weights])
