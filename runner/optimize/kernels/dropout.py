@@ -1,6 +1,6 @@
 """Dropout from one random number for each row and each column, which costs a multiplication an element.
 
-The product of two random odd int32 wraps to a uniform one, and any two elements are independent. Philox, which torch
+The product of two random odd int32 wraps to a uniform one, and any two elements are uncorrelated. Philox, which torch
 runs for each element, takes longer than all the rest of an attention kernel.
 """
 
