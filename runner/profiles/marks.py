@@ -3,8 +3,10 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -22,6 +24,8 @@ WRAPPED = "_orig_mod"
 MOST_MERGED = 3
 FUNCTION = "(your function)"
 """A callable workload's own code, which we wrap in a module."""
+MARKED: ContextVar[dict[nn.Module, str] | None] = ContextVar("marked", default=None)
+"""The modules' paths, inside `marking`."""
 
 
 def modules_of(holder: object) -> dict[nn.Module, str]:
@@ -95,7 +99,18 @@ def marking(paths: dict[nn.Module, str]) -> Iterator[None]:
             for module in watched:
                 stack.enter_context(module.register_forward_pre_hook(partial(ranges.begin, paths[module])))
                 stack.enter_context(module.register_forward_hook(ranges.end, always_call=True))
+            stack.callback(MARKED.reset, MARKED.set(paths))
         yield
+
+
+def work_of(*modules: nn.Module) -> AbstractContextManager[object]:
+    """For code that does these modules' work without calling them. The range is of the module that holds them all."""
+    if not (paths := MARKED.get()) or not all(module in paths for module in modules):
+        return nullcontext()
+    levels = zip(*(paths[module].split(".") for module in modules), strict=False)
+    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    mark: AbstractContextManager[object] = internals.quick_range()(MODULE_RANGE + ".".join(shared))
+    return mark
 
 
 @contextmanager

@@ -24,6 +24,17 @@ def test_a_decoder_is_timed_and_checked_against_the_plain_model(run_here, step, 
     assert step != "generate" or len(case["token_times"]["between"]) == 2 * 3
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_decoders_time_goes_to_the_modules_whose_work_it_does(run_here, device):
+    model = ("workload=llama_1b", "workload.config.num_hidden_layers=2") if device == "cuda" else ()
+    profile = run_here(f"device={device}", *model, "workload.step=decode", *QUICK, "workload.batch=1").case["profile"]
+    seconds = {path: module["seconds"] for path, module in profile["modules"].items()}
+    blocks = ("self_attn", "self_attn.o_proj", "mlp", "mlp.down_proj")
+    owners = ["model.embed_tokens", "lm_head", *(f"model.layers.*.{name}" for name in blocks)]
+    assert all(seconds[path] > 0 for path in owners)
+    assert sum(seconds[path] for path in owners) > (0.95 if device == "cuda" else 0.5) * sum(seconds.values())
+
+
 def test_only_the_decoders_cache_is_held(run_here):
     case = run_here("workload.step=decode", *UNPROFILED, "workload.seq=256", "workload.batch=8").case
     size = case["size"]

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.errors import InputError
 from runner.optimize.decoding.base import Decoder, on_its_device
 from runner.optimize.decoding.cache import LayerCache, Lengths, allocate
 from runner.optimize.decoding.operators import Operators
 from runner.optimize.decoding.structure import Mlp, Norm, Stack
+from runner.profiles.marks import MARKED, work_of
 
 PROMPT_TOKENS_AT_ONCE = 16384
 """Bounds the activations of a large batch. One prompt is never split."""
@@ -66,7 +67,8 @@ class LoopDecoder(Decoder):
     def step(self, tokens: Tensor) -> Tensor:
         self.require_room(len(tokens), max(self._lengths.on_host) + 1)
         self._tokens.copy_(tokens)
-        (self._run or self._step)()
+        # A graph's replay hides whose kernels it runs.
+        (self._run if self._run and not MARKED.get() else self._step)()
         self._lengths.on_host = [length + 1 for length in self._lengths.on_host]
         self._has_stepped = True
         return self._logits
@@ -95,23 +97,29 @@ class LoopDecoder(Decoder):
         self._lengths.on_device.add_(1)
 
     def _layers(self, ops: Operators, tokens: Tensor, caches: list[LayerCache], lengths: Lengths) -> Tensor:
-        def add(x: Tensor, branch: Tensor, linear: object, norm: Norm | None) -> Tensor:
-            return (
-                ops.norm(ops.project(branch, [linear]), norm, x) if norm else ops.project(branch, [linear], residual=x)
-            )
+        def add(x: Tensor, branch: Tensor, linear: nn.Module, norm: Norm | None) -> Tensor:
+            with work_of(linear):
+                if norm:
+                    return ops.norm(ops.project(branch, [linear]), norm, x)
+                return ops.project(branch, [linear], residual=x)
 
         x: Tensor = self.stack.embedding(tokens)
         attend = ops.attend_step if ops.is_step else ops.attend_prompt
         for layer, cache in zip(self.stack.layers, caches, strict=True):
             attention, mlp = layer.attention, layer.mlp
-            qkv = ops.project(x, attention.inputs, layer.before_attention)
-            x = add(x, attend(qkv, attention, cache, lengths), attention.output, layer.after_attention)
+            with work_of(*attention.inputs, attention.output):
+                qkv = ops.project(x, attention.inputs, layer.before_attention)
+                x = add(x, attend(qkv, attention, cache, lengths), attention.output, layer.after_attention)
             if isinstance(mlp, Mlp):
-                x = add(x, ops.project(x, mlp.inputs, layer.before_mlp, mlp.activation), mlp.output, layer.after_mlp)
+                with work_of(*mlp.inputs, mlp.output):
+                    gated = ops.project(x, mlp.inputs, layer.before_mlp, mlp.activation)
+                    x = add(x, gated, mlp.output, layer.after_mlp)
             else:
-                x = ops.experts(x, layer.before_mlp, mlp)
+                with work_of(mlp.router, mlp.experts):
+                    x = ops.experts(x, layer.before_mlp, mlp)
         return x
 
     def _head(self, x: Tensor) -> Tensor:
-        logits, cap = self._for_steps.project(x, [self.stack.head], self.stack.norm), self.stack.logit_cap
-        return logits if cap is None else torch.tanh(logits / cap) * cap
+        with work_of(self.stack.head):
+            logits, cap = self._for_steps.project(x, [self.stack.head], self.stack.norm), self.stack.logit_cap
+            return logits if cap is None else torch.tanh(logits / cap) * cap
