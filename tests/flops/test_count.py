@@ -264,6 +264,7 @@ def test_counting_changes_no_result_and_leaves_nothing_behind():
         backward_of(lambda: layer(torch.randn(4, 1, 16)).square())()
         return [parameter.grad for parameter in layer.parameters()]
 
+    gc.unfreeze()
     before, counted = state(), []
     count(lambda: counted.extend(gradients()))
     with pytest.raises(ZeroDivisionError):
