@@ -106,6 +106,11 @@ class Attribution:
         self._attention.scores |= other._attention.scores
         self._owners.sources |= other._owners.sources
 
+    @property
+    def has_waits(self) -> bool:
+        """Whether the host waited for the device, and then launched more."""
+        return self._idle.synchronisation(1) is not None
+
     def explain(
         self,
         profile: Profile,

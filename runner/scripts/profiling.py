@@ -18,6 +18,15 @@ AFTER_WARMUP = (5, 7, 40, 100)
 """The later ones stand in for any that a compilation or an evaluation falls into."""
 MOST_OPERATORS = 300_000
 MOST_OPERATORS_TO_REPEAT = 30_000
+MOST_BOOST = 0.1
+"""The chip rests while the profiler starts. Its kernels then beat those of a usual step by up to this share."""
+
+
+def usual_idle(usual: float, busy: float, profiled_idle: float, lead: float) -> float:
+    """What the usual step leaves beside the profiled kernels, unless the queued work would have covered the gaps."""
+    if not lead:
+        return usual - busy
+    return min(usual - busy, max(profiled_idle - lead, usual - (1 + MOST_BOOST) * busy))
 
 
 class Profiling:
@@ -33,6 +42,7 @@ class Profiling:
         self._modules: Any = None
         self._state: Any = None
         self._explain: Callable[..., None] | None = None
+        self._has_waits = False
         self._taken, self._wanted = 0, 1
         self.has_graphs = False
         """Whether the job has captured a device graph, with which detaching the profiler is not safe."""
@@ -95,6 +105,7 @@ class Profiling:
                 profile = break_down(recorded.kernels, ended - began, {})
                 self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)
                 self._explain = partial(recorded.attribution.explain, modules=self._modules)
+                self._has_waits = recorded.attribution.has_waits
                 blocks = recorded.attribution.memory.blocks
                 self.memory = blocks.picture(self._state.after, module_of=self._modules.innermost)
                 self._draft.replace(self.folder / name)
@@ -119,7 +130,8 @@ class Profiling:
         usual = record.seconds.mean * (flops / record.flops.model if flops and record.flops.model else 1)
         busy = {kind: part for kind, part in profile.split.items() if kind != "idle"}
         wait = record.job.input_wait if record.job and record.job.input_wait else 0
-        split = {**busy, "idle": max(usual - sum(busy.values()), wait / record.seconds.mean * min(usual, seconds))}
+        idle = usual_idle(usual, sum(busy.values()), profile.split.get("idle", 0), 0 if self._has_waits else lead)
+        split = {**busy, "idle": max(idle, wait / record.seconds.mean * min(usual, seconds))}
         profile = replace(profile, seconds=sum(split.values()), split=split)
         if self._explain:
             from runner.traces.costs import Costs
