@@ -26,7 +26,7 @@ def usual_idle(usual: float, busy: float, profiled_idle: float, lead: float) -> 
     """What the usual step leaves beside the profiled kernels, unless the queued work would have covered the gaps."""
     if not lead:
         return usual - busy
-    return min(usual - busy, max(profiled_idle - lead, usual - (1 + MOST_BOOST) * busy))
+    return min(usual - busy, max(profiled_idle - lead, usual - (1 + MOST_BOOST) * busy, 0))
 
 
 class Profiling:
