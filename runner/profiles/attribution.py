@@ -10,7 +10,7 @@ from runner.profiles.events import HostEvent, Kernel, Label, Phase
 from runner.profiles.idle import Idle
 from runner.profiles.kinds import kind_of
 from runner.profiles.memory import TracedMemory
-from runner.profiles.owners import OUTSIDE, ModuleMap, Owners
+from runner.profiles.owners import LOADER, OUTSIDE, ModuleMap, Owners
 from runner.profiles.split import COMPUTING
 from runner.profiles.suspects import (
     HOST_COPY,
@@ -110,6 +110,11 @@ class Attribution:
     def has_waits(self) -> bool:
         """Whether the host waited for the device, and then launched more."""
         return self._idle.synchronisation(1) is not None
+
+    @property
+    def loader_seconds(self) -> float:
+        """Of the `other` kernels that a data loader ran."""
+        return sum(row.seconds for row in self._rows.values() if row.owner == LOADER and row.kind == "other")
 
     def explain(
         self,

@@ -34,12 +34,13 @@ def modules_of(holder: object) -> dict[nn.Module, str]:
 
 
 def paths_of(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
-    """A model is named by its class. The paths in the largest one leave that name out."""
+    """A model is named by its class. The paths in the largest one leave that name out, but before a number."""
     paths: dict[nn.Module, str] = {}
     for model in sorted(modules, key=lambda each: -sum(1 for _ in each.modules())):
         name = type(dict(model.named_children()).get(WRAPPED, model)).__name__
         name = FUNCTION if type(model).__module__.startswith("runner.workloads.") else name
-        _name_tree(model, name, f"{name}." if paths else "", paths)
+        is_numbered = isinstance(dict(model.named_children()).get(WRAPPED, model), nn.Sequential)
+        _name_tree(model, name, f"{name}." if paths or is_numbered else "", paths)
     return paths
 
 

@@ -1,6 +1,7 @@
 """The profile of a job: one or two of its steps, at the same numbers on every rank."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -42,7 +43,7 @@ class Profiling:
         self._modules: Any = None
         self._state: Any = None
         self._explain: Callable[..., None] | None = None
-        self._has_waits = False
+        self._has_waits, self._loader_seconds = False, 0.0
         self._taken, self._wanted = 0, 1
         self.has_graphs = False
         """Whether the job has captured a device graph, with which detaching the profiler is not safe."""
@@ -106,6 +107,7 @@ class Profiling:
                 self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)
                 self._explain = partial(recorded.attribution.explain, modules=self._modules)
                 self._has_waits = recorded.attribution.has_waits
+                self._loader_seconds = 0 if device.is_accelerator else recorded.attribution.loader_seconds
                 blocks = recorded.attribution.memory.blocks
                 self.memory = blocks.picture(self._state.after, module_of=self._modules.innermost)
                 self._draft.replace(self.folder / name)
@@ -131,10 +133,15 @@ class Profiling:
         busy = {kind: part for kind, part in profile.split.items() if kind != "idle"}
         wait = record.job.input_wait if record.job and record.job.input_wait else 0
         idle = usual_idle(usual, sum(busy.values()), profile.split.get("idle", 0), 0 if self._has_waits else lead)
-        split = {**busy, "idle": max(idle, wait / record.seconds.mean * min(usual, seconds))}
+        split = {**busy, "idle": max(idle, wait / record.seconds.mean * min(usual, seconds) - self._loader_seconds)}
         profile = replace(profile, seconds=sum(split.values()), split=split)
         if self._explain:
             from runner.traces.costs import Costs
 
             self._explain(profile, Costs(), model_flops=flops, lead=lead)
+        # On a CPU the loader's own operators are kernels. They are part of the wait, which counts as idle time.
+        if loading := min(self._loader_seconds, profile.split["other"]):
+            profile.split["other"] -= loading
+            profile.split["idle"] += loading
+            profile.idle = dict((Counter(profile.idle) + Counter({"input_wait": loading})).most_common())
         return profile

@@ -45,7 +45,7 @@ def test_a_script_gets_the_picture(tmp_path, capfd, rows, device):
         # Those of the step before were freed as this one began.
         assert parts["gradients"] == WEIGHTS
     else:
-        assert picture["activations"]["1"] == picture["activations"]["5"] == 4 * rows * WIDTH
+        assert picture["activations"]["Sequential.1"] == picture["activations"]["Sequential.5"] == 4 * rows * WIDTH
     assert not picture.get("inferred")
     assert "unknown size" not in capfd.readouterr().err
 
