@@ -18,6 +18,8 @@ RUNTIME_BYTES = {"cuda": GIB, "npu": 4 * GIB}
 COLLECTIVES_BYTES = 2 * GIB
 SLACK = 0.07
 """Of the peak: blocks that the allocator has split and cannot give back, and the prediction's own error."""
+FUSED_SLACK = {"cuda": 0.1}
+"""More, since rewrites and device graphs are chosen as the step runs. Such a peak was predicted up to 9% too low."""
 
 
 class Footprint:
@@ -25,13 +27,14 @@ class Footprint:
         """A block that `is_replayed` as a device graph holds its activations for good."""
         self._traced, self._job, self._is_replayed = traced, job, is_replayed
         self._workspace = BLAS_WORKSPACE.get(preset.kind, 0) * traced.needs_gradients
+        self._slack = SLACK + FUSED_SLACK.get(preset.kind, 0) * job.fused
         self._runtime = RUNTIME_BYTES.get(preset.kind, 0) + COLLECTIVES_BYTES * (job.layout.ranks > 1)
         self.picture, self.peak, self._largest = MemoryPicture(), 0, traced.largest_bytes
 
     @property
     def needed(self) -> int:
         """The size of a chip on which the step is sure to find room. One small tensor can pin a large free block."""
-        return round(self.peak * (1 + SLACK)) + self._largest + self._runtime
+        return round(self.peak * (1 + self._slack)) + self._largest + self._runtime
 
     @property
     def needed_by_state(self) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from runner import api
+from runner.predict.footprint import RUNTIME_BYTES
 from runner.predict.job import Job
 from runner.predict.step import count_step, predict
 from tests.benchmarks import measurements
@@ -19,6 +20,8 @@ from tests.benchmarks.predicted_steps import FITTED, HELD_OUT, MODES, overrides_
 
 # Mean and worst error of the time, and mean error of the memory.
 TARGETS = {"eager": (4, 10, 1), "fused": (6, None, 4)}
+LEAST_ROOM = 1.04
+"""No step has run in less than this many times its peak."""
 
 
 def predicted(step):
@@ -40,13 +43,14 @@ def judge(title, steps):
     known = [each for each in measurements.steps() if each["name"] in FITTED and each["soc"] == soc]
     known = [each for each in known if each["mode"] == mode] or known
     rate = median(flops(each["name"]) / each["seconds"] for each in known) if known else None
-    times, sizes, guesses, outside = [], [], {}, 0
+    times, sizes, guesses, outside, short = [], [], {}, 0, 0
     for step in steps:
         name, seconds, prediction = step["name"], step["seconds"], predicted(step)
         times.append(100 * (prediction.seconds / seconds - 1))
         sizes.append(100 * (prediction.peak_memory / step["allocated"] - 1))
         guesses[name] = 100 * abs(flops(name) / rate / seconds - 1) if rate else float("nan")
         outside += not prediction.low <= seconds <= prediction.high
+        short += prediction.needed_memory - RUNTIME_BYTES["cuda"] < LEAST_ROOM * step["allocated"]
         memory = f"{step['allocated'] / 2**30:6.2f} GiB {sizes[-1]:+6.1f}%"
         print(f"  {name:<20} {1e3 * seconds:7.1f} ms {times[-1]:+6.1f}%  {memory}", flush=True)
     usual, worst, memory = TARGETS[mode]
@@ -55,6 +59,7 @@ def judge(title, steps):
     yield Comparison(f"{title}: worst time", max(map(abs, times)), unit="%", target=worst)
     yield Comparison(f"{title}: outside the range", 100 * outside / len(steps), unit="%", target=10)
     yield Comparison(f"{title}: peak memory", mean(map(abs, sizes)), unit="%", target=memory)
+    yield Comparison(f"{title}: `fits` leaves too little room", short, unit="", target=0)
 
 
 def measured_here(device, name, mode, *overrides):
