@@ -86,7 +86,13 @@ def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
     spread, name = max((scatter(timing.samples), case.name) for case, timing in timed)
     if spread > NOISY and not cases[0].job:
         message = f"The samples of {name} scatter by {spread:.0%}"
-        yield Finding("noise", message, "Quieten the machine, or raise benchmark.iters.", min(spread, 0.3), where=name)
+        yield Finding(
+            "noise",
+            message,
+            "Use an idle machine, or raise benchmark.iters.",
+            min(spread, 0.3),
+            where=name,
+        )
     case, timing = timed[0]
     if (seen := case.telemetry) and seen.throttling and (clock := seen.clock_hz) and (least := seen.least_clock_hz):
         advice = f"It ran at {clock / 1e6:,.0f} MHz, and fell to {least / 1e6:,.0f}. The peak assumes the full clock."

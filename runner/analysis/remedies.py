@@ -124,10 +124,10 @@ class Remedies:
         return Remedy(f"{why} Where it is only causal, call `{SDPA}` with no mask.{other}")
 
     def slow_attention(self) -> Remedy:
-        return Remedy("Its kernel is already a fused one. Short sequences and narrow heads run below a matmul's rate.")
+        return Remedy("Its kernel is already fused. Short sequences and narrow heads run below a matmul's rate.")
 
     def slow_matmul(self) -> Remedy:
-        why, mode = "Larger or merged matmuls do better.", self._inductor_mode()
+        why, mode = "Larger or merged matmuls run faster.", self._inductor_mode()
         if mode and "autotune" not in mode and not self._is_on("max_autotune") and self._has_stage("inductor"):
             return _overriding(why, "inductor=max-autotune")
         return Remedy(why)
@@ -191,7 +191,7 @@ class Remedies:
             return _overriding(graphs, "compile.mode=reduce-overhead")
         if not self._is_ours and self._device == "cuda":
             return Remedy(f'{graphs} If the step has none yet, try `torch.compile(model, mode="reduce-overhead")`.')
-        return Remedy(f"{batch}The time is Python's, between the kernels.")
+        return Remedy(f"{batch}The time is spent in Python, between the kernels.")
 
     def input_wait(self) -> Remedy:
         pinned = ", pin_memory=True" * (self._device != "cpu")
@@ -202,7 +202,7 @@ class Remedies:
 
     def synchronisation(self) -> Remedy:
         return Remedy(
-            "The device runs dry after each wait. Keep values on it, as in `total += loss.detach()`, read them "
+            "The device is idle after each wait. Keep values on it, as in `total += loss.detach()`, read them "
             "every N steps, and copy with `non_blocking=True` from pinned memory."
         )
 
@@ -210,7 +210,7 @@ class Remedies:
         return Remedy("Pad inputs to a few shapes, or use `dynamic=True`. TORCH_LOGS=recompiles names the guard.")
 
     def optimizer(self) -> Remedy:
-        return Remedy("A fused one passes over its state once: `torch.optim.AdamW(..., fused=True)`.")
+        return Remedy("A fused optimizer reads and writes its state only once: `torch.optim.AdamW(..., fused=True)`.")
 
     def small_step(self) -> Remedy:
         more = "Raise the batch size" if self._may_grow else "Accumulate gradients over several passes"

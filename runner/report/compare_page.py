@@ -97,7 +97,7 @@ def _verdicts(comparison: Comparison, pairs: list[Pair]) -> Table:
         }
         for pair, tone in zip(pairs, tones, strict=True)
     ]
-    note = f"The intervals hold together with {comparison.rule.confidence * 100:g}% confidence."
+    note = f"All intervals hold with {comparison.rule.confidence * 100:g}% confidence."
     note += f" A change under {comparison.rule.least_effect * 100:g}% does not count."
     if any(min(pair.a.estimate.processes, pair.b.estimate.processes) == 1 for pair in pairs):
         note += " With one process, the noise between processes is assumed, not measured."

@@ -88,7 +88,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
         eager = "of EAGER code" if case.compile and why_not_compiled(case) and not case.compile.graphs else ""
         yield Figure("MFU", sign + units.percent(case.mfu), ", ".join(filter(None, (eager, of_peak))))
     elif case.flops:
-        yield Figure("MFU", "none", "see the notes" if peak else "no sourced peak for this chip and dtype")
+        yield Figure("MFU", "none", "see the notes" if peak else "no published peak for this chip and dtype")
     yield from _of_a_job(case, sign)
     for label, value, note in (
         ("HFU", case.hfu, "counting recomputation"),
@@ -227,7 +227,7 @@ def _case_warnings(case: CaseResult, run_error: str) -> Iterator[tuple[str, Tone
     if case.decoding and case.decoding.reason:
         yield f"not the fastest path: {case.decoding.reason}", "muted"
     if case.cpu_fallbacks:
-        yield f"fell back to the CPU, which spoils the time: {some(case.cpu_fallbacks)}", "warning"
+        yield f"fell back to the CPU, which makes the time too long: {some(case.cpu_fallbacks)}", "warning"
     if why := why_not_compiled(case):
         yield f"not compiled: {why}", "warning"
     if compiled.check and compiled.check.passed is None and compiled.check.reason:

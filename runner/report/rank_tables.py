@@ -37,4 +37,4 @@ def collectives_table(case: CaseResult) -> Table:
         }
         for each in (case.profile.collectives if case.profile else ())
     ]
-    return table_of("Communication", rows, "Of one rank, in one step. No compute hides the exposed part.")
+    return table_of("Communication", rows, "Of one rank, in one step. Exposed time does not overlap with compute.")

@@ -95,7 +95,7 @@ def _heat_map(points: list[Point], measure: Measure, plane: tuple[str, str], lin
 
     lines, columns = (list(dict.fromkeys(values)) for values in zip(*best, strict=True))
     table = [[text(line), *(cell((line, column)) for column in columns)] for line in lines]
-    note = "A stronger colour is better." if is_ranked else "The cells do unlike work, so they are not ranked."
+    note = "A stronger colour is better." if is_ranked else "The cells do different work, so they are not ranked."
     if len(best) < len(points):
         note += " Each cell is the best point over the other axes."
     if any(is_operator(run.record.cases[0].work) for run, _ in points):

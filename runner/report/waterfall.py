@@ -17,7 +17,7 @@ def waterfall(case: CaseResult) -> Chart | None:
     unit: units.Unit = units.flop_rate
     name, style = ("peak", "bound") if case.mfu else ("measured ceiling", "muted")
     note = "The ceiling is a large matmul measured on this device. "
-    note = note if case.of_ceiling else "No ceiling was measured, so the peak stands in for it. "
+    note = note if case.of_ceiling else "No ceiling was measured, so the peak is used instead. "
     note += "Dashed: the published peak, a bound." if case.mfu else "This chip has no sourced peak."
     if losses.pop("memory_traffic", None) is not None and case.bandwidth_use and case.bytes_per_second:
         achieved, rate, unit, name = case.bandwidth_use, case.bytes_per_second, units.byte_rate, "peak bandwidth"

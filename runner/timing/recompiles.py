@@ -14,7 +14,7 @@ def forbid_compiling() -> Iterator[None]:
     before = compile_counts().compiles
     yield
     if compile_counts().compiles != before:
-        raise RunError(f"torch.compile recompiled during timing, so the samples are void. {WAY_OUT}")
+        raise RunError(f"torch.compile recompiled during timing, so the samples are not valid. {WAY_OUT}")
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from runner.flops.work import Formula, Work
 DECLARED_FORMATS = {"int4": "int4", "float4_e2m1fn_x2": "fp4", "float4_e1m2fn_x2": "fp4", "hifloat8": "fp8"}
 RUNNING_TOTALS, GROUP_AND_COUNT = 0, 2
 SPLIT_ALONG_K = 2
-UNKNOWN_GROUPS = "The group sizes of an NPU grouped product are unknown, so every row counts."
+UNKNOWN_GROUPS = "The group sizes of an NPU grouped matmul are unknown, so every row counts."
 
 Groups = Tensor | Sequence[int] | None
 

@@ -1,4 +1,4 @@
-"""Attention that torch would run slowly: with a mask, a bias or dropout, or written as plain products."""
+"""Attention that torch would run slowly: with a mask, a bias or dropout, or written as plain matmuls."""
 
 import math
 from collections.abc import Iterator

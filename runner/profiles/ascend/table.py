@@ -59,7 +59,7 @@ def read_table(path: Path, timeline: Timeline, transfers: Mapping[int, Transfer]
         except (InvalidOperation, ValueError, OverflowError):
             raise InputError(f"{path}, line {line}: '{began}' or '{took}' is no number. {AS_WRITTEN}") from None
         if "e" in began.lower() or length < 0:
-            raise InputError(f"{path}, line {line}: the times '{began}' and '{took}' are spoilt. {AS_WRITTEN}")
+            raise InputError(f"{path}, line {line}: the times '{began}' and '{took}' are not valid. {AS_WRITTEN}")
         label = number_of(kernel_name(name), tuple(cells), transfers.get(start))
         kernels.append((start, start, start + length, label, int(device) if device.isdecimal() else 0))
         if step not in NOTHING:
