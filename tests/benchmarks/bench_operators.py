@@ -108,7 +108,8 @@ def comparisons(device):
     works = [case["work"] for case in first]
     what = f"{len(first)} cases" + f" (peer scaled from 1 in {STRIDE})" * (STRIDE > 1)
     if cold:
-        yield Comparison(f"whole command, cold, {what}", cold, peer_command(device, works)[0], f"{name} loop")
+        peer, target = peer_command(device, works)[0], 3 if on_gpu else None
+        yield Comparison(f"whole command, cold, {what}", cold, peer, f"{name} loop", target=target)
     loop, defaults = peer_command(device, works)
     timing = sum(case["seconds"]["spent"] for case in first + second) / 2
     yield Comparison(f"timing, {what}", timing, defaults, name, target=10 if on_gpu else None)
