@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import os
 import re
 import subprocess
@@ -10,16 +11,18 @@ import pytest
 
 from tests.conftest import ROOT
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(\w+) (run|file=\S+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name_of)
-def test_examples(page, tmp_path):
+def run_examples(page, tmp_path):
+    """It gives what the last one printed."""
     environment = {**os.environ, "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
     for language, action, code in BLOCK.findall(page.read_text()):
         if action == "run":
@@ -30,6 +33,34 @@ def test_examples(page, tmp_path):
             path = tmp_path / action.removeprefix("file=")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(code)
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != TUTORIAL], ids=name_of)
+def test_examples(page, tmp_path):
+    run_examples(page, tmp_path)
+
+
+def test_the_tutorial_finds_the_cause_and_proves_the_fix(tmp_path):
+    verdict = run_examples(TUTORIAL, tmp_path)
+    before = json.loads((tmp_path / "before/result.json").read_text())
+    case = before["cases"][0]
+    assert case["findings"][0]["cause"] == next(iter(case["profile"]["idle"])) == "input_wait"
+    # The loader's own operators count once, as the wait.
+    assert case["profile"]["split"]["other"] < case["profile"]["modules"]["(data loader)"]["seconds"] / 2
+    assert re.search(r"\b1 faster\b", verdict)
+
+
+def commands_in(text):
+    blocks = re.findall(r"^```(?:sh|python)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    return [line.partition("#")[0].rstrip() for block in blocks for line in block.splitlines()]
+
+
+def test_the_chinese_readme_has_the_commands_of_the_english_pages():
+    readme, chinese, ascend = ((ROOT / name).read_text() for name in ("README.md", "README.zh.md", "docs/ascend.md"))
+    first_contact = ascend.partition("## First contact")[2].partition("\n## ")[0]
+    assert "make first-contact" in commands_in(first_contact)
+    assert commands_in(chinese) == commands_in(readme) + commands_in(first_contact)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
