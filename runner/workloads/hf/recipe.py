@@ -183,7 +183,9 @@ class HfRecipe(Recipe):
             # transformers' own checkpoint lies outside a compiled block, where it would see no operator.
             checkpoint_blocks(model, selective=True)
         elif workload.checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # Later releases of transformers have renamed it, and warn of the old name.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         maker = InputMaker(model, workload.batch, workload.seq, device, seed + self.options.batch_number)
         inputs = maker.make(with_labels=instance.needs_gradients, decoded=self._decoded, images=workload.images)
         instance.kwargs = inputs.kwargs | ({"use_cache": False} if "use_cache" in maker.accepted else {})
