@@ -12,7 +12,7 @@ import numpy as np
 from runner.errors import InputError
 from runner.predict import costs, host, links
 from runner.predict.costs import Array, Coefficients, Hardware
-from runner.predict.kernels import Attention, Collective, HostMode, Kernel, MemoryBound
+from runner.predict.kernels import Attention, Collective, HostMode, Kernel, Matmul, MemoryBound
 from runner.results.presets import Fit, Preset
 
 FITS = Path(__file__).with_name("fits")
@@ -28,6 +28,7 @@ SPREADS = {"eager": 0.15, "compiled": 0.18, "host": 0.25, "links": 0.2}
 BORROWED_SPREAD = 0.15
 GUESSED_BANDWIDTH_SPREAD = 0.4
 UNMEASURED_SPREAD = 0.8
+FEW_ROWS = 4
 USUAL_CORES, USUAL_CACHE_BYTES = 32, 2**25
 
 
@@ -144,7 +145,13 @@ def _stack_traits(kernel: Kernel, stack: str) -> tuple[list[str], list[str], lis
     """The trace shows only part of what the graph rewrites and the decoder do. The rest is fitted to whole steps."""
     if isinstance(kernel, MemoryBound):
         return [f"{stack}: floor"], [], [f"{stack}: traffic"] * (kernel.kind == "fused")
-    return [f"{stack}: floor"], [], [f"{stack}: streaming"]
+    streaming = [f"{stack}: streaming"]
+    if isinstance(kernel, Matmul) and kernel.weight_dtype:
+        # For more rows, the decoder converts the integers for a matmul, which takes longer than reading them.
+        streaming.append(f"{stack}: {kernel.weight_dtype} weights, {'few' if kernel.m <= FEW_ROWS else 'many'} rows")
+    elif isinstance(kernel, Matmul) and kernel.dtype == "int8":
+        streaming.append(f"{stack}: int8 activations")
+    return [f"{stack}: floor"], [], streaming
 
 
 def _factor(traits: list[str], coefficients: Coefficients) -> float:

@@ -14,9 +14,9 @@ from runner.predict.step import Predictor
 from runner.results.presets import Fit
 from tests.benchmarks import published_kernels as published
 from tests.benchmarks import published_tables as tables
-from tests.benchmarks.measurements import load_samples, preset
+from tests.benchmarks.measurements import load_samples, preset, quantised_decode_steps
 from tests.benchmarks.measurements import steps as measured_steps
-from tests.benchmarks.predicted_steps import FITTED, recipe_of
+from tests.benchmarks.predicted_steps import FITTED, recipe_for, recipe_of
 
 AICONFIGURATOR = "NVIDIA's aiconfigurator at 095f58a"
 OURS = "our own kernel and step times with torch 2.11"
@@ -31,6 +31,8 @@ COMPILED = {
 }
 COMPILED |= {"fused: traffic": 0.8, "fused: host": 0.5}
 COMPILED |= dict.fromkeys(("decoder: gap", "decoder: floor", "decoder: streaming"), 1.0)
+QUANTISED = {f"decoder: {dtype} weights, {rows} rows": 1.0 for dtype in ("int8", "int4") for rows in ("few", "many")}
+QUANTISED["decoder: int8 activations"] = 1.0
 
 
 def start(soc, source, coefficients=(), **rest):
@@ -99,12 +101,25 @@ def hopper(soc, prior=()):
 
 def fit_compiled(chip, soc):
     """Compiled code has other kernels than the trace shows, and costs the host far more for each."""
-    steps, predictors = [each for each in measured_steps() if each["name"] in FITTED], []
-    steps = [each for each in steps if each["soc"] == soc and each["mode"] != "eager"]
-    for step in steps:
-        decodes = FITTED[step["name"]][0] == "decode"
-        job = Job(compiled=True, fused=step["mode"] == "fused" and not decodes, graphed=decodes)
-        with Predictor(recipe_of(step["name"]), chip.preset) as predictor:
+    steps = []
+    for step in measured_steps():
+        if step["name"] in FITTED and step["soc"] == soc and step["mode"] != "eager":
+            decodes = FITTED[step["name"]][0] == "decode"
+            job = Job(compiled=True, fused=step["mode"] == "fused" and not decodes, graphed=decodes)
+            steps.append((recipe_of(step["name"]), job, step["seconds"]))
+    return fit_to_whole_steps(chip, COMPILED, steps)
+
+
+def fit_quantised(chip):
+    job = Job(compiled=True, graphed=True)
+    steps = [(recipe_for(overrides), job, seconds) for overrides, seconds in quantised_decode_steps()]
+    return fit_to_whole_steps(chip, QUANTISED, steps)
+
+
+def fit_to_whole_steps(chip, usual, steps):
+    predictors = []
+    for recipe, job, _ in steps:
+        with Predictor(recipe, chip.preset) as predictor:
             predictor.traced(job)
         predictors.append((predictor, job))
 
@@ -113,7 +128,7 @@ def fit_compiled(chip, soc):
             predictor.use(trial)
         return [predictor.predict(job).seconds for predictor, job in predictors]
 
-    found = fit_few(chip, COMPILED, predict, [step["seconds"] for step in steps], 0.02)
+    found = fit_few(chip, usual, predict, [seconds for *_, seconds in steps], 0.02)
     chip.fit.coefficients |= {name: float(f"{value:.4g}") for name, value in found.items()}
     return chip
 
@@ -175,7 +190,7 @@ def save(chip):
 
 
 def main():
-    save(a100(save(hopper("h100_sxm", save(fit_compiled(hopper("h200"), "h200"))))))
+    save(a100(save(hopper("h100_sxm", save(fit_quantised(fit_compiled(hopper("h200"), "h200")))))))
     save(ascend())
 
 

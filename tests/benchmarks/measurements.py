@@ -30,6 +30,14 @@ def steps():
         return [row | {key: float(row[key]) for key in ("seconds", "allocated")} for row in csv.DictReader(file)]
 
 
+def quantised_decode_steps():
+    """The overrides and the seconds of each."""
+    step = ["workload=llama_8b", "workload.step=decode", "workload.seq=1024"]
+    with (FOLDER / "quantised_decode.csv").open() as file:
+        for row in csv.DictReader(file):
+            yield [*step, f"dtype={row['dtype']}", f"workload.batch={row['batch']}"], float(row["seconds"])
+
+
 def save_samples(soc, samples, profiles):
     """`profiles` has, for each step, the calls of one step and their times at the clock that the step held."""
 

@@ -70,11 +70,15 @@ def overrides_of(name):
 
 @cache
 def recipe_of(name):
+    return recipe_for(overrides_of(name))
+
+
+def recipe_for(overrides):
     from runner.config.composer import Composer
     from runner.workloads.hf.recipe import HfRecipe
     from runner.workloads.recipe import BuildOptions
 
     composer = Composer(None)
-    axes = composer.axes(overrides_of(name))
+    axes = composer.axes(overrides)
     plan = composer.plan(composer.compose([axis.override() for axis in axes]), axes)
     return HfRecipe(plan.stages["workload"], BuildOptions(plan.settings.dtype))

@@ -148,3 +148,14 @@ def test_a_fit_finds_a_known_chip_in_spite_of_outliers_and_keeps_what_it_did_not
     assert chip.host_seconds("mul") == pytest.approx(2e-5, rel=0.03)
     assert chip.host_seconds("mul", "graph") == 0
     assert chip.fit.coefficients["memory sort"] == 7
+
+
+@pytest.mark.parametrize("soc", ["h200", "h100_sxm"])
+def test_the_decoders_4_bit_weights_save_time_only_for_few_rows(soc):
+    """As measured: at a batch of 16, a step with them is slower than in bf16."""
+    chip = chip_model(preset(soc)).running("decoder", in_training=False)
+
+    def against_bf16(rows):
+        return chip.seconds(Matmul(rows, 14336, 4096, weight_dtype="int4")) / chip.seconds(Matmul(rows, 14336, 4096))
+
+    assert against_bf16(1) < 0.6 and against_bf16(16) > 1
