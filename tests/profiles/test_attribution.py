@@ -191,7 +191,9 @@ def test_a_debugger_keeps_its_tracing_and_a_long_loop_makes_few_marks():
 
 
 @pytest.mark.parametrize("device", [Cpu, pytest.param(Cuda, marks=pytest.mark.cuda)])
-def test_inductors_kernels_have_names_modules_and_lines(tmp_path, device):
+def test_inductors_kernels_have_names_modules_and_lines(tmp_path, device, monkeypatch):
+    # Code that another checkout has left in Inductor's cache names that checkout's files.
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", __file__)
     model, x = TwoGates().to(device.kind), torch.randn(ROWS, WIDTH, device=device.kind)
     compiled, x = torch.compile(model), x.requires_grad_()
     step = lambda: compiled(x).backward(x)  # noqa: E731
