@@ -22,18 +22,20 @@ def name_of(page):
 
 
 def run_examples(page, tmp_path):
-    """It gives what the last one printed."""
+    """It gives what they printed."""
+    printed = []
     environment = {**os.environ, "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
     for language, action, code in BLOCK.findall(page.read_text()):
         if action == "run":
             command = [sys.executable, "-c", code] if language == "python" else ["bash", "-euo", "pipefail", "-c", code]
             done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+            printed.append(done.stdout)
         else:
             path = tmp_path / action.removeprefix("file=")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(code)
-    return done.stdout
+    return "".join(printed)
 
 
 @pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != TUTORIAL], ids=name_of)
