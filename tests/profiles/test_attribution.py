@@ -191,13 +191,13 @@ def test_a_debugger_keeps_its_tracing_and_a_long_loop_makes_few_marks():
 
 
 @pytest.mark.parametrize("device", [Cpu, pytest.param(Cuda, marks=pytest.mark.cuda)])
-def test_inductors_kernels_have_names_modules_and_lines(tmp_path, device, monkeypatch):
-    # Code that another checkout has left in Inductor's cache names that checkout's files.
-    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", __file__)
+def test_inductors_kernels_have_names_modules_and_lines(tmp_path, device):
     model, x = TwoGates().to(device.kind), torch.randn(ROWS, WIDTH, device=device.kind)
     compiled, x = torch.compile(model), x.requires_grad_()
     step = lambda: compiled(x).backward(x)  # noqa: E731
-    step()
+    # Code that another checkout has left in Inductor's cache names that checkout's files.
+    with torch.compiler.config.patch(cache_key_tag=__file__):
+        step()
     profile = profiled(model, step, tmp_path, marking_a_job, device)
     paths = [f"{gate}.{linear}" for gate in ("first", "second") for linear in ("up", "down")]
     assert flops_of(profile) == dict.fromkeys(paths, 3 * 2 * ROWS * WIDTH * WIDTH)
