@@ -33,7 +33,8 @@ def _address(row: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _update(row: tl.tensor, like: tl.tensor, at: tl.tensor, inside: tl.tensor, numbers: tl.tuple) -> None:
+def _update(row: tl.tensor, like: tl.tensor, at: tl.tensor, inside: tl.tensor, numbers: "tl.tuple") -> None:
+    # The quotes let Triton 3.2, which Ascend uses and which has no tuples, import this file.
     decay, gain1, gain2, eps, step_size, inverse_root = numbers
     weights, grads = _address(row, like) + at, _address(row + 1, like) + at
     means, squares = _address(row + 2, like) + at, _address(row + 3, like) + at
