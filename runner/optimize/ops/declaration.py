@@ -35,6 +35,7 @@ class Declaration:
     schema: str
     is_composite: bool = False
     """Whether its kernel is code in other ops, which autograd and the compiler see in its place."""
+    tags: tuple[torch.Tag, ...] = ()
     calls: int = 0
     """How often a kernel ran on real data, from eager or compiled code."""
     users: int = 0
@@ -143,7 +144,7 @@ def _register(declared: Declaration, undo: UndoLog) -> None:
         return kernel(*args, **kwargs)
 
     library = open_library(NAMESPACE, "FRAGMENT", undo)
-    library.define(declared.name + declared.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.define(declared.name + declared.schema, tags=(torch.Tag.pt2_compliant_tag, *declared.tags))
     if declared.is_composite:
         library.impl(declared.name, torch.compiler.disable(run_kernel), "CompositeImplicitAutograd")
         return

@@ -61,7 +61,7 @@ class Attention:
         return build(ours, heads, self.mask, self.sinks, self.causal, self.scale, self.cap, dropout=self.dropout)
 
 
-def find_masked_attention(graph: Graph, ours: Declaration) -> Iterator[Match]:
+def find_masked_attention(graph: Graph, ours: Declaration, kind: type[Attention] = Attention) -> Iterator[Match]:
     for node in nodes.named(graph.nodes, "scaled_dot_product_attention"):
         given = arguments(node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None)
         query, mask, dropout = given["query"], given["attn_mask"], given["dropout_p"]
@@ -71,7 +71,7 @@ def find_masked_attention(graph: Graph, ours: Declaration) -> Iterator[Match]:
         ):
             continue
         keys, values = _without_repeats(given["key"], given["value"])
-        found = Attention(query, keys, values, float(scale), None, mask, given["is_causal"], float(dropout))
+        found = kind(query, keys, values, float(scale), None, mask, given["is_causal"], float(dropout))
         if not found.fits_our_kernels or type(value(query).shape[3]) is not int:
             continue
         found.packed = _packed(node, query, keys, values)
@@ -218,7 +218,7 @@ def _softmax_of(weights: Node) -> tuple[Node, Node | None] | None:
     return (scores, sinks) if sizes(sinks) == (1, sizes(scores)[1], 1, 1) else None
 
 
-def find_plain_attention(graph: Graph, ours: Declaration | None) -> Iterator[Match]:
+def find_plain_attention(graph: Graph, ours: Declaration | None, kind: type[Attention] = Attention) -> Iterator[Match]:
     for node in nodes.named(graph.nodes, "matmul", "bmm", "einsum"):
         if not (mixing := _product(node, "abcd,abde->abce")):
             continue
@@ -236,7 +236,7 @@ def find_plain_attention(graph: Graph, ours: Declaration | None) -> Iterator[Mat
             or ((scores.cap or softmax[1]) and not ours)
         ):
             continue
-        found = Attention(query, key, mixing[1], scores.scale, scores.cap, None, False, dropout or 0.0, softmax[1])
+        found = kind(query, key, mixing[1], scores.scale, scores.cap, None, False, dropout or 0.0, softmax[1])
         inputs = [query, key, mixing[1], softmax[1], *scores.biases, scores.fill and scores.fill[0]]
         build = partial(_build_plain, found, scores, is_by_position, ours, node)
         yield Match(nodes.between(inputs, [node]), [node], build, dict.fromkeys([query, key], SMALL_INPUTS))

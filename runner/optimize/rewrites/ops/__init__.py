@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from runner.optimize.ops.declaration import ANY_DEVICE, Declaration, Function, declaration_of, declare
 
 DECLARED: list[Declaration] = []
 
 
-def kernel(fake: Function, flops: Function | None = None) -> Callable[[Function], Function]:
+def kernel(
+    fake: Function, flops: Function | None = None, tags: tuple[torch.Tag, ...] = ()
+) -> Callable[[Function], Function]:
     """An op that the compiler does not look into. It has no gradient."""
 
     def declared(function: Function) -> Function:
         op = declare(function.__name__, kernels={ANY_DEVICE: function}, fake=fake, flops=flops or _no_work)
         DECLARED.append(declaration_of(op))  # type: ignore[arg-type]
+        DECLARED[-1].tags = tags
         return op
 
     return declared
