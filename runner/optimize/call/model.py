@@ -14,7 +14,7 @@ from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
 from runner.optimize.call.regional import NAME, RegionalCompiler
-from runner.optimize.call.switch import Compiled, Region, Switch
+from runner.optimize.call.switch import CACHES, Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
 from runner.optimize.compile.regions import find_regions
@@ -170,13 +170,17 @@ def _moves_weights(model: nn.Module) -> bool:
 
 
 def _makes_a_cache(module: nn.Module) -> bool:
-    wants = getattr(getattr(module, "config", None), "use_cache", False)
-    return bool(wants) and {"use_cache", "labels"} <= inspect.signature(module.forward).parameters.keys()
+    """A vision-language model has the setting in its text's config, and may take the argument among its `kwargs`."""
+    config = getattr(module, "config", None)
+    if not any(getattr(each, "use_cache", False) for each in (config, getattr(config, "text_config", None))):
+        return False
+    taken = inspect.signature(module.forward).parameters.keys()
+    return "labels" in taken and ("use_cache" in taken or ("kwargs" in taken and not taken.isdisjoint(CACHES)))
 
 
 def _without_cache(model: nn.Module, forward: Runnable, /, *args: Any, **kwargs: Any) -> Any:
     """transformers fills a KV cache even in training. With `position_ids`, a cache changes what is masked."""
-    unsaid = all(kwargs.get(name) is None for name in ("use_cache", "past_key_values", "position_ids"))
+    unsaid = all(kwargs.get(name) is None for name in ("use_cache", "position_ids", *CACHES))
     if model.training and unsaid and len(args) <= 1 and kwargs.get("labels") is not None:
         kwargs["use_cache"] = False
     return forward(*args, **kwargs)

@@ -96,8 +96,11 @@ class FusedHead:
             declared = declaration_of(ops.linear_cross_entropy)
             assert declared
             self.witness.expect(self.target, declared.name, NAME, lambda: declared.calls, ran=holds_data(x) or None)
-            scale = 1 / (labels != ignored).sum() if reduction == "mean" else x.new_ones((), dtype=torch.float32)
-            return _call(ops.linear_cross_entropy, labels, scale, ignored, cap, x, weight, bias)
+            count, is_mean = (labels != ignored).sum(), reduction == "mean"
+            scale = 1 / count.clamp(min=1) if is_mean else x.new_ones((), dtype=torch.float32)
+            loss = _call(ops.linear_cross_entropy, labels, scale, ignored, cap, x, weight, bias)
+            # With no label that counts, torch's gradients are zero, even if the caller divides the loss by zero.
+            return torch.where(count > 0, loss, torch.nan if is_mean else 0.0)
 
     def _difference(self, x: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> str | None:
         kind = (x.dtype, bias is None, bool(cap), x.requires_grad, weight.requires_grad)

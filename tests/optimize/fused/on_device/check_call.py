@@ -247,6 +247,28 @@ def test_whatever_a_loop_does_with_the_logits(name):
     assert ("linear_cross_entropy" in applied(pair[0])) == (name in FUSED)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_batch_with_no_label_leaves_the_weights_finite(reduction):
+    """Truncation can cut off a whole answer. Trainer then divides the sum by a count of zero."""
+    pair, ids, found = with_plain_copy(Gpt()), batch()["input_ids"], []
+    for each in pair:
+        with torch.compiler.set_stance("force_eager"):
+            loss = usual(each(ids), torch.full_like(ids, -100), reduction=reduction) / ids.new_tensor(0)
+        loss.backward()
+        found.append([loss, *(weight.grad for weight in each.parameters())])
+    torch.testing.assert_close(*found, equal_nan=True)
+    assert "linear_cross_entropy" in applied(pair[0])
+
+
+def test_a_vision_language_model_makes_no_cache_in_training():
+    sizes = SIZES | {"num_hidden_layers": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=4, patch_size=4)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=transformers.LlamaConfig(**sizes))
+    pair = with_plain_copy(transformers.LlavaForConditionalGeneration(config).to(DEVICE))
+    assert_same_step(*(each.train() for each in pair), **batch())
+    assert applied(pair[0]) >= LLAMA_OPS, reasons(pair[0])
+
+
 def test_a_gradient_penalty_and_torch_func():
     def penalty(each):
         grads = torch.autograd.grad(usual(each(ids), ids), list(each.parameters()), create_graph=True)
