@@ -1,6 +1,5 @@
 """The parent's handle on one warm server."""
 
-import json
 import os
 import signal
 import subprocess
@@ -14,15 +13,11 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from runner.errors import InterruptedRunError, RunError
+from runner.new_python import calling
 from runner.pipeline.plan import Plan
 
 # Set when a run is asked to stop, such as by Ctrl-C. It is an event because runs wait in several threads.
 STOP = threading.Event()
-
-BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from runner.isolation.server import main; "
-    "main(*map(int, sys.argv[2:]))"
-)
 
 
 class ServerProcess:
@@ -35,7 +30,7 @@ class ServerProcess:
         self.workers, self._is_closed = 0, False
         passed = (theirs.fileno(), read_end)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", BOOT, json.dumps(sys.path), *map(str, passed)],
+            [sys.executable, *calling("runner.isolation.server", f"main{passed}")],
             env=environment,
             pass_fds=passed,
             stdin=subprocess.DEVNULL,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
-from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from runner.profiles.lines import marking_lines
-from runner.profiles.owners import MODULE_RANGE, ModuleMap, Stack
+from runner.profiles.owners import MODULE_RANGE, ModuleMap, Stack, common_path
 from runner.reach import reachable
 from runner.torch_private import modules as internals
 from runner.torch_private import optional
@@ -37,10 +36,9 @@ def paths_of(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
     """A model is named by its class. The paths in the largest one leave that name out, but before a number."""
     paths: dict[nn.Module, str] = {}
     for model in sorted(modules, key=lambda each: -sum(1 for _ in each.modules())):
-        name = type(dict(model.named_children()).get(WRAPPED, model)).__name__
-        name = FUNCTION if type(model).__module__.startswith("runner.workloads.") else name
-        is_numbered = isinstance(dict(model.named_children()).get(WRAPPED, model), nn.Sequential)
-        _name_tree(model, name, f"{name}." if paths or is_numbered else "", paths)
+        unwrapped = dict(model.named_children()).get(WRAPPED, model)
+        name = FUNCTION if type(model).__module__.startswith("runner.workloads.") else type(unwrapped).__name__
+        _name_tree(model, name, f"{name}." if paths or isinstance(unwrapped, nn.Sequential) else "", paths)
     return paths
 
 
@@ -108,9 +106,8 @@ def work_of(*modules: nn.Module) -> AbstractContextManager[object]:
     """For code that does these modules' work without calling them. The range is of the module that holds them all."""
     if not (paths := MARKED.get()) or not all(module in paths for module in modules):
         return nullcontext()
-    levels = zip(*(paths[module].split(".") for module in modules), strict=False)
-    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
-    mark: AbstractContextManager[object] = internals.quick_range()(MODULE_RANGE + ".".join(shared))
+    name = MODULE_RANGE + common_path(paths[module] for module in modules)
+    mark: AbstractContextManager[object] = internals.quick_range()(name)
     return mark
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from linecache import getline
 
@@ -24,6 +25,15 @@ Stack = tuple[tuple[str, int], ...]
 
 def line_in(mark: str | None) -> str | None:
     return mark and mark.rpartition(" #")[0]
+
+
+def common_path(paths: Iterable[str]) -> str:
+    """The longest path that holds them all, with `*` where they differ."""
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    shared = [names[0] if len(set(names)) == 1 else None for names in levels]
+    while shared and shared[-1] is None:
+        shared.pop()
+    return ".".join(name or "*" for name in shared)
 
 
 @dataclass
@@ -62,12 +72,8 @@ class ModuleMap:
         return owner in (self.root, OUTSIDE) or f"{path}.".startswith(f"{owner}.")
 
     def narrowest(self, owner: str, candidates: set[str]) -> str:
-        """The longest path that holds all of those candidates that lie in `owner`, with `*` where they differ."""
-        inside = [path.split(".") for path in candidates if self._holds(owner, path)]
-        shared = [names[0] if len(set(names)) == 1 else None for names in zip(*inside, strict=False)]
-        while shared and shared[-1] is None:
-            shared.pop()
-        return ".".join(name or "*" for name in shared) or owner
+        """The longest path that holds all of those candidates that lie in `owner`."""
+        return common_path(path for path in candidates if self._holds(owner, path)) or owner
 
 
 class Owners:

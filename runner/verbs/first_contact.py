@@ -17,9 +17,10 @@ from runner.config.composer import literal
 from runner.config.quoting import quote
 from runner.errors import InputError, require_range
 from runner.masking import Secrets
+from runner.new_python import calling
 from runner.results.archive import pack
 from runner.results.outputs import require_no_measurement
-from runner.verbs import own_arguments, users_path
+from runner.verbs import users_path
 from runner.verbs.doctor.examination import kill_tree
 
 MARK = b"pytest.mark.npu"
@@ -60,9 +61,10 @@ def main(argv: list[str]) -> int:
 
 def _steps(folder: Path, overrides: list[str]) -> Iterator[tuple[str, list[str] | str]]:
     """Python's arguments for each step, or why it cannot run. The main job comes before the longer tests."""
-    yield "doctor", [*own_arguments(), "doctor", "--device", "npu", "--timeout", "900"]
+    ours = calling("runner.__main__", "run_and_exit()")
+    yield "doctor", [*ours, "doctor", "--device", "npu", "--timeout", "900"]
     where = quote(literal(str(folder / "run")))
-    yield "main_job", [*own_arguments(), "+experiment=mfu_910b", "device=npu", f"hydra.run.dir={where}", *overrides]
+    yield "main_job", [*ours, "+experiment=mfu_910b", "device=npu", f"hydra.run.dir={where}", *overrides]
     tests = _on_chip_tests(Path(runner.__file__).parent.parent) or _on_chip_tests(Path.cwd())
     if not tests or not find_spec("pytest"):
         yield "tests", "not run: they need pytest and a checkout of mfu-runner. Use `make first-contact` there."
