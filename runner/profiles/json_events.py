@@ -60,7 +60,7 @@ def blocks_of(path: Path) -> Iterator[Iterator[tuple[bytes, float]]]:
             while block := file.read(BLOCK):
                 require_readable_size(path, unpacked := file.tell())
                 if unpacked > MOST_BYTES_OF_AN_EVENT + MOST_PACKING * packed.tell():
-                    raise InputError(f"{path} unpacks to over {MOST_PACKING} times its size, as no trace does.")
+                    raise InputError(f"{path} unpacks to over {MOST_PACKING} times its size, which is the limit.")
                 yield block, packed.tell() / max(size, 1)
 
         try:
@@ -83,7 +83,7 @@ class Events(Generic[Event]):
         with blocks_of(self.path) as blocks:
             first = next(blocks, (b"", 0))[0]
             if not (begin := EVENTS_BEGIN.match(first)):
-                raise InputError(f"{self.path} is no trace: it has no list of traceEvents.")
+                raise InputError(f"{self.path} is not a trace: it has no list of traceEvents.")
             rest = first[begin.end() :]
             for block, share in blocks:
                 events, rest = self._whole_events(rest)
@@ -119,7 +119,8 @@ class Events(Generic[Event]):
         except msgspec.DecodeError as error:
             if "truncated" in str(error):
                 raise cut_short(self.path) from error
-            raise InputError(f"{self.path} is damaged: it is not valid JSON. Export it again.") from error
+            cause = re.sub(r"JSON is malformed: | \(byte \d+\)", "", str(error))
+            raise InputError(f"{self.path} is damaged: it is not valid JSON ({cause}). Export it again.") from error
         return events
 
     def _decode(self, text: bytes, kind: Any) -> Any:
@@ -129,6 +130,6 @@ class Events(Generic[Event]):
             except UnicodeDecodeError:  # The profiler writes the names of Python frames as it finds them.
                 return msgspec.json.decode(text.decode(errors="replace"), type=kind, strict=False)
         except msgspec.ValidationError as error:
-            raise InputError(f"{self.path} is no trace of torch's profiler: {error}.") from error
+            raise InputError(f"{self.path} is not a trace of torch's profiler: {error}.") from error
         except RecursionError as error:
-            raise InputError(f"{self.path} is no trace: its JSON is nested too deeply.") from error
+            raise InputError(f"{self.path} is not a trace: its JSON is nested too deeply.") from error

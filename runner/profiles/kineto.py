@@ -32,6 +32,7 @@ SAMPLE, MOST_GAPS = 1000, 0.25
 """A trace that was only cut to a window of time has a few gaps too."""
 ALLOCATION = "[memory]"
 NULL = Raw(b"null")
+Sizes = list[list[int | list[int]]] | None
 
 
 class Arguments(Struct, gc=False):
@@ -168,6 +169,8 @@ class Reader:
 
     def _host(self, text: bytes, args: Arguments) -> int:
         label = json.decode(text.decode(errors="replace"), type=Label)
+        with suppress(ValidationError):  # A tool that rewrote the trace may have made 64 into 64.0 or "64".
+            label.dims, label.strides = convert((label.dims, label.strides), tuple[Sizes, Sizes], strict=False)
         label.transfer = _told_transfer(args) or _transfer_by_shape(label)
         self.timeline.facts.has_flop_ranges |= label.category == "range" and bool(FLOPS_RANGE.fullmatch(label.name))
         number = self.timeline.number_of(label)

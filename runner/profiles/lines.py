@@ -17,7 +17,7 @@ from torch import nn
 import runner
 from runner.errors import describe
 from runner.profiles.kinds import CPP_KERNEL
-from runner.profiles.owners import LINE_MARK, MODULE_RANGE, Stack
+from runner.profiles.owners import LINE_MARK, MODULE_RANGE, Stack, range_name
 from runner.torch_private import UNAVAILABLE, optional, taps
 from runner.torch_private import modules as internals
 from runner.torch_private.intercept import Arguments, Proceed, intercept
@@ -30,8 +30,6 @@ MOST_MARKS, MOST_LINES_OF_A_CALL = 100_000, 2000
 MODULE_CALL = nn.Module.__call__.__code__
 OUR_FOLDER = f"{Path(runner.__file__).parent}/"
 FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n {4}(.*)')
-# Older profilers write a name into JSON as it is.
-UNFIT_FOR_JSON = str.maketrans('"\\', "'/")
 
 
 @contextmanager
@@ -121,7 +119,7 @@ class _Tracer:
         if not (path := self._paths.get(id(frame.f_locals.get("self")))):
             return None
         frame.f_trace_lines = False
-        self._open_modules[id(frame)] = opened = self._range(MODULE_RANGE + path)
+        self._open_modules[id(frame)] = opened = self._range(range_name(MODULE_RANGE, path))
         opened.__enter__()
         return self._on_return
 
@@ -159,8 +157,8 @@ class _Tracer:
         self._marks_left -= 1
         self._place.stack = stack = stack if self._marks_left else ()
         if (name := self._names.get(stack)) is None:
-            mark = f"{stack[-1][0]}:{stack[-1][1]} #{len(self._names)}".translate(UNFIT_FOR_JSON)
-            name, self._stacks[mark] = self._names.setdefault(stack, LINE_MARK + mark), stack
+            mark = f"{stack[-1][0]}:{stack[-1][1]} #{len(self._names)}"
+            name, self._stacks[mark] = self._names.setdefault(stack, range_name(LINE_MARK, mark)), stack
         with self._range(name):
             pass
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from runner.profiles.lines import marking_lines
-from runner.profiles.owners import MODULE_RANGE, ModuleMap, Stack, common_path
+from runner.profiles.owners import MODULE_RANGE, ModuleMap, Stack, common_path, range_name
 from runner.reach import reachable
 from runner.torch_private import modules as internals
 from runner.torch_private import optional
@@ -106,7 +106,7 @@ def work_of(*modules: nn.Module) -> AbstractContextManager[object]:
     """For code that does these modules' work without calling them. The range is of the module that holds them all."""
     if not (paths := MARKED.get()) or not all(module in paths for module in modules):
         return nullcontext()
-    name = MODULE_RANGE + common_path(paths[module] for module in modules)
+    name = range_name(MODULE_RANGE, common_path(paths[module] for module in modules))
     mark: AbstractContextManager[object] = internals.quick_range()(name)
     return mark
 
@@ -148,7 +148,7 @@ class _Ranges(threading.local):
         self._open: list[tuple[nn.Module, Any]] = []
 
     def begin(self, path: str, module: nn.Module, _: object) -> None:
-        self._open.append((module, mark := self._new_range(MODULE_RANGE + path)))
+        self._open.append((module, mark := self._new_range(range_name(MODULE_RANGE, path))))
         mark.__enter__()
 
     def end(self, module: nn.Module, *_: object) -> None:

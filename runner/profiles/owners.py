@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from linecache import getline
+from urllib.parse import quote, unquote
 
 from runner.profiles.events import HostEvent, Kernel
 from runner.profiles.walk import BACKWARD_NODE
@@ -21,6 +22,15 @@ CALLED_MEMBER = re.compile(r"self\.(\w+)[([]")
 
 Stack = tuple[tuple[str, int], ...]
 """Files and lines, the outermost first."""
+
+
+def range_name(prefix: str, text: str) -> str:
+    """The profiler exports a name that is not ASCII as "unknown", and older ones do not escape a quote."""
+    return prefix + quote(text, safe=" #()*+,/:<=>@[]", errors="surrogateescape")
+
+
+def text_in(prefix: str, name: str) -> str:
+    return unquote(name.removeprefix(prefix), errors="surrogateescape")
 
 
 def line_in(mark: str | None) -> str | None:
@@ -92,7 +102,7 @@ class Owners:
     def event(self, event: HostEvent) -> None:
         label = event.label
         if label.name.startswith(LINE_MARK):
-            self._marks[event.thread] = label.name.removeprefix(LINE_MARK) or None
+            self._marks[event.thread] = text_in(LINE_MARK, label.name) or None
         elif label.name.startswith(BEGINS_AN_OWNER):
             around = self.at(event.thread, event.start)
             self._open[event.thread].append((event.end, self._begun_by(event, around)))
@@ -120,7 +130,7 @@ class Owners:
         return OPTIMIZER if launcher.phase == "optimizer" else self.at(launcher.thread, kernel.launched)
 
     def mark_in(self, event: HostEvent | None, thread: int) -> str | None:
-        """Backward work has the line of its forward pass. Compiled code tells that line itself."""
+        """Backward time is assigned to the line of its forward pass. Compiled code tells that line itself."""
         mark = self._marks.get(thread)
         is_backward = event is not None and event.phase == "backward" and not (event.is_compiled and mark)
         return self._last_node[1] if is_backward else mark
@@ -144,7 +154,7 @@ class Owners:
             self._marks[event.thread] = None
             # A node that adds up a weight's gradient has no number, and follows the one that made the gradient.
             return self._of_node(event, event.sequence) if event.sequence >= 0 else self._last_node[0]
-        name = name.removeprefix(MODULE_RANGE)
+        name = text_in(MODULE_RANGE, name)
         if event.label.category != "python":
             return name
         name = name.rpartition("_")[0] or name

@@ -68,7 +68,7 @@ def read_source(
                     read_database(source.path, timeline, progress, in_detail)
                 read_beside(source.files[0].parent, timeline.facts)
         except (OverflowError, InvalidOperation, ValidationError) as error:
-            raise InputError(f"{source.path} is damaged: an event has a time or a shape that cannot be.") from error
+            raise InputError(f"{source.path} is damaged: an event has an invalid time or shape.") from error
         yield timeline
 
 
@@ -148,7 +148,7 @@ def _in_folder(folder: Path, levels: int) -> Iterator[Source]:
             for source in _in_folder(path, levels - 1):
                 found = True
                 yield source
-        elif name.endswith((".json", ".gz")):
+        elif name.lower().endswith((".json", ".gz")):
             # What the profiler's own handler named must be a trace. Any other file may be anything.
             trace = source_in(path) or (_refuse(path) if ".pt.trace." in name else None)
             if trace and trace.form == "torch":

@@ -104,7 +104,7 @@ def open_stored(path: Path, *, analyse_points: bool = True) -> Iterator[Stored]:
             raise InputError(f"{path} does not exist. Give the folder of a run or a sweep, or an archive of one.")
         elif path.name in (RESULT, SWEEP, SUMMARY):
             files = Folder(path.parent)
-        elif path.suffix == ".json":
+        elif path.suffix.lower() == ".json":
             files = Folder(path.parent)
             yield Stored(files, None, [read_run(RunFiles(files), path.name)], [])
             return

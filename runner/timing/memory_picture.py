@@ -10,7 +10,7 @@ from runner.devices.base import Device
 from runner.profiles.events import Phase
 from runner.profiles.marks import marking
 from runner.profiles.memory import Blocks, Held
-from runner.profiles.owners import MODULE_RANGE, OUTSIDE
+from runner.profiles.owners import MODULE_RANGE, OUTSIDE, text_in
 from runner.profiles.timeline import OPTIMIZER_STEP
 from runner.profiles.walk import BACKWARD_NODE
 from runner.reach import reachable, tensors_reached
@@ -83,5 +83,5 @@ def _watch(storage: torch.UntypedStorage, frees: list[profiler.Allocation]) -> o
 def _phase_and_module(ranges: tuple[str, ...]) -> tuple[Phase, str]:
     phase = next((phase for name in ranges for start, phase in PHASES.items() if name.startswith(start)), None)
     if ranges and ranges[-1].startswith(MODULE_RANGE):
-        return "recompute" if phase else "forward", ranges[-1].removeprefix(MODULE_RANGE)
+        return "recompute" if phase else "forward", text_in(MODULE_RANGE, ranges[-1])
     return phase or "forward", OUTSIDE

@@ -17,6 +17,7 @@ from runner.profiles.lines import _stack_in, marking_lines
 from runner.profiles.marks import map_of, marking, marking_in_a_job, modules_of
 from runner.profiles.owners import ModuleMap
 from runner.profiles.recording import profile_step
+from runner.targets import load_module
 from runner.timing.memory import peak_memory
 from runner.timing.memory_picture import memory_picture
 from runner.traces.costs import Costs
@@ -168,6 +169,15 @@ def test_a_kernel_has_the_line_that_launched_it_or_its_forward_pass(tmp_path):
     assert {"x = self.up(x)", "return self.down(x)"} < set(map(text_at, profile.lines))
     assert sum(profile.lines.values()) == pytest.approx(sum(each.seconds for each in profile.modules.values()))
     assert sys.gettrace() is None
+
+
+def test_files_and_modules_may_have_any_name(tmp_path):
+    file = tmp_path / '模型 "100%20".py'
+    file.write_text("# coding: gbk\ndef step(model, x):\n    return model.投影(x).erf()\n", encoding="gbk")
+    model = nn.ModuleDict({"投影": nn.Linear(WIDTH, WIDTH)})
+    profile = profiled(model, partial(load_module(str(file)).step, model, torch.randn(ROWS, WIDTH)), tmp_path)
+    assert f"{file}:3" in profile.lines
+    assert "投影" in profile.modules
 
 
 def test_a_debugger_keeps_its_tracing_and_a_long_loop_makes_few_marks():

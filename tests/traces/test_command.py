@@ -86,7 +86,7 @@ def test_the_cycles_of_one_process_join_and_strangers_are_refused(tmp_path):
     with pytest.raises(InputError, match="two recordings of one rank"):
         read(tmp_path)
     steady(Trace()).write(tmp_path / "before.json")
-    with pytest.raises(InputError, match="tells no rank"):
+    with pytest.raises(InputError, match="records no rank"):
         read(tmp_path)
 
 
@@ -152,6 +152,13 @@ def test_gzip_and_a_byte_order_mark_change_nothing(tmp_path):
     assert read(tmp_path / "packed") == read(path)
 
 
+@pytest.mark.parametrize("size", ["1000.0", '"1000"'])
+def test_a_trace_that_another_tool_wrote_again_keeps_its_flops(size, tmp_path):
+    text, changes = re.subn(r"\[1000, 1000\]", f"[{size}, {size}]", WHOLE.decode())
+    (tmp_path / "T.JSON").write_text(text)
+    assert (changes, read(tmp_path).flops.model) == (4, MATMUL)
+
+
 WHOLE = json.dumps({"traceEvents": steady(Trace()).events}).encode()
 BAD = {
     "is empty": b"",
@@ -161,9 +168,9 @@ BAD = {
     "is cut short. Copy": WHOLE[:-2],
     "is cut short. Copy it": b"Name,Start Time(us),Duration(us),Wait Time(us)\na,1.0,2.5,0\nb,4.0,1",
     "not valid JSON": WHOLE.replace(b'"dur"', b"dur", 1),
-    "no trace of torch's profiler": b'{"traceEvents": [{"ts": [1]}]}',
+    "not a trace of torch's profiler": b'{"traceEvents": [{"ts": [1]}]}',
     "holds no kernel": b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "GC", "ts": 1, "dur": 1}]}',
-    "cannot be": WHOLE.replace(b'"ts": 110', b'"ts": 1e300'),
+    "invalid time": WHOLE.replace(b'"ts": 110', b'"ts": 1e300'),
     "cut short or damaged": b"SQLite format 3\0" + bytes(100),
 }
 

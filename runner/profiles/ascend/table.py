@@ -57,7 +57,7 @@ def read_table(path: Path, timeline: Timeline, transfers: Mapping[int, Transfer]
         try:
             start, length = nanoseconds(began), nanoseconds(took)
         except (InvalidOperation, ValueError, OverflowError):
-            raise InputError(f"{path}, line {line}: '{began}' or '{took}' is no number. {AS_WRITTEN}") from None
+            raise InputError(f"{path}, line {line}: '{began}' or '{took}' is not a number. {AS_WRITTEN}") from None
         if "e" in began.lower() or length < 0:
             raise InputError(f"{path}, line {line}: the times '{began}' and '{took}' are not valid. {AS_WRITTEN}")
         label = number_of(kernel_name(name), tuple(cells), transfers.get(start))
@@ -81,7 +81,9 @@ def _rows(path: Path, progress: Progress) -> Iterator[tuple[int, list[str]]]:
         try:
             names = [OP_SUMMARY_NAMES.get(name := cell.strip().lower(), name) for cell in next(rows, [])]
             if missing := [name for name in NEEDED if name not in names]:
-                raise InputError(f"{path} has no column '{missing[0]}', so it is no kernel_details.csv or op_summary.")
+                raise InputError(
+                    f"{path} has no column '{missing[0]}', so it is not a kernel_details.csv or op_summary."
+                )
             places = [
                 names.index(name) if name in names else -1 for name in (*NEEDED, "step id", "device_id", *OF_A_LABEL)
             ]
