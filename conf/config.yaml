@@ -54,7 +54,8 @@ hydra:
         mfu-runner measure -- train.py --lr 3e-4        measure your script, unchanged
         mfu-runner trace traces/                        read a profiler's trace
         mfu-runner improve outputs/run                  try the fixes that a run suggests
-        mfu-runner plan soc=910b2 predict.chips=64      find the best layout for a number of chips
+        mfu-runner plan workload=llama_70b soc=910b2 predict.chips=64
+                                                        find the best parallel layout
         mfu-runner compare outputs/before outputs/after tell whether a change helped
         mfu-runner report outputs/run                   write the HTML report
         mfu-runner archive outputs/run                  pack a run or a sweep into one file

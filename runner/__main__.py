@@ -1,7 +1,9 @@
 """`python -m runner`: a verb, or else a run that Hydra composes."""
 
 import pkgutil
+import re
 import resource
+import shlex
 import signal
 import sys
 from contextlib import suppress
@@ -12,18 +14,29 @@ from typing import NoReturn
 
 import runner.verbs
 from runner.encoding import PLAIN
-from runner.errors import RunError, describe, unknown
+from runner.errors import InputError, RunError, describe, unknown
 from runner.masking import Secrets
+
+VERB = re.compile(r"[^\W\d][\w-]*")
+WITHOUT_A_VERB = {
+    **dict.fromkeys(("run", "benchmark"), "workload=llama_1b"),
+    "sweep": "-m workload=llama_1b workload.batch=1,2,4",
+    "predict": "workload=llama_8b soc=910b2 predict.chips=8 'pipeline=[workload,flops,predict]'",
+}
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
-        if argv and argv[0].isidentifier():
-            verbs = [module.name for module in pkgutil.iter_modules(runner.verbs.__path__)]
-            if argv[0] not in verbs:
-                raise unknown("verb", argv[0], verbs)
-            return int(import_module(f"runner.verbs.{argv[0]}").main(argv[1:]))
+        if argv[:1] in (["--version"], ["version"]):
+            print(f"mfu-runner {runner.__version__}")
+            return 0
+        if argv[:1] == ["help"]:
+            argv = [*argv[1:2], "--help"]
+        if argv and argv[0].endswith(".py") and "=" not in argv[0]:
+            raise InputError(f"To measure a script, run: mfu-runner measure -- {shlex.join(argv)}")
+        if argv and VERB.fullmatch(argv[0]):
+            return _run_verb(argv[0].replace("-", "_"), argv[1:])
         # Imported here, so that a verb does not wait for Hydra.
         from runner.command import run_command
 
@@ -40,6 +53,15 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _run_verb(verb: str, argv: list[str]) -> int:
+    verbs = [module.name for module in pkgutil.iter_modules(runner.verbs.__path__)]
+    if verb in WITHOUT_A_VERB:
+        raise InputError(f"'{verb}' is not a verb. Give only settings, as in: mfu-runner {WITHOUT_A_VERB[verb]}")
+    if verb not in verbs:
+        raise unknown("verb", verb, verbs)
+    return int(import_module(f"runner.verbs.{verb}").main(argv))
 
 
 def _print_error(error: Exception, argv: list[str]) -> None:

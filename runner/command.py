@@ -1,18 +1,23 @@
 """Hydra's command line: show something, run once, or sweep."""
 
 from argparse import Namespace
+from contextlib import redirect_stdout
+from io import StringIO
 
 from hydra.types import RunMode
 
-from runner.config.composer import Composer, argument_parser
+from runner.config.composer import Composer, argument_parser, unresolved
 from runner.config.overrides import Axis
 from runner.errors import InputError
 from runner.garbage import collections_paused
+from runner.masking import Secrets
 
 
 def run_command(argv: list[str]) -> int:
     # Hydra's own parsing refuses a flag between two overrides.
-    args = argument_parser().parse_intermixed_args(argv)
+    args, others = argument_parser().parse_known_intermixed_args(argv)
+    if others:
+        raise InputError(f"Unknown flag {others[0]}. Write a setting as key=value, with no dashes. See --help.")
     if args.config_path:
         raise InputError("--config-path would hide the built-in configs. Use --config-dir, which adds to them.")
     composer = Composer(args.config_dir, args.config_name)
@@ -44,7 +49,15 @@ def run_command(argv: list[str]) -> int:
 def _show(composer: Composer, args: Namespace, axes: list[Axis]) -> None:
     overrides = args.overrides = [axis.override() for axis in axes]
     hydra, name = composer.hydra, composer.config_name
-    with composer.clear_errors():
+    secrets = Secrets().learn_arguments(overrides)
+    if args.cfg and not (args.help or args.hydra_help or args.info):
+        # In a sweep, a stage that the first point lacks may run in another.
+        is_sweep = any(len(axis.values) > 1 for axis in axes)
+        secrets = composer.plan(composer.compose(overrides), [] if is_sweep else axes).secrets
+    elif overrides or args.config_dir:
+        secrets.learn(unresolved(composer.compose(overrides)))
+    # Hydra prints these itself.
+    with composer.clear_errors(), redirect_stdout(StringIO()) as shown:
         if args.help:
             hydra.app_help(name, argument_parser(), args)
         elif args.hydra_help:
@@ -52,7 +65,5 @@ def _show(composer: Composer, args: Namespace, axes: list[Axis]) -> None:
         elif args.info:
             hydra.show_info(args.info, name, overrides)
         else:
-            # In a sweep, a stage that the first point lacks may run in another.
-            is_sweep = any(len(axis.values) > 1 for axis in axes)
-            composer.plan(composer.compose(overrides), [] if is_sweep else axes)
             hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+    print(secrets.mask(shown.getvalue()), end="")

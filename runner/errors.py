@@ -1,11 +1,14 @@
 """Errors that users read as one message, with no traceback, and the checks that raise them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Literal
 
 MOST_NAMES_LISTED = 30
+MOST_SUGGESTED = 6
+OUR_WORDS = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "matmul": "mm", "gemm": "mm"}
+"""For these, the nearest spelling is another thing: npu for gpu, or mul for matmul."""
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc")
 LIKELY_CAUSES = (
     "The timed code did less work than was counted. It may keep a result from an earlier call, skip work when it is "
@@ -50,11 +53,19 @@ def unknown(what: str, typed: object, known: Iterable[str]) -> InputError:
     by_lower_case = {name.lower(): name for name in known}
     names = sorted(by_lower_case.values())
     message = f"Unknown {what} '{typed}'."
-    for nearest in get_close_matches(str(typed).lower(), by_lower_case, n=1, cutoff=0.5):
-        message += f" Did you mean '{by_lower_case[nearest]}'?"
+    if nearest := [f"'{by_lower_case[name]}'" for name in _nearest(str(typed).lower(), by_lower_case)]:
+        message += f" Did you mean {' or '.join(nearest)}?"
     if 0 < len(names) <= MOST_NAMES_LISTED:
         message += f" Choose from: {', '.join(names)}."
     return InputError(message)
+
+
+def _nearest(typed: str, known: Collection[str]) -> list[str]:
+    """A family's name, such as h100, stands for its members, however near another name is."""
+    if OUR_WORDS.get(typed) in known:
+        return [OUR_WORDS[typed]]
+    members = sorted(name for name in known if name.startswith(typed))
+    return members if 0 < len(members) <= MOST_SUGGESTED else get_close_matches(typed, known, n=1, cutoff=0.5)
 
 
 def require_choice(key: str, value: object, choices: Iterable[str]) -> None:

@@ -58,7 +58,7 @@ class Layout:
         others = {*self._on_these_ranks(), replace(self, ranks=unit * max(1, round(self.ranks / unit)))}
         fitting = [each for each in others if not (each.why_not_the_ranks() or why_not_the_model(each))]
         nearest = sorted(fitting, key=self._distance_to)[:MOST_SUGGESTED]
-        raise ImpossibleError(f"{reason}. The nearest that do: {'; or '.join(map(self._changes_to, nearest))}.")
+        raise ImpossibleError(f"{reason}. Nearest valid layouts: {'; or '.join(map(self._changes_to, nearest))}.")
 
     def _on_these_ranks(self) -> Iterator["Layout"]:
         def choices(name: str, ranks: int) -> set[int]:

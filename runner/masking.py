@@ -34,6 +34,8 @@ NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 # Such a secret is masked only after its own name. Anywhere else it is more likely just a word or a number.
 COMMON_TEXT = re.compile(r".{0,5}|[\d.]+|[a-z]{0,7}")
 SHORT_WORD = re.compile(r"[a-z_]{0,11}")
+AS_IN_YAML = {"'": "''?", " ": r"(?: |\n +)"}
+"""YAML doubles a quote, and folds a long line at a space."""
 ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\[\]{}]+""")
 ENTRY = re.compile(rf"""([\w-]+)['"]?\s*:\s*\[?({ITEM.pattern})""")
 
@@ -51,7 +53,8 @@ class Secrets:
         is_common = COMMON_TEXT.fullmatch(secret) or (not is_certain and SHORT_WORD.fullmatch(secret))
         name = key.rpartition(".")[2].lstrip("-") if is_common else ""
         # Hydra, JSON and repr put backslashes before some signs.
-        body = "".join(sign if sign.isalnum() else rf"\\{{0,3}}{re.escape(sign)}" for sign in secret)
+        signs = (sign if sign.isalnum() else rf"\\{{0,3}}{AS_IN_YAML.get(sign, re.escape(sign))}" for sign in secret)
+        body = "".join(signs)
         pattern = rf"""(\b{re.escape(name)}['"]?[=:, ]+['"\[]*){body}(?!\w)""" if name else f"(){body}"
         if variable or (name, secret) not in self._patterns:
             self._patterns[name, secret] = re.compile(pattern), f"${{oc.env:{variable}}}" if variable else MASK

@@ -179,6 +179,18 @@ def test_an_error_names_no_secret(typed, told, capsys, monkeypatch, tmp_path):
     assert (told in message, "s3cret" in message, list(tmp_path.iterdir())) == (True, False, [])
 
 
+@pytest.mark.parametrize("flags", ["--cfg job", "--cfg all --resolve", "--help", "--info config"])
+def test_a_config_that_is_shown_holds_no_secret(flags, capsys, monkeypatch, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    folded = "- it's s3cret" + " and long" * 12
+    (tmp_path / "experiment/mine.yaml").write_text(yaml.safe_dump({"workload": {"config": {"password": folded}}}))
+    monkeypatch.setenv("LOGIN", "s3cret-variable")
+    typed = ["+experiment=mine", "workload.config.token=s3cret-word", "workload.config.login=${oc.env:LOGIN}"]
+    assert main(["--config-dir", str(tmp_path), *typed, *flags.split()]) == 0
+    shown = capsys.readouterr().out
+    assert ("s3cret" in shown, f"token: {MASK}" in shown, "login: ${oc.env:LOGIN}" in shown) == (False, True, True)
+
+
 def test_what_is_made_from_an_old_result_holds_none_of_its_secrets(tmp_path):
     arguments = {"token": "old-s3cret", "password": 123456, "login": "old-login"}
     typed = ["workload.arguments.login=${oc.env:SITE_TOKEN}"]

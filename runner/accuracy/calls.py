@@ -57,7 +57,7 @@ def check_op(what: str, function: Function, reference: Function, sample: Sample,
     except Exception as error:
         raise RunError(f"{what} fails where {against} does not: {describe(error)}") from error
     if found.keys() != expected.keys():
-        raise RunError(f"{what} returns another number of tensors than {against} does.")
+        raise RunError(f"{what} returns a different number of tensors than {against} does.")
     check = compare_sketches(found, [expected], truth, factor, rtol)
     if not check.conclusive:
         raise RunError(

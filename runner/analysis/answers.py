@@ -35,7 +35,7 @@ def derive(result: Result) -> None:
             bound = roofline(case.flops, asked, chips, case.is_one_rank)
             case.bound = bound and with_memory_needed(bound, case, result)
             if missing := unsourced(case.flops.by_dtype, asked):
-                case.notes.append(f"No bound: {asked.name} has no sourced peak for {', '.join(missing)}.")
+                case.notes.append(f"No bound: {asked.name} has no published peak for {', '.join(missing)}.")
         if (seconds := case.rated_seconds) and case.status == "ok" and case.role != "bound_only":
             case.speedup = (case.baseline_step_seconds or 0) / seconds or None
             case.straggler = straggler_of(case.ranks)
@@ -129,12 +129,12 @@ def _rates(case: CaseResult, seconds: float, chips: int) -> None:
     case.mfu_is_lower_bound, case.mfu_is_upper_bound = bool(case.uncounted), case.flops.is_upper_bound
     if names := ", ".join(case.uncounted):
         verdict = "may be too high or too low" if case.flops.is_upper_bound else "are lower bounds"
-        case.notes.append(f"FLOPs and what follows from them {verdict}. Uncounted: {names}.")
+        case.notes.append(f"FLOPs and MFU {verdict}. Uncounted: {names}.")
 
 
 def _utilisation(case: CaseResult, count: Count, chip_seconds: float, preset: Preset) -> None:
     if missing := unsourced(count.by_dtype, preset):
-        case.notes.append(f"No MFU: {preset.name} has no sourced peak for {', '.join(missing)}.")
+        case.notes.append(f"No MFU: {preset.name} has no published peak for {', '.join(missing)}.")
     if not (ideal := at_peak(count.by_dtype, preset)):
         return
     case.peak_flops, case.mfu = ideal.peak, ideal.seconds / chip_seconds

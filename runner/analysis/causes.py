@@ -1,5 +1,6 @@
 """Why two sides differ: in how they were set up, in what they did, and in where their time went."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from runner.results.store import as_json
 Breakdown = Literal["split", "modules", "operators", "kernels"]
 BREAKDOWNS: tuple[Breakdown, ...] = ("split", "modules", "operators", "kernels")
 LONGEST_VALUE = 200
+DIGEST, SHORT_DIGEST = re.compile(r"[\da-f]{40}|[\da-f]{64}"), 12
+"""A commit, or the hash of a file."""
 # A chip's preset follows from its name, and would bury the other differences.
 NAMED_GROUPS = ("soc", "dtype")
 
@@ -47,6 +50,8 @@ def shown(value: object) -> str:
     """One side of a difference."""
     if type(value) is int:
         return f"{value:,}"
+    if isinstance(value, str) and DIGEST.fullmatch(value):
+        return value[:SHORT_DIGEST]
     return "(none)" if value is None else units.clipped(units.as_typed(value), LONGEST_VALUE)
 
 

@@ -25,13 +25,13 @@ def _findings(comparison: Comparison) -> Iterator[Finding]:
     for verdict in ("slower", "faster"):
         if changed := [pair for pair in ranked if pair.change.verdict == verdict]:
             message = f"{name(changed[0])} is {verdict}: {changed[0].in_words}"
-            most = f"The most of {len(changed):,} that are. " if len(changed) > 1 else ""
+            most = f"This is the largest of {len(changed):,} such changes. " if len(changed) > 1 else ""
             yield Finding(verdict, message, most + _likely_cause(changed[0]))
     if (hungry := next((pair for pair in ranked if pair.takes_more_memory), None)) and (memory := hungry.memory):
         message = f"{name(hungry)} takes {units.times(memory.ratio)} the peak memory"
         yield Finding("more_memory", message, f"It rose from {units.size(memory.a)} to {units.size(memory.b)}.")
     if unlike := [pair for pair in ranked if pair.caveats]:
-        message = f"{plural(len(unlike), 'pair')} must be read with care"
+        message = f"{plural(len(unlike), 'pair')} may not be comparable"
         yield Finding("caveat", message, f"{name(unlike[0])}: {unlike[0].caveats[0]}.")
     if ranked and (facts := fact_differences(ranked[0])):
         changes = [f"{entry.key} {shown(entry.a)} -> {shown(entry.b)}" for entry in facts]

@@ -95,7 +95,7 @@ class Pair:
         if work:
             caveats.append(f"different work: {', '.join(work)}")
         if not self.measure:
-            caveats.append("the amounts of work differ and no rate is known, so a shorter step proves nothing")
+            caveats.append("the amounts of work differ and no rate is known, so a shorter step may not be faster code")
         if self.a.timing.mode != self.b.timing.mode:
             caveats.append(f"timed in different modes: {self.a.timing.mode} -> {self.b.timing.mode}, so no verdict")
         if self.drift:

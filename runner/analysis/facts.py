@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from runner.results.mappings import lookup
+from runner.results.records import Profile
 from runner.results.result import CaseResult, Result
 
 
@@ -44,6 +45,11 @@ def why_not_compiled(case: CaseResult) -> str | None:
     if case.compile and case.compile.compiled is False and case.status == "ok" and not case.candidate:
         return case.compile.reason or "no reason recorded"
     return None
+
+
+def profiled_seconds(profile: Profile) -> float:
+    """What a module's time is a share of. The split is of the usual step, which may be the shorter one."""
+    return max(sum(profile.split.values()), sum(module.seconds for module in profile.modules.values()))
 
 
 def time_shares(case: CaseResult) -> dict[str, float]:

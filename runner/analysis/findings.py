@@ -76,7 +76,7 @@ def _doubts(cases: list[CaseResult]) -> Iterator[Finding]:
         yield Finding("eager_piece", f"{plural(len(pieces), 'piece')} of the graph ran eagerly", some(pieces), 0.4)
     if others := max((case.telemetry.other_processes or 0 for case in cases if case.telemetry), default=0):
         advice = "If they were busy, the times are too long. Run again on an idle device."
-        yield Finding("shared_device", f"{plural(others, 'other process')} held the device", advice, 0.3)
+        yield Finding("shared_device", f"{plural(others, 'other process')} also used the device", advice, 0.3)
 
 
 def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
@@ -85,7 +85,7 @@ def _of_timing(cases: list[CaseResult]) -> Iterator[Finding]:
         return
     spread, name = max((scatter(timing.samples), case.name) for case, timing in timed)
     if spread > NOISY and not cases[0].job:
-        message = f"The samples of {name} scatter by {spread:.0%}"
+        message = f"The samples of {name} vary by {spread:.0%}"
         yield Finding(
             "noise",
             message,
@@ -122,5 +122,5 @@ def _of_a_suite(cases: list[CaseResult]) -> Iterator[Finding]:
     if rated := [(use, case.step_seconds, case.name) for use, case in uses if 0 < use < 1 and case.step_seconds]:
         use, seconds, name = max(rated, key=lambda each: each[1] * (1 - each[0]))
         advice = f"It takes {units.seconds(seconds)}, at {use:.0%} of what the device can do."
-        message = f"{name} has the most time to gain"
+        message = f"{name} has the most room to improve"
         yield Finding("slow_operator", message, advice, 0.5 * (1 - use), seconds * (1 - use), name)

@@ -76,9 +76,9 @@ def _of_the_time(pair: Pair, limit: float) -> Iterator[str]:
     elif pair.change.verdict == "slower":
         yield f"slower: {pair.in_words}"
     elif verdict == "slower":
-        yield f"the step takes {units.times(ratio)} the time, for other work: if that is meant, record a new baseline"
+        yield f"the step takes {units.times(ratio)} the time, for different work: if intended, record a new baseline"
     elif round(ratio, 9) > round(limit, 9):
-        cause = "the machine's speed changed" if pair.drift else "the runs are too noisy to clear it"
+        cause = "the machine's speed changed" if pair.drift else "the runs are too noisy to rule out a regression"
         yield f"{units.times(ratio)} the time, which is over {units.times(limit)}, and {cause}"
 
 
@@ -87,7 +87,7 @@ def _of_the_work(pair: Pair) -> Iterator[str]:
     old, new = ({**side.case.work, "tokens": side.case.tokens} for side in (pair.a, pair.b))
     shrunk = [key for key in ("batch", "seq", "tokens") if _has_fallen(old.get(key), new.get(key))]
     for key in (["step"] if old.get("step") != new.get("step") else shrunk)[:1]:
-        yield f"not the work that was timed before: {key} {old.get(key)} -> {new.get(key)}"
+        yield f"the work differs from the baseline's: {key} {old.get(key)} -> {new.get(key)}"
 
 
 def _has_fallen(old: object, new: object) -> bool:

@@ -102,7 +102,7 @@ def history_findings(found: Sequence[History]) -> Iterator[Finding]:
         yield Finding(change.verdict, message, advice, where=new.git.commit)
     if not changes:
         advice = "A small change can hide in the noise. More commits, or repeats=5, show smaller ones."
-        yield Finding("inconclusive", "No change stands out from the noise", advice)
+        yield Finding("inconclusive", "No change is larger than the noise", advice)
 
 
 def _size(change: TimeChange) -> float:

@@ -22,7 +22,7 @@ def job_findings(case: CaseResult, remedies: Remedies, least_share: float) -> It
         # Neither the host's time nor the optimizer's grows with the tokens.
         fixed = time_shares(case).get("idle", 0) + profile.phases.get("optimizer", 0) / step if profile else 0
         share = job.padding * max(0, 1 - max(fixed, input_share(case)))
-        advice = "Group sequences of like length, pad each batch to its longest, or pack them."
+        advice = "Group sequences of similar length, pad each batch to its longest, or pack them."
         yield Finding("padding", f"{job.padding:.0%} of the tokens are padding", advice, share, share * step)
     if (lost := job.recompile_seconds - job.recompiles * step) > LEAST_OF_THE_WALL_TIME * job.seconds:
         message = (

@@ -17,7 +17,7 @@ CAUSES = {
     "communication": ("communication", "waiting for collectives", f"Give each chip more tokens. {TO_PLAN}"),
     BUBBLE: (BUBBLE, "the pipeline's bubble", "Raise workload.accumulation or predict.virtual_stages."),
     "idle": ("host_bound", "waiting for the host", "Use a larger batch, or replay the step as a device graph."),
-    "other": ("memory_bound_kernels", "kernels with no matrix work", "Compile it, and try custom_ops=fused."),
+    "other": ("memory_bound_kernels", "non-matmul kernels", "Compile it, and try custom_ops=fused."),
 }
 
 
@@ -66,7 +66,7 @@ def prediction_findings(case: CaseResult) -> Iterator[Finding]:
         if batch := prediction.largest_batch:
             yield Finding("does_not_fit", message, f"{needs} workload.batch={batch} would fit.", 0.95)
         else:
-            yield Finding("does_not_fit", message, f"{needs} Shard it over more chips, or recompute. {TO_PLAN}", 0.95)
+            yield Finding("does_not_fit", message, f"{needs} Use more chips, or checkpointing. {TO_PLAN}", 0.95)
     for kind, (cause, what, advice) in CAUSES.items():
         share = prediction.split.get(kind, 0) / (prediction.seconds or 1)
         if share >= LEAST_SHARE and not (case.step_seconds or (kind == "other" and prediction.compiled)):

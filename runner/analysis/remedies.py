@@ -93,7 +93,9 @@ class Remedies:
         """It is a rewrite of compiled blocks, for Hopper."""
         is_hopper = HOPPER.search(self._result.device.name or "")
         return (
-            self._our_kernels(f"{why} Ours takes a mask and a bias.") if is_hopper and self._inductor_mode() else None
+            self._our_kernels(f"{why} Our attention kernel supports a mask and a bias.")
+            if is_hopper and self._inductor_mode()
+            else None
         )
 
     def unfused_attention(self) -> Remedy:
@@ -119,7 +121,7 @@ class Remedies:
         if remedy := self._our_attention(why):
             return remedy
         if self._is_hf:
-            return self._flex(why) or Remedy(f"{why} No other back end of this model can, on this device.")
+            return self._flex(why) or Remedy(f"{why} This model has no back end that can on this device.")
         other = " For a window or packed sequences, use flex_attention with a block mask." * (self._device == "cuda")
         return Remedy(f"{why} Where it is only causal, call `{SDPA}` with no mask.{other}")
 
@@ -137,7 +139,7 @@ class Remedies:
         size = self._setting("workload.config.vocab_size")
         if self._is_hf and isinstance(size, int) and size % 64 and str(size) in example:
             return _overriding(why, f"workload.config.vocab_size={-(-size // 64) * 64}")
-        return Remedy(f"{why} Round the size, often the vocabulary's, up: `size = -(-size // 64) * 64`.")
+        return Remedy(f"{why} Round the size (often the vocabulary size) up: `size = -(-size // 64) * 64`.")
 
     def wide_dtype(self, gain: float) -> Remedy:
         why = f"This chip's bf16 peak is {gain:.0f} times its fp32 peak."
@@ -159,12 +161,12 @@ class Remedies:
             return Remedy("Compiling would fuse them, but this step was not compiled.")
         if are_eager:
             return Remedy("They run outside the compiled code. Compiling their module too would fuse them.")
-        return Remedy("They are compiled already. What is left is a kernel of your own, or a narrower dtype.")
+        return Remedy("They are already compiled. To gain more, write a custom kernel or use a narrower dtype.")
 
     def host_copies(self) -> Remedy:
         return Remedy(
-            "Keep on the device what is used again, and copy narrow dtypes. Copy the rest from pinned memory, with "
-            "`non_blocking=True` on a second stream, so that compute hides it."
+            "Keep reused tensors on the device, and copy narrow dtypes. Copy the rest from pinned memory, with "
+            "`non_blocking=True` on a second stream, so that compute overlaps the copy."
         )
 
     def graph_break(self) -> Remedy:
@@ -172,7 +174,7 @@ class Remedies:
 
     def format_conversion(self) -> Remedy:
         code = (
-            "`torch_npu.npu.config.allow_internal_format = True`, which keeps them in it"
+            "`torch_npu.npu.config.allow_internal_format = True`, which keeps that layout"
             if self._device == "npu"
             else "`.to(memory_format=torch.channels_last)` on the model and its inputs"
         )
@@ -202,7 +204,7 @@ class Remedies:
 
     def synchronisation(self) -> Remedy:
         return Remedy(
-            "The device is idle after each wait. Keep values on it, as in `total += loss.detach()`, read them "
+            "The device is idle after each wait. Keep values there, as in `total += loss.detach()`, read them "
             "every N steps, and copy with `non_blocking=True` from pinned memory."
         )
 
@@ -214,7 +216,7 @@ class Remedies:
 
     def small_step(self) -> Remedy:
         more = "Raise the batch size" if self._may_grow else "Accumulate gradients over several passes"
-        return Remedy(f"It costs the same for any number of tokens. {more}.")
+        return Remedy(f"Its time does not depend on the number of tokens. {more}.")
 
     def recompute(self) -> Remedy:
         if self._is_hf and self._setting("workload.checkpointing"):
@@ -223,13 +225,13 @@ class Remedies:
 
     def communication(self) -> Remedy:
         return Remedy(
-            "No compute hides it. " + ("Give each rank a larger batch." if self._may_grow else "Use a faster link.")
+            "No compute overlaps it. " + ("Give each rank a larger batch." if self._may_grow else "Use a faster link.")
         )
 
     def bandwidth_bound(self) -> Remedy:
         narrower = " dtype=w8 or w4 reads fewer." * bool(self._case.decoding and not self._case.quantisation)
         if self._may_grow:
-            return Remedy(f"A larger batch, if it has room, does more work for each byte read.{narrower}")
+            return Remedy(f"A larger batch, if it fits, does more work for each byte read.{narrower}")
         return Remedy("Narrower dtypes for the weights and the KV cache mean fewer bytes to read.")
 
     def does_not_fit(self, state_alone: bool) -> Remedy:

@@ -45,7 +45,7 @@ def speed_findings(case: CaseResult, result: Result, files: RunFiles) -> Iterato
     yield from _of_compiling(case)
     for name, flops in flops_by_module(case)[: bool(case.model_flops)]:
         message = f"{name} holds {flops / (case.model_flops or flops):.0%} of the FLOPs"
-        yield Finding("largest_module", message, "It has the most matrix work to speed up.", 0.01, where=name)
+        yield Finding("largest_module", message, "Speeding up its matmuls helps most.", 0.01, where=name)
     yield from prediction_findings(case) if case.prediction else _of_the_bound(case, step.remedies)
 
 
@@ -181,7 +181,7 @@ class _Step:
 
     def _bandwidth(self) -> Finding | None:
         case, in_kernels = self.case, self.shares.get("matmul", 0) + self.shares.get("attention", 0)
-        message = f"The step's work is bound by memory, and moves {units.byte_rate(case.bytes_per_second or 0)}"
+        message = f"The step is memory-bound, and moves {units.byte_rate(case.bytes_per_second or 0)}"
         if case.bandwidth_use:
             message += f", {case.bandwidth_use:.0%} of the chip's bandwidth"
         stake = max(in_kernels, case.bandwidth_use or 0) - min(self.achieved, in_kernels)
@@ -207,7 +207,7 @@ class _Step:
             stake, shown = every.seconds, every
         elif remedy.fix:
             stake = max(stake, unfused + OUR_KERNELS_SAVE * (every.seconds - eager.seconds))
-        message = f"Kernels with no matrix work take {every.seconds:.0%} of the step"
+        message = f"Elementwise and other non-matmul kernels take {every.seconds:.0%} of the step"
         return self.finding("memory_bound_kernels", message, remedy, stake, shown if shown.seconds else every)
 
     def of_other_kernels(self) -> Iterator[Finding | None]:
@@ -254,7 +254,7 @@ class _Step:
         shown, compiled = self.shown("graph_break"), self.case.compile
         stake, step = FUSING_SAVES * shown.seconds + self.idle("graph_break"), self.case.rated_seconds
         if not (compiled and (breaks := graph_breaks(self.case))):
-            message = f"The step passes {plural(round(shown.calls), 'graph break')}"
+            message = f"The step has {plural(round(shown.calls), 'graph break')}"
             return self.finding("graph_break", message, self.remedies.graph_break(), stake, shown)
         where, count = breaks.most_common(1)[0]
         reason = next((entry.reason for entry in compiled.breaks if entry.where == where), None)

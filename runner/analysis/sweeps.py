@@ -168,7 +168,7 @@ def _doubts(stored: Stored) -> Iterator[Finding]:
     if changed := changed_sources(stored.runs):
         files = list(dict.fromkeys(file for files in changed.values() for file in files))
         advice = f"{some(files)} changed during the sweep. Not ranked: {some([run.label for run in changed])}."
-        yield Finding("changed_source", f"{how_many(list(changed))} ran other code or another model", advice)
+        yield Finding("changed_source", f"{how_many(list(changed))} ran different code or a different model", advice)
     if earlier := of_earlier_versions(stored):
         message = f"{how_many(earlier)} came from mfu-runner {earlier[0].record.versions.get(OURS)}"
         advice = f"Not ranked: {some([run.label for run in earlier])}. `resume --remeasure` runs them again."
@@ -190,7 +190,7 @@ def _of_measured(stored: Stored, points: list[Point], measure: Measure) -> Itera
         if by_mfu := points_of(stored, MFU):
             run, mfu = best_of(by_mfu, MFU)
             advice += f" The highest MFU is {units.percent(mfu)}, at {run.label_on(axes)}."
-        yield Finding("unlike_work", "The points do unlike work", advice)
+        yield Finding("unlike_work", "The points do different work", advice)
     yield from _largest_effect(points, axes, measure)
     for finding in top_findings(best[0].in_full().record) if best else ():
         yield replace(finding, advice=f"At the best point. {finding.advice}")
@@ -213,7 +213,9 @@ def _of_unmeasured(stored: Stored, measure: Measure) -> Iterator[Finding]:
     bounds, kind = points_of(stored, measure), _kind(measure)
     has_stand_in = any(run.record.has_stand_in for run in stored.runs)
     untimed = (
-        "Only a small stand-in was timed, and it says nothing of the model." if has_stand_in else "Nothing was timed."
+        "Only a small stand-in was timed, and its speed is not the real model's."
+        if has_stand_in
+        else "Nothing was timed."
     )
     possible = [point for point in bounds if not does_not_fit(point[0])]
     if possible and are_comparable(possible, measure):
@@ -243,7 +245,7 @@ def _largest_effect(points: list[Point], axes: list[str], measure: Measure) -> I
         return
     axis = max(spreads, key=spreads.__getitem__)
     worse, *_, better = sorted(means[axis], key=means[axis].__getitem__, reverse=not measure.higher_is_better)
-    advice = f"{better} against {worse}, in {measure.title}, over like points."
+    advice = f"{better} against {worse}, in {measure.title}, with the other settings equal."
     advice += " It is not measured." if _kind(measure) else f" Test it with compare --axis {axis}."
     message = f"{axis} matters{' most' * (len(spreads) > 1)}: {units.times(spreads[axis])}"
     yield Finding("largest_effect", _kind(measure) + message, advice)

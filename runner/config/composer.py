@@ -171,6 +171,11 @@ class Composer:
             yield
         except MissingConfigException as error:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
+            if group.startswith("workload/") and not self._is_group(group):
+                model = f"{group.removeprefix('workload/')}/{name}"
+                raise InputError(
+                    f"For a hub id or a model's folder, write workload=hf workload.model={model}"
+                ) from error
             options = self.hydra.config_loader.get_group_options(group, ObjectType.CONFIG)
             way_out = "" if self.config_dir else f" For a file of your own, add --config-dir DIR, with DIR/{group}/."
             raise InputError(f"{unknown(group or 'config', name, options)}{way_out}") from error

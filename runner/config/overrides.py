@@ -63,6 +63,8 @@ def parse_axis(typed: str, loader: ConfigLoader, is_group: Callable[[str], bool]
     match = OVERRIDE.fullmatch(typed)
     if not match and re.fullmatch(r"[+\w.]+", key := typed.partition("=")[0]) and not key.isascii():
         raise InputError(f"The key '{key}' is not ASCII, so it can only be set in a YAML file.")
+    if not match and "\uff1d" in typed:
+        raise InputError(f"'{typed}' has a full-width equals sign. Write a setting as key=value, with a plain '='.")
     if not match:
         raise InputError(f"Cannot read '{typed}'. Write a setting as key=value, with no space around the '='.")
     prefix, key, value = match.groups()

@@ -32,6 +32,8 @@ def make_plan(config: dict[str, Any], presets: list[Preset]) -> Plan:
             raise InputError(f"The config has no '{key}'. A primary config of your own needs `defaults: [config]`.")
     sections = {key: value for key, value in config.items() if isinstance(value, dict) and "_target_" in value}
     for key in config.keys() - sections.keys() - set(ENGINE_KEYS):
+        if inner := [f"{name}.{key}" for name in config if isinstance(config[name], dict) and key in config[name]]:
+            raise InputError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, inner))}?")
         way_out = " A stage of your own needs a `_target_`." if isinstance(config[key], dict) else ""
         raise InputError(f"{unknown('setting', key, [*ENGINE_KEYS, *sections, 'experiment'])}{way_out}")
     # A section outside the pipeline is checked too: a typo there is still a typo.

@@ -110,7 +110,9 @@ class Npu(Accelerator):
             return None
         cubes, expected = self.api.get_device_properties(self.index).cube_core_num, chip.cores.get("cube")
         if expected and expected.value != cubes:
-            log.warning("This device has %d of a %s's %d cube cores; MFU is of all.", cubes, chip.name, expected.value)
+            log.warning(
+                "This device has %d of a %s's %d cube cores; MFU counts all cores.", cubes, chip.name, expected.value
+            )
         return at_clock(chip, self.rated_clock, "npu-smi")
 
     def load_compiler(self) -> None:
@@ -195,5 +197,7 @@ def _visible_devices() -> list[int] | None:
     numbers = [int(number) for number in text.split(",") if number.isdigit()]
     if numbers != sorted(set(numbers)):
         ascending = ",".join(map(str, sorted(set(numbers))))
-        raise InputError(f"{VISIBLE_DEVICES}={text} hides every NPU, since it must ascend. Export {ascending}.")
+        raise InputError(
+            f"{VISIBLE_DEVICES}={text} hides every NPU, since the ids must be in ascending order. Export {ascending}."
+        )
     return numbers

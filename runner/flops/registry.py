@@ -22,7 +22,7 @@ def check_target(target: str) -> None:
     owner, _, name = target.rpartition("::" if names_an_operator(target) else ":")
     if not owner or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(
-            f"'{target}' is no target for a FLOP formula. "
+            f"'{target}' is not a valid target for a FLOP formula. "
             "Write a Python function as pkg.module:attr.path, or an operator as namespace::name."
         )
 

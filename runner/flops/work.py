@@ -65,17 +65,17 @@ Formula = Callable[..., int | Work | None]
 HIDES = -9984.0
 """An additive mask hides a pair from here down. It is BERT's -10,000 as bf16 rounds it."""
 
-UNKNOWN_MASK = "An attention mask's values could not be known, so the full square is counted."
+UNKNOWN_MASK = "An attention mask's values could not be known, so all query-key pairs are counted."
 UNKNOWN_LENGTHS = "The lengths of packed sequences could not be known, so each is counted as the longest."
 ASSUMED_ROUTING = "A top-k choice could not be known on meta, so tokens were taken to spread evenly over the choices."
 UNKNOWN_BIAS = "An attention bias could not be known on meta, so only the mask joined to it was taken to hide pairs."
-DENSE_MASK = "Attention is given a dense mask. Only its visible pairs count, though most kernels work through them all."
+DENSE_MASK = "Attention is given a dense mask. Only the visible pairs count, though most kernels compute all pairs."
 ASSUMED_KEYS = (
     "Which keys a sparse attention chooses could not be known on meta, so any of the visible ones were taken."
 )
 UNKNOWN_ROUTING = "Which experts a token is routed to could not be known on meta, so all that ran are counted."
-EXPECTED_EXPERTS = "The bytes are of as many experts as the tokens would choose at random, on average."
-IGNORED_AUTOCAST = "The step turns autocast on, which does nothing on meta, so the formats are those without it."
+EXPECTED_EXPERTS = "The bytes assume that tokens are routed to experts at random."
+IGNORED_AUTOCAST = "The step turns autocast on, which does nothing on meta, so the dtypes are those without autocast."
 GUESSES = (
     *(UNKNOWN_MASK, UNKNOWN_LENGTHS, ASSUMED_ROUTING, ASSUMED_KEYS, UNKNOWN_ROUTING, IGNORED_AUTOCAST),
     EXPECTED_EXPERTS,

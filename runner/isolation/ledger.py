@@ -28,7 +28,7 @@ class UnsavedError(RunError):
     """It carries the result, so that what was measured can still be shown."""
 
     def __init__(self, folder: Path, cause: OSError, result: Result) -> None:
-        super().__init__(f"Cannot write in {folder}: {cause.strerror}. Finished runs are kept; make room and go on.")
+        super().__init__(f"Cannot write in {folder}: {cause.strerror}. Finished runs are kept. Free some disk space.")
         self.result = result
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -113,7 +113,7 @@ def _read_decoder(model: Any, found: Structure) -> None:
     """Each rank gets some of the tokens, so nothing but attention may mix them."""
     found.layers = list(filter(has_weights, getattr(model.base_model, "layers", ())))
     if not (type(model).__name__.endswith("ForCausalLM") and found.layers and found.layers == blocks_of(model)):
-        raise _Unsuited("it is no causal language model with one list of layers")
+        raise _Unsuited("it is not a causal language model with one list of layers")
     mixes_otherwise = not set(getattr(model.config, "layer_types", None) or ()) <= ATTENTION_LAYERS
     if mixes_otherwise or any(isinstance(each, nn.Conv1d) for each in model.modules()):
         raise _Unsuited("it mixes tokens outside attention")

@@ -39,9 +39,7 @@ class Distributed:
                 "distributed.replicas is for distributed.strategy=fsdp2. Under ddp each rank is a replica."
             )
         if self.one_rank and self.ranks == 1:
-            raise InputError(
-                "distributed.one_rank needs distributed.ranks=N, the size of the job that it is a rank of."
-            )
+            raise InputError("distributed.one_rank needs distributed.ranks=N, the number of ranks in the whole job.")
         if self.ranks > 1 and self.strategy == "none":
             raise InputError("distributed.ranks needs distributed.strategy=ddp or distributed.strategy=fsdp2.")
         if self.ranks > 1:

@@ -215,7 +215,7 @@ def chip_model(preset: Preset) -> Chip:
             raise InputError(advice)
         fit = Fit(preset.name, preset.kind, "nothing", _matrix_peak(preset), preset.bandwidth.value)
         fit.spreads = dict.fromkeys(SPREADS, UNMEASURED_SPREAD)
-        return Chip(preset, hardware_of(preset, fit), fit, f"This rests on the preset's figures alone. {advice}")
+        return Chip(preset, hardware_of(preset, fit), fit, f"This is based only on the preset's figures. {advice}")
     if preset.fit or fit.is_of(preset.name):
         return Chip(preset, hardware_of(preset, fit), fit, f"Fitted to {fit.source}.")
     basis = f"{preset.name} was not measured. It borrows the model of the {fit.chip}, with a wider range."

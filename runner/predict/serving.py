@@ -28,7 +28,7 @@ def build_served(recipe: Recipe, layout: Layout, undo: UndoLog) -> Instance:
     """Rank 0's, on meta. Its KV cache has only its own heads."""
     if layout.context > 1 or min(layout.tensor, layout.expert) > 1:
         raise ImpossibleError(
-            "Inference is divided by distributed.tensor or by distributed.expert, and not by context."
+            "Inference supports distributed.tensor or distributed.expert, but not distributed.context."
         )
     instance, axes = recipe.build_without_cache("meta", undo), Axes(layout)
     model: Any = instance.module
@@ -36,7 +36,7 @@ def build_served(recipe: Recipe, layout: Layout, undo: UndoLog) -> Instance:
     found = structure_of(replace(instance, kind="forward", kwargs=any_length), layout)
     if {*found.styles.values()} - {COLUMNS[0], ROWS[0]}:
         raise ImpossibleError(
-            f"The plan of {type(model).__name__} does not divide its heads, so it cannot be served so."
+            f"The plan of {type(model).__name__} does not divide its heads, so tensor parallelism cannot serve it."
         )
     formats = {name: stored_format(weight) for name, weight in model.named_parameters()}
     for linear, style in found.styles.items():

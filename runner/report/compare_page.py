@@ -179,7 +179,7 @@ def _explanation(pair: Pair, in_full: bool) -> Iterator[Block]:
             ]
             for entry in (changes if in_full else changes[:MOST_CHANGES_IN_BRIEF])
         ]
-        note = "One profiled step a side, with no interval." if by == "split" else ""
+        note = "One profiled step per side, with no interval." if by == "split" else ""
         if note and pair.measure is not STEP_TIME:
             note += " The two steps do different work."
         if any(entry.a is None or entry.b is None for entry in changes[: len(table)]):

@@ -21,7 +21,7 @@ def sides_table(pairs: Sequence[Pair], links: Links) -> Table:
                 "case": text(timed.case.name),
             }
             rows[timed.side, timed.run, id(timed.case)] = place | _figures(timed)
-    return table_of("What each side reached", list(rows.values()))
+    return table_of("Throughput of each side", list(rows.values()))
 
 
 def _figures(timed: Timed) -> dict[str, Cell]:

@@ -65,7 +65,7 @@ def _measured(result: Result, case: CaseResult) -> Figures | None:
         return Figures(f"NOT TIMED: {case.name}", [*_counted(case), *_compile_time(case.compile)], "muted", work)
     figures = [*_timed(result, case, case.seconds), *_compile_time(case.compile)]
     if case.role == "stand_in":
-        note = f"A small model in place of the real one; its figures say nothing of that one. {work}"
+        note = f"A small model in place of the real one; its figures do not apply to the real one. {work}"
         return Figures(f"STAND-IN, measured on {result.device.label}: {case.name}", figures, "stand_in", note)
     alone = ", WITHOUT COMMUNICATION" if case.is_one_rank else ""
     return Figures(f"MEASURED on {result.device.label}{alone}: {case.name}", figures, "plain", work)
@@ -76,7 +76,7 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     median_of = f"{repeats} processes" if repeats > 1 else units.plural(len(timing.samples), "sample")
     how = (f", {timing.mode} mode" if timing.mode else "") + STOPPED.get(timing.stopped or "", "")
     if is_memory_bound(case):
-        yield from _figure("bandwidth use", case.bandwidth_use, units.percent, "the step's work is bound by memory")
+        yield from _figure("bandwidth use", case.bandwidth_use, units.percent, "the step is memory-bound")
     yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
     yield from latency_figures(case)
     yield from _figure("tokens/s", case.tokens_per_second, units.count)

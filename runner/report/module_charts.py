@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from runner import units
-from runner.analysis.facts import flops_by_module
+from runner.analysis.facts import flops_by_module, profiled_seconds
 from runner.report.blocks import Block, Chart, number, table_of, text
 from runner.report.charts import Mark, rows
 from runner.results.records import Profile
@@ -18,9 +18,9 @@ STYLE_OF_PHASE = {"forward": "measured", "backward": "attention", "recompute": "
 
 def time_blocks(profile: Profile) -> Iterator[Block]:
     modules = sorted(profile.modules.items(), key=lambda entry: -entry[1].seconds)
-    if not (step := sum(profile.split.values()) or sum(module.seconds for _, module in modules)) or not modules:
+    if not (step := profiled_seconds(profile)) or not modules:
         return
-    note = "Shares of one profiled step. A module's time is without its children's."
+    note = "Shares of one profiled step. A module's time excludes its children."
     parts = [(name, module.seconds) for name, module in modules]
     phases = {name: module.by_phase for name, module in modules}
     style = "muted" if any(phases.values()) else "measured"
@@ -42,7 +42,7 @@ def time_blocks(profile: Profile) -> Iterator[Block]:
 
 
 def line_blocks(profile: Profile) -> Iterator[Block]:
-    if not (step := sum(profile.split.values())) or not profile.lines:
+    if not (step := profiled_seconds(profile)) or not profile.lines:
         return
     table = [
         {
@@ -53,7 +53,9 @@ def line_blocks(profile: Profile) -> Iterator[Block]:
         }
         for line, seconds in profile.lines.items()
     ]
-    yield table_of("Time by source line", table, "Backward work has the line of its forward pass.", folded=True)
+    yield table_of(
+        "Time by source line", table, "Backward time is assigned to the line of its forward pass.", folded=True
+    )
 
 
 def flops_blocks(case: CaseResult) -> Iterator[Block]:

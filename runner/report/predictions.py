@@ -37,7 +37,7 @@ def _error(label: str, error: float | None) -> Iterator[Figure]:
 
 def _of_time(prediction: Prediction) -> Iterator[Figure]:
     seconds, low, high = prediction.seconds, prediction.low, prediction.high
-    span = f"{units.seconds(low)} to {units.seconds(high)}, nine times in ten" if low and high else ""
+    span = f"90% interval: {units.seconds(low)} to {units.seconds(high)}" if low and high else ""
     yield from _about("step time", seconds, units.seconds, span)
     yield from _error("error of the time", prediction.error)
     if not seconds or prediction.error is not None:
@@ -54,7 +54,9 @@ def _of_memory(prediction: Prediction) -> Iterator[Figure]:
     yield from _about("peak memory" + " of one chip" * (prediction.chips > 1), peak, units.size, ", ".join(held))
     yield from _error("error of the memory", prediction.memory_error)
     if room and prediction.needed_memory and prediction.memory_error is None:
-        needs = f"needs {units.size(prediction.needed_memory)} of {units.size(room)}, with slack and the runtime"
+        needs = (
+            f"needs {units.size(prediction.needed_memory)} of {units.size(room)}, with allocator and runtime overhead"
+        )
         yield Figure("fits", "yes" if prediction.fits else "NO", needs)
     if prediction.largest_batch is not None:
         yield Figure(

@@ -70,7 +70,7 @@ def _all_ranks(slowest_first: list[Rank], slow: int | None) -> Chart:
         if mark.x == slow:
             mark.style, mark.label = "bad", f"rank {slow}"
     is_split = any(rank.split for rank in slowest_first)
-    note = "Own time is the step without exposed communication." if is_split else ""
+    note = "Own time is the step time minus communication that compute does not overlap." if is_split else ""
     if len(slowest_first) > MOST_DOTS:
         note += f" These are the {MOST_DOTS:,} slowest."
     plot = series(marks, [], "rank", units.count, units.exact_seconds)

@@ -20,7 +20,7 @@ def ranks_table(case: CaseResult) -> Table:
         }
         for rank in sorted(case.ranks, key=lambda rank: -(own_seconds(rank) or 0))
     ]
-    return table_of("Ranks", rows, "Own time is the step without exposed communication.")
+    return table_of("Ranks", rows, "Own time is the step time minus communication that compute does not overlap.")
 
 
 def collectives_table(case: CaseResult) -> Table:

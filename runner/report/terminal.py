@@ -11,6 +11,7 @@ from rich.segment import Segments
 from rich.text import Text
 
 from runner import units
+from runner.analysis.facts import profiled_seconds
 from runner.analysis.findings import top_findings
 from runner.report.blocks import (
     DIFF_TONES,
@@ -53,7 +54,7 @@ def print_run(result: Result, folder: Path, console: Console) -> None:
 def _print_why_not_more(result: Result, console: Console) -> None:
     for case in result.cases:
         if case.profile and (modules := {name: each.seconds for name, each in case.profile.modules.items()}):
-            _print_largest("Most time", modules, sum(case.profile.split.values()), console)
+            _print_largest("Most time", modules, profiled_seconds(case.profile), console)
         if case.memory:
             inferred = case.memory.inferred
             parts = {part + " (inferred)" * (part in inferred): size for part, size in case.memory.parts.items()}
@@ -99,8 +100,8 @@ def print_blocks(blocks: Iterable[Block], console: Console) -> None:
                     _print_line(line, console)
             case Findings():
                 for rank, finding in enumerate(block.findings, 1):
-                    at_stake = f" ({units.seconds(finding.seconds)} at stake)" if finding.seconds else ""
-                    _print_line(Cell(f"{rank}. {finding.message}{at_stake}. {finding.advice}"), console)
+                    saving = f" (a fix may save {units.seconds(finding.seconds)})" if finding.seconds else ""
+                    _print_line(Cell(f"{rank}. {finding.message}{saving}. {finding.advice}"), console)
             case Code():
                 _print_code(block, console)
 

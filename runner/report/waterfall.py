@@ -18,10 +18,10 @@ def waterfall(case: CaseResult) -> Chart | None:
     name, style = ("peak", "bound") if case.mfu else ("measured ceiling", "muted")
     note = "The ceiling is a large matmul measured on this device. "
     note = note if case.of_ceiling else "No ceiling was measured, so the peak is used instead. "
-    note += "Dashed: the published peak, a bound." if case.mfu else "This chip has no sourced peak."
+    note += "Dashed: the published peak, a bound." if case.mfu else "This chip has no published peak."
     if losses.pop("memory_traffic", None) is not None and case.bandwidth_use and case.bytes_per_second:
         achieved, rate, unit, name = case.bandwidth_use, case.bytes_per_second, units.byte_rate, "peak bandwidth"
-        note = "The step is bound by memory, so it is judged by the bytes that it must move. Dashed: a bound."
+        note = "The step is memory-bound, so it is judged by the bytes that it must move. Dashed: a bound."
     top = rate / achieved
 
     def bar(name: str, start: float, end: float, style: str, label: str) -> tuple[str, list[Mark]]:

@@ -110,7 +110,12 @@ class Archive:
         try:
             self._zip = zipfile.ZipFile(path)
         except DAMAGE as error:
-            raise InputError(f"{path} is not an archive, or it is truncated ({error}). Copy it again.") from None
+            if path.suffix.lower() == ".zip":
+                raise InputError(f"{path} is not an archive, or it is truncated ({error}). Copy it again.") from None
+            raise InputError(
+                f"{path} is not an archive (a zip file), or it is truncated. Give a run's folder or its {RESULT}. "
+                "Unpack a tar file first."
+            ) from None
         try:
             self._checksums = self._checked_manifest()
             self._names = sorted(self._checksums)
@@ -135,7 +140,10 @@ class Archive:
             if stat.S_ISLNK(entry.external_attr >> 16):
                 raise self._altered(f"{entry.filename} is a link")
         if MANIFEST not in self._zip.namelist():
-            raise InputError(f"{self.path} has no {MANIFEST}. Make archives with `python -m runner archive PATH`.")
+            raise InputError(
+                f"{self.path} has no {MANIFEST}, so `python -m runner archive` did not make it. "
+                "Unzip it, and give the folder."
+            )
         require_readable_size(self.path / MANIFEST, self._zip.getinfo(MANIFEST).file_size)
         checksums = load(b"".join(self._unchecked_chunks(MANIFEST)), self.path / MANIFEST, ArchiveManifest).sha256
         names = {entry.filename for entry in entries}

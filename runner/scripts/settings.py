@@ -59,7 +59,7 @@ class Script:
         if not file.endswith(".py") and (program := shutil.which(file) or shutil.which(file, path=folders)):
             return [program, *rest]
         if not os.path.exists(file):  # noqa: PTH110
-            way_out = " Give each word of the command apart." if " " in first else ""
+            way_out = " Do not put the whole command in quotes." if " " in first else ""
             raise InputError(f"There is no script or program {first} in {Path.cwd()}.{way_out}")
         return [sys.executable, file, *rest]
 

@@ -103,6 +103,6 @@ class PointSweeper(Sweeper):
         causes = (error, error.__cause__)
         if any(isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
             raise RunError(
-                f"The disk is full. Finished points are kept: make room, then `{resume_command(self.folder)}`."
+                f"The disk is full. Finished points are kept: free some space, then `{resume_command(self.folder)}`."
             )
         return describe(error)

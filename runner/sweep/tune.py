@@ -74,7 +74,7 @@ def tune(sweeper: PointSweeper, composer: Composer, trials: int, seed: int) -> O
             return Outcome(f"Winner: {point.label}\n{measured}\nIts experiment: {path}", has_winner=True)
         if confirmed.is_changed and confirmed.result.error:
             return Outcome(f"No winner: {confirmed.result.error.message}")
-    return Outcome("No point ran well, so there is no winner.")
+    return Outcome("No point succeeded, so there is no winner.")
 
 
 def _why_no_winner(rows: list[Row]) -> str | None:
@@ -87,7 +87,9 @@ def _why_no_winner(rows: list[Row]) -> str | None:
         return "only a stand-in can be timed here. Tune on an accelerator, or add workload.on_cpu=full."
     is_by_rate = all(case.tokens_per_second or case.flops_per_second for row in rivals for case in row.measured)
     if not is_like_work([row.result for row in rivals], at_any_size=is_by_rate):
-        return "the points do unlike work, so the fastest is only the smallest. Tune one model, with the flops stage."
+        return (
+            "the points do different work, so the fastest is only the smallest. Tune one model, with the flops stage."
+        )
     return None
 
 

@@ -17,7 +17,9 @@ MATMUL = re.compile(r"(Batch|QuantBatch|WeightQuantBatch|TransposeBatch)?Mat[Mm]
 CONVOLUTIONS = {"Conv2D": (1, -1), "Conv2DBackpropInput": (1, 2), "Conv2DBackpropFilter": (-1, 2)}
 COMPRESSED_MASK = [2048, 2048]
 """What sparse modes 2 to 4 take, whatever the lengths."""
-CAUSAL_OR_LESS = "An Ascend profile does not tell a causal mask from a narrower band, so it is counted as causal."
+CAUSAL_OR_LESS = (
+    "An Ascend profile does not distinguish a causal mask from a sliding window, so it is counted as causal."
+)
 PADDED_WEIGHT = "A convolution's channels are counted as padded for the cube, since the profile has no other shape."
 MOST_WEIGHTS = 1 << 16
 

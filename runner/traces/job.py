@@ -103,7 +103,7 @@ def _by_rank(processes: list[Process]) -> dict[int, list[Process]]:
     if len(workers) > 1 or (workers and len(ranks) > 1):
         path = ranks[None][0].source.path
         raise InputError(
-            f"{path} tells no rank, and lies among other traces. {ONE_JOB} Name them rank0, rank1 and so on."
+            f"{path} records no rank, and there are other traces beside it. {ONE_JOB} Name them rank0, rank1 and so on."
         )
     return {rank or 0: cycles for rank, cycles in ranks.items()}
 

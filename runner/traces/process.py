@@ -22,7 +22,7 @@ from runner.traces.sums import Sums
 SHARE_OF_PARSING = 0.6
 MATRIX_PARTS = {PART_NUMBERS[kind] for kind in MATRIX_KINDS}
 LONGEST_NAME = 80
-THINNED = "Events were removed from the trace, so its work is too little and its idle time too long."
+THINNED = "Events were removed from the trace, so its FLOPs are too low and its idle time is too high."
 UNTOLD_FORMAT = "The profile names no dtype for some work, so it is taken to be bf16."
 
 

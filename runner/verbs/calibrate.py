@@ -1,4 +1,4 @@
-"""Measure the chip at hand, and write a preset whose predictions rest on those measurements."""
+"""Measure this chip, and write a preset that makes its predictions more accurate."""
 
 import re
 import sys
@@ -27,11 +27,11 @@ NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(prog="python -m runner calibrate", description=__doc__)
     parser.add_argument("--device", choices=["auto", *CLASS_NAMES], default="auto", help="default: auto")
-    parser.add_argument("--name", default="calibrated", help="of the new preset; default: calibrated")
+    parser.add_argument("--name", default="calibrated", help="the preset is DIR/soc/NAME.yaml; default: calibrated")
     parser.add_argument(
-        "--config-dir", type=users_path, default=Path("my_conf"), metavar="DIR", help="gets DIR/soc/NAME.yaml; my_conf"
+        "--config-dir", type=users_path, default=Path("my_conf"), metavar="DIR", help="default: my_conf"
     )
-    parser.add_argument("--rounds", type=int, default=40, help="of about 100 kernels each; default: 40")
+    parser.add_argument("--rounds", type=int, default=40, help="each times about 100 kernels; default: 40")
     options = parser.parse_args(argv)
     require_range("--rounds", options.rounds, 1, 1000)
     path = _new_file(options.config_dir, options.name)
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
 
     content = {key: value for key, value in asdict(found.preset).items() if value}
     write_output(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120))
-    print(f"Timed {found.calls:,} kernels. Median error on those left out of a trial fit: {found.error:.1%}.")
+    print(f"Timed {found.calls:,} kernels. Median error on held-out kernels: {found.error:.1%}.")
     print(f"Wrote {path}. To predict with it, on any machine:")
     print(f"  python -m runner --config-dir {quote(str(options.config_dir))} soc={path.stem}")
     return 0

@@ -31,12 +31,24 @@ def _parser() -> ArgumentParser:
         formats.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
     add("-o", "--output", type=users_path, help="write to this file")
     add("--fail-on-regression", action="store_true", help="exit 1 on a regression, or where one cannot be ruled out")
-    add("--least-effect", type=float, default=Rule.least_effect, help="the least change that counts (%(default)s)")
-    add("--confidence", type=float, default=Rule.confidence, help="of all the intervals together (%(default)s)")
+    add(
+        "--least-effect",
+        type=float,
+        default=Rule.least_effect,
+        help="threshold: a smaller change is ignored (%(default)s)",
+    )
+    add("--confidence", type=float, default=Rule.confidence, help="confidence level of the intervals (%(default)s)")
     noise = f"{CPU_NOISE} on a CPU, {ACCELERATOR_NOISE} on an accelerator"
-    add("--noise", type=float, help=f"the scatter between processes, for a side that has only one ({noise})")
-    add("--drift", type=float, default=Rule.drift, help="times the change in a CPU's gauges to allow (%(default)s)")
-    add("--memory-rise", type=float, default=Rule.memory_rise, help="the share that peak memory may rise (%(default)s)")
+    add("--noise", type=float, help=f"noise between processes, assumed if a side ran only one ({noise})")
+    add(
+        "--drift", type=float, default=Rule.drift, help="widen the interval by this times the CPU's drift (%(default)s)"
+    )
+    add(
+        "--memory-rise",
+        type=float,
+        default=Rule.memory_rise,
+        help="allowed rise of peak memory, as a fraction (%(default)s)",
+    )
     add("--explain", type=int, default=3, metavar="N", help="pairs to explain by operator and code (%(default)s)")
     return parser
 

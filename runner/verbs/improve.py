@@ -1,4 +1,4 @@
-"""Try the fixes of a run's findings, keep those that are right and faster, and write the winner as an experiment."""
+"""Try the fixes of a run's findings, keep those that are correct and faster, and write the best as an experiment."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -42,9 +42,9 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m runner improve", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("path", type=users_path, metavar="RUN", help="the folder of a run of a model or a callable")
-    add("settings", nargs="*", metavar="KEY=VALUE", help="for every trial, as for rerun")
+    add("settings", nargs="*", default=[], metavar="KEY=VALUE", help="for every trial, as for rerun")
     add("-o", "--output", type=users_path, help="a new folder for the trials and the experiment")
-    add("--repeats", type=int, default=3, help="processes for a fix that may gain (%(default)s)")
+    add("--repeats", type=int, default=3, help="processes for each promising fix (%(default)s)")
     add("--largest-batch", type=int, metavar="N", help="also try a larger batch, of up to N, by its tokens/s")
     add("--trials", type=int, default=8, help="the most fixes to try (%(default)s)")
     add("--config-dir", help="for your own SoC presets")
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
     with stop_on_signals():
         best = search.run()
     to_run = f"Run the winner with: python -m runner --config-dir {folder} +experiment={EXPERIMENT.stem}"
-    failure = f"No fix was both right and faster. The trials are in {folder}."
+    failure = f"No fix was both correct and faster. The trials are in {folder}."
     _print(search.trials, best, to_run if search.kept else failure)
     return InterruptedRunError.exit_status if STOP.is_set() else 0
 
@@ -149,7 +149,10 @@ def _read(path: Path) -> StoredRun:
 
 def _require_improvable(result: Result, path: Path) -> None:
     if result.is_suite or any(case.work.get("kind") in ("script", "trace") for case in result.cases):
-        raise InputError(f"improve changes the settings of a model or a callable, and {path} is a run of neither.")
+        raise InputError(
+            f"improve works on a run of a model or a callable, and {path} is a script, a trace or an operator suite. "
+            "Make the changes that its findings suggest, measure again, and use `compare`."
+        )
     if not any(case.profile for case in result.cases):
         raise InputError(f"{path} has no profiled step to find causes in. Run it again with benchmark.profile=true.")
 
@@ -186,6 +189,6 @@ def _print(trials: list[Trial], best: Result, outcome: str) -> None:
         f"Not tried, since it changes the results: {' '.join(each.fix or ())}" for each in left_to_the_user(best)
     ]
     if any(trial.verdict == "inconclusive" for trial in trials):
-        untried.append("More --repeats, or a quieter machine, may settle what is inconclusive.")
-    table = table_of("Trials", rows, "Each is set against the best run before it, with a 95% interval.")
+        untried.append("More --repeats, or a quieter machine, may resolve the inconclusive trials.")
+    table = table_of("Trials", rows, "Each is compared with the best run before it, with a 95% interval.")
     print_blocks([table, Notes([*map(text, untried), text(outcome)])], Console())

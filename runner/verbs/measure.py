@@ -19,7 +19,11 @@ def main(argv: list[str]) -> int:
     end = argv.index("--") if "--" in argv else len(argv)
     if not (command := argv[end + 1 :]) and not {"-h", "--help"} & set(argv):
         raise InputError(f"Put the script and its arguments after `--`: {USAGE}")
-    args = parser.parse_intermixed_args(argv[:end])
+    args, others = parser.parse_known_intermixed_args(argv[:end])
+    if others:
+        raise InputError(
+            f"Unknown flag {others[0]}. Your script's flags go after `--`. Our settings look like workload.steps=50."
+        )
     composer, overrides = Composer(args.config_dir), ["workload=script", *args.overrides]
     axes = composer.axes(overrides)
     if any(len(axis.values) > 1 for axis in axes):

@@ -41,7 +41,7 @@ SECONDS_A_DAY = 86_400
 def _amount(typed: str) -> float:
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)([kmbgt]?)", re.sub(r"[,_\s]", "", typed.lower()))
     if not found or not float(found[1]):
-        raise ArgumentTypeError(f"{typed!r} is no number of tokens. Write it as 300B, 15T or 2e12.")
+        raise ArgumentTypeError(f"{typed!r} is not a number of tokens. Write it as 300B, 15T or 2e12.")
     return float(found[1]) * MULTIPLES[found[2]]
 
 
@@ -49,9 +49,19 @@ def _parser() -> ArgumentParser:
     epilog = "For example: python -m runner plan workload=llama_70b soc=910b2 predict.chips=64 --global-batch 1024"
     parser = ArgumentParser(prog="python -m runner plan", description=__doc__, epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
-    add("settings", nargs="*", metavar="KEY=VALUE", help="as for a run. A size or checkpointing that you set stays")
-    add("--global-batch", type=int, metavar="N", help="sequences in a step (the workload's own step on every chip)")
-    add("--tokens", type=_amount, default=1e12, metavar="N", help="the budget for which days are given (1T)")
+    add(
+        "settings",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="as for a run. A parallel size or checkpointing that you set is fixed",
+    )
+    add(
+        "--global-batch",
+        type=int,
+        metavar="N",
+        help="sequences in a step, over all chips (chips x batch x accumulation)",
+    )
+    add("--tokens", type=_amount, default=1e12, metavar="N", help="training tokens, for the column of days (1T)")
     add("--top", type=int, default=5, metavar="N", help="how many to list (%(default)s)")
     add("-o", "--output", type=users_path, help="a new folder for plan.json and the experiment")
     add("--config-dir", help="a folder of your own YAML")
@@ -65,7 +75,7 @@ def main(argv: list[str]) -> int:
     composer = Composer(options.config_dir)
     axes = composer.axes(options.settings)
     if swept := [axis.key for axis in axes if len(axis.values) > 1]:
-        raise InputError(f"{swept[0]} has several values, and a plan is for one.")
+        raise InputError(f"{swept[0]} has several values, but plan takes only one.")
     config = composer.compose([axis.override() for axis in axes])
     plan = composer.plan(config, axes)
     stage, workload, preset = plan.stages.get("predict"), plan.stages["workload"], plan.settings.soc
@@ -73,10 +83,12 @@ def main(argv: list[str]) -> int:
         raise InputError("plan needs a model: a workload of transformers, or workload=callable.")
     if workload.step in INFERENCE_STEPS:
         raise InputError(
-            f"plan divides a train, backward or forward step, and no {workload.step} step. Predict that one."
+            f"plan works on a train, backward or forward step. For a {workload.step} step, use the predict stage."
         )
     if not (isinstance(stage, PredictStage) and preset and (stage.chips or stage.job.layout.ranks > 1)):
-        raise InputError("plan needs a chip, their number and the predict stage, as in soc=910b2 predict.chips=64.")
+        raise InputError(
+            "plan needs a chip and a number of chips, as in soc=910b2 predict.chips=64. The pipeline must have predict."
+        )
     plan.settings.require_dtype_on(preset)
     typed = {axis.key for axis in axes}
     named = Path(config.hydra.run.dir) if "hydra.run.dir" in typed else None
@@ -215,11 +227,16 @@ def _notes(best: "Option", folder: Path) -> Notes:
     prediction = best.prediction
     code = ("compiled" if prediction.compiled else "eager") + " and fused" * prediction.fused
     span = " to ".join(units.seconds(each or 0) for each in (prediction.low, prediction.high))
-    lines = [
-        text(f"The code is {code}. A step of the first takes {span}, nine times in ten. {prediction.basis}", "muted")
-    ]
+    lines = [text(f"The code is {code}. The first row's step takes {span} (90% interval). {prediction.basis}", "muted")]
     lines += [text(note, "warning") for note in prediction.notes]
     if best.job.layout.pipeline > 1:
-        lines.append(text("mfu-runner cannot run a pipeline. distributed.pipeline=1 plans without one.", "warning"))
-    lines.append(text(f"See the first in full: python -m runner --config-dir {folder} +experiment={EXPERIMENT.stem}"))
+        lines.append(
+            text(
+                "mfu-runner predicts pipeline parallelism, but cannot run it. distributed.pipeline=1 plans without it.",
+                "warning",
+            )
+        )
+    lines.append(
+        text(f"For details of the first row: python -m runner --config-dir {folder} +experiment={EXPERIMENT.stem}")
+    )
     return Notes(lines)

@@ -24,7 +24,9 @@ from runner.results.result import Result
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m runner rerun", description=__doc__)
     parser.add_argument("path", type=Path, help="a run's folder, or an archive")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change, such as repeats=5")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings to change, such as repeats=5"
+    )
     parser.add_argument("--point", help="which run of a sweep: the name of its folder")
     parser.add_argument("--config-dir", help="for your own SoC presets")
     parser.add_argument("--run-command", action="store_true", help="run the script that the stored run names")

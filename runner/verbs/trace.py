@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
         metavar="PATH",
         help="a trace of torch.profiler, an Ascend profile, or a folder of those for many ranks",
     )
-    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--config-dir", help="a folder of your own YAML, such as soc/NAME.yaml")
     options = parser.parse_intermixed_args(argv)
 

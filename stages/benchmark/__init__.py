@@ -77,7 +77,7 @@ class BenchmarkStage(Stage):
             run.for_each_case(Bench(self, run, folder, monitor).measure)
         chosen = {name for case in run.cases if case.record.seconds for name in case.record.metrics or ()}
         if "energy" in chosen and not monitor.tells_energy:
-            log.warning("Energy is unknown: no library of the vendor's reads an energy counter on this device.")
+            log.warning("Energy is unknown: this device's library gives no energy counter.")
         return {"metrics": [name for name in METRICS if name in chosen]}
 
     def finish(self, result: Facts, folder: Path) -> None:

@@ -88,7 +88,7 @@ def require_passed(check: Check, case: Case, run: Run) -> None:
     if not check.conclusive:
         raise RunError(
             f"The compiled result cannot be checked: in eager mode, {check.reason}. "
-            "Mend the workload or its inputs, or use a wider dtype."
+            "Fix the workload or its inputs, or use a wider dtype."
         )
     raise RunError(
         f"The compiled result is wrong: {check.reason or 'another rank found it so'}. "

@@ -49,7 +49,9 @@ class TraceWorkload(Stage):
         from runner.traces.job import read_traces
 
         if run.settings.dtype.explicit or run.settings.distributed.strategy != "none" or run.part.repeat:
-            raise InputError("A trace tells its own dtypes, ranks and times. Leave out dtype, distributed and repeats.")
+            raise InputError(
+                "A trace records its own dtypes, ranks and times. Leave out dtype, distributed and repeats."
+            )
         path = Path(self.path).expanduser()
         sources = find_sources(path)
         traced = read_traces(sources, self.marker, progress_bar(run.progress))

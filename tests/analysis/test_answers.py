@@ -74,7 +74,7 @@ def test_each_format_is_set_against_its_own_peak():
 def test_a_format_with_no_sourced_peak_gives_no_mfu_unless_it_is_a_sliver():
     case = case_of({"bf16": 40e12, "fp32": 1e12}, ceiling={"flops": 82e12})
     assert (case["mfu"], case["bound"], case["of_ceiling"]) == (None, None, 0.5)
-    assert all("no sourced peak for fp32" in note for note in case["notes"]) and len(case["notes"]) == 2
+    assert all("no published peak for fp32" in note for note in case["notes"]) and len(case["notes"]) == 2
     assert case_of({"bf16": 40e12, "fp32": 1e6})["mfu"] == pytest.approx(0.4)
 
 

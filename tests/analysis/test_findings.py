@@ -27,7 +27,7 @@ def test_the_three_largest_losses_come_first(headlines):
     # At the ceiling, attention's 20 TFLOP need 25 ms, so it wastes 55 of 250; other kernels waste 50, idling 20.
     assert headlines(profiled_case(matmul=0.1, idle=0.02)) == [
         "Attention takes 32% of the step for 20% of its FLOPs",
-        "Kernels with no matrix work take 20% of the step",
+        "Elementwise and other non-matmul kernels take 20% of the step",
         "The device waits for the host for 8% of the step",
     ]
 

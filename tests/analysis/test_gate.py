@@ -44,8 +44,8 @@ ONE = case(seconds=five(1))
     ("a", "b", "told"),
     [
         (gauged(1, 1), gauged(1.98, 1.5), "1.98x the time, which is over 1.20x, and the machine's speed changed"),
-        (case(seconds=timing(1)), case(seconds=timing(1.25)), "too noisy to clear it"),
-        (ONE, case(seconds=timing(0.9, 1.3, 2.2)), "too noisy to clear it"),
+        (case(seconds=timing(1)), case(seconds=timing(1.25)), "too noisy to rule out a regression"),
+        (ONE, case(seconds=timing(0.9, 1.3, 2.2)), "too noisy to rule out a regression"),
         (ONE, case(seconds=timing(9.8, 9.8, mode="kernel")), "kernel mode against operator mode"),
         (ONE, case(seconds=timing(0.5, 0.5, mode="kernel")), "kernel mode against operator mode"),
         (ONE, case(status="skipped", reason="no kernel"), "skipped: no kernel"),

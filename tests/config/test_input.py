@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
+import runner
 from runner import conf, verbs
 from runner.__main__ import main
 from runner.config.composer import Composer
@@ -13,6 +14,7 @@ from runner.config.plan import build_section
 from runner.config.source import yaml_files
 from runner.errors import InputError
 from runner.results.presets import Preset
+from runner.targets import load_module
 from runner.yaml_files import read_yaml
 
 
@@ -57,6 +59,19 @@ def plan_of(*overrides, config_dir=None):
         ("+mine._target_=pathlib.Path", "extends runner.pipeline.Stage"),
         ("+mine.size=1", "needs a `_target_`"),
         ("--config-dir=nowhere", "no folder"),
+        ("soc=h100", "Did you mean 'h100_nvl' or 'h100_pcie' or 'h100_sxm'?"),
+        ("device=gpu", "Did you mean 'cuda'?"),
+        ("operators matmul", "Did you mean 'mm'?"),
+        ("batch=4", "Did you mean 'workload.batch'?"),
+        ("plan soc=910b2 chips=8", "Did you mean 'predict.chips'?"),
+        ("measure steps=5 -- -m json.tool", "Did you mean 'workload.steps'?"),
+        ("measure --lr 3 -- -m json.tool", "flags go after `--`"),
+        ("workload=Qwen/Qwen2.5-0.5B", "workload=hf workload.model=Qwen/Qwen2.5-0.5B"),
+        ("--workload tiny", "key=value, with no dashes"),
+        ("train.py --lr 3e-4", "mfu-runner measure -- train.py --lr 3e-4"),
+        ("predict soc=910b2", "pipeline=[workload,flops,predict]"),
+        ("first-contact --timeout 0", "--timeout must be"),
+        ("+mine._target_=folder/stage:Mine", "There is no file folder/stage"),
         ("compar a b", "Did you mean 'compare'?"),
         ("seed=" + "[" * 500 + "]" * 500, "nested more than"),
         ("-m seed=range(1000) workload.seq=range(1,1001)", "more points than the limit"),
@@ -122,6 +137,18 @@ def test_help_gives_an_example_of_every_verb(capsys):
     assert main(["--help"]) == 0
     shown = set(re.findall(r"^  mfu-runner ([a-z_]+) ", capsys.readouterr().out, re.MULTILINE))
     assert shown == {module.name for module in pkgutil.iter_modules(verbs.__path__)}
+
+
+def test_the_version_is_ours_and_not_hydras(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"mfu-runner {runner.__version__}\n"
+
+
+def test_a_file_that_imports_its_neighbour_is_told_where_that_is(tmp_path):
+    (tmp_path / "my_layers.py").touch()
+    (tmp_path / "model.PY").write_text("import my_layers")
+    with pytest.raises(InputError, match=f"That module is in {tmp_path}"):
+        load_module(str(tmp_path / "model.PY"))
 
 
 def test_the_installed_command_finds_modules_in_the_current_folder(tmp_path):

@@ -172,7 +172,7 @@ def test_a_rank_with_experts_is_traced_as_if_routing_were_even():
     [
         (
             "ranks=8 tensor=3",
-            "tensor=3 does not divide 8 ranks. The nearest that do: distributed.ranks=9; or .*tensor=4",
+            "tensor=3 does not divide 8 ranks. Nearest valid layouts: distributed.ranks=9; or .*tensor=4",
         ),
         ("ranks=12 replicas=2 expert=4", "replicas=2 x distributed.expert=4 does not divide 12 ranks"),
         ("ranks=8 strategy=ddp replicas=2", "replicas is for distributed.strategy=fsdp2"),
@@ -189,17 +189,17 @@ def test_sizes_that_do_not_suit_the_ranks_are_refused_at_once(run_here, settings
 @pytest.mark.parametrize(
     ("layout", "model_type", "config", "message"),
     [
-        (Layout(8, tensor=4), "llama", SMALL, "the 2 key-value heads. The nearest that do: distributed.tensor=2; or"),
+        (Layout(8, tensor=4), "llama", SMALL, "the 2 key-value heads. Nearest valid layouts: distributed.tensor=2; or"),
         (
             Layout(8, tensor=2, context=4),
             "llama",
             SMALL,
-            "4 attention heads. The nearest that do: distributed.context=2",
+            "4 attention heads. Nearest valid layouts: distributed.context=2",
         ),
         (Layout(2, tensor=2), "llama", SMALL | {"intermediate_size": 47}, "the 47 features"),
-        (Layout(8, expert=8), "mixtral", SMALL | EXPERTS, "the 4 experts. The nearest that do: distributed.expert=4"),
+        (Layout(8, expert=8), "mixtral", SMALL | EXPERTS, "the 4 experts. Nearest valid layouts: distributed.expert=4"),
         (Layout(2, expert=2), "llama", SMALL, "it has no experts"),
-        (Layout(2, tensor=2), "bert", {"num_hidden_layers": 2}, "no causal language model"),
+        (Layout(2, tensor=2), "bert", {"num_hidden_layers": 2}, "not a causal language model"),
         (Layout(2, context=2), "lfm2", SMALL | {"full_attn_idxs": [1]}, "mixes tokens outside attention"),
     ],
 )
@@ -228,7 +228,7 @@ def test_every_suggestion_divides_the_ranks():
             continue
         with pytest.raises(ImpossibleError) as refusal:
             layout.require()
-        for suggestion in str(refusal.value).partition("that do: ")[2].split("; or "):
+        for suggestion in str(refusal.value).partition("valid layouts: ")[2].split("; or "):
             other = replace(layout, **{name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", suggestion)})
             assert other.state_shards * other.replicas == other.ranks
             assert other.state_shards % (other.context * other.tensor) == other.state_shards % other.expert == 0

@@ -218,7 +218,7 @@ def test_a_finding_gives_its_seconds_place_and_fix(visit, tmp_path):
     folder = write_run(tmp_path / "run", profiled_case(findings=[finding | {"fix": ["a=[1,2]"]}]), findings=[])
     card = visit("report", folder).locator(".findings li")
     assert card.locator("code").all_text_contents() == ["f(a<b)", "'a=[1,2]'"]
-    assert card.locator("small").text_content() == "20.0 ms of a step at stake, in lm_head"
+    assert card.locator("small").text_content() == "A fix may save 20.0 ms per step, in lm_head"
 
 
 def test_a_history_marks_the_commit_and_leads_to_its_run(visit, tmp_path):

@@ -25,6 +25,12 @@ def test_a_model_ends_with_its_figures_and_its_folder():
     assert output.endswith("Folder: outputs/[run]\n")
 
 
+def test_no_module_takes_more_than_the_whole_step():
+    profiled = profiled_case()
+    profiled["profile"]["modules"] = {"slow": {"seconds": 0.3}, "quick": {"seconds": 0.1}}
+    assert "Most time: slow 75%, quick 25%" in printed(profiled)
+
+
 def test_a_stand_in_and_a_bound_cannot_be_confused():
     output = printed(profiled_case(role="stand_in"), case("full", role="bound_only", flops=count()), kind="cpu")
     stand_in, bound = output.split("BOUND on chip1, not measured: full")
@@ -104,5 +110,5 @@ def test_a_run_ends_with_its_three_largest_findings(tmp_path):
         print_run(stored.runs[0].record, Path("run"), console)
     lines = console.file.getvalue().splitlines()
     assert {"Most time: layers.*.mlp 60%, head 20%", "Peak memory: activations 75%, weights 25%"} <= set(lines)
-    assert lines[-4].startswith("1. Attention takes 32% of the step for 20% of its FLOPs (55.0 ms at stake).")
+    assert lines[-4].startswith("1. Attention takes 32% of the step for 20% of its FLOPs (a fix may save 55.0 ms).")
     assert lines[-2].startswith("3. The device waits for the host")

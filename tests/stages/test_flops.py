@@ -77,7 +77,7 @@ def test_where_meta_guesses_the_device_counts_unless_it_is_forbidden(run_here):
     assert run_here(*callable_named("random_mask")).case["flops"]["model"] == 36 * 64
     guessed = run_here(*callable_named("random_mask"), "flops.where=meta").case
     assert guessed["flops"]["model"] == 64 * 64
-    assert "full square" in guessed["notes"][0]
+    assert "all query-key pairs" in guessed["notes"][0]
 
 
 def test_a_workloads_own_autocast_is_counted_where_it_acts(run_here):

@@ -101,7 +101,7 @@ def test_there_is_a_ratio_only_between_like_work(tmp_path, one, other, ratio):
     if ratio:
         assert found[1] == f"x matters: {ratio}"
     else:
-        assert found == ["The points do unlike work"]
+        assert found == ["The points do different work"]
         assert not any("best point" in each or "matters" in each for each in shown(sweep))
 
 
@@ -110,7 +110,7 @@ def test_an_axis_still_counts_within_each_of_two_models(tmp_path):
         return [timed((1 if model == "tiny" else 1000) * (1 if dtype == "bf16" else 2), 8, model=model, dtype=dtype)]
 
     sweep = write_sweep(tmp_path / "sweep", {"workload": ["tiny", "large"], "dtype": ["bf16", "fp32"]}, cases)
-    assert headlines(sweep) == ["The points do unlike work", "dtype matters: 2.00x"]
+    assert headlines(sweep) == ["The points do different work", "dtype matters: 2.00x"]
 
 
 def test_a_point_that_loaded_another_version_of_a_file_is_marked_and_not_ranked(tmp_path, capsys):
@@ -118,7 +118,7 @@ def test_a_point_that_loaded_another_version_of_a_file_is_marked_and_not_ranked(
     edit(sweep / "1/result.json", lambda result: result["sources"].update({"only_here.py": "c"}))
     edit(sweep / "2/result.json", lambda result: result["sources"].update({"m/config.json": "b"}))
     assert headlines(sweep) == [
-        "1 point of 3 ran other code or another model",
+        "1 point of 3 ran different code or a different model",
         "x=2 is the best point",
         "x matters: 1.50x",
     ]
@@ -136,7 +136,7 @@ def test_tuning_finds_no_winner_in_a_stand_in(run_command):
 def test_tuning_finds_no_winner_among_unlike_models(run_command):
     settings = ("device=cpu", "workload.step=forward", "pipeline=[workload,benchmark]", *QUICK)
     outcome = run_command("-m", *settings, "workload.config.num_hidden_layers=1,2", "sweep.trials=2")
-    assert (outcome.exit_status, "No winner: the points do unlike work" in outcome.output) == (1, True)
+    assert (outcome.exit_status, "No winner: the points do different work" in outcome.output) == (1, True)
 
 
 EDITS_ITSELF = """

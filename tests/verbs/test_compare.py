@@ -190,6 +190,12 @@ def test_it_says_why(stored, as_json, compare):
     assert all(words in output for words in ("+80.0 ms", "model.py:88", "versions.torch", "+triton_poi_fused_mul_0"))
 
 
+def test_a_hash_is_short_for_people_and_whole_in_json(stored, as_json, compare):
+    a, b = (stored(case(), sources={"train.py": digit * 64}) for digit in "ab")
+    assert ["sources.train.py", "a" * 12, "b" * 12] in map(str.split, compare(a, b).splitlines())
+    assert as_json(a, b)["differences"][0]["b"] == "b" * 64
+
+
 def test_it_names_the_module_that_got_slower(stored, as_json, compare):
     before, after = attributed_case(), attributed_case(other=0.1)
     after["profile"]["modules"]["(optimizer)"]["seconds"] += 0.05

@@ -70,7 +70,7 @@ def memory(device: Device) -> str:
     torch.ones(64 * MEBIBYTE, dtype=torch.uint8, device=device.torch_device)
     after, free = device.peak_memory(), f"{device.free_memory() / 2**30:.1f} GiB free"
     if before is None or after is None:
-        return f"{free}; this system tells no peak"
+        return f"{free}; this system reports no peak"
     _require(after - before >= 60 * MEBIBYTE, f"A tensor of 64 MiB raised the peak by {after - before} bytes.")
     return f"{free}; the peak follows an allocation"
 

@@ -134,7 +134,7 @@ class CallableRecipe(Recipe):
         if stored := RUNNABLE.get(options.dtype.name):
             require_inference(f"dtype={stored.name}", self.step, options, "dtype=bf16")
             if earlier.has_weights:
-                raise InputError(f"dtype={stored.name} would change for good a model that {target} made at import.")
+                raise InputError(f"dtype={stored.name} would permanently change a model that {target} made at import.")
             models = held.models[0][1] if len(held.models) == 1 else nn.ModuleList(each for _, each in held.models)
             self.quantisation = quantise_weights(models, stored, device, options.convert)
         preallocated = earlier.protect(held, device, undo)

@@ -45,7 +45,7 @@ class HfModel(Training):
         if self.model and self.model_type:
             raise InputError("workload.model cannot replace a preset's model_type. Use workload=hf workload.model=...")
         if self.pretrained and not self.model:
-            raise InputError("workload.pretrained needs workload.model, to say whose weights.")
+            raise InputError("workload.pretrained needs workload.model, which names the weights to load.")
         refuse_dtype(self.config)
         self.check_training(self.step)
         require_range("workload.lora_rank", self.lora_rank, 1, 4096)

@@ -31,7 +31,7 @@ INTEGERS = ("int16", "int32")
 def dtype_name(typed: object) -> str:
     name = OTHER_SPELLINGS.get(short_name(typed), short_name(typed))
     if name in ("tf32", "amp_bf16"):
-        raise InputError(f"{name} is a way to compute, not the dtype of a tensor. Use dtype={name}.")
+        raise InputError(f"{name} is a compute mode, not the dtype of a tensor. Use dtype={name}.")
     require_choice("operator dtype", name, TORCH_DTYPES)
     return name
 

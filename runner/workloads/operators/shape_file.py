@@ -23,7 +23,7 @@ class Entry:
 def read_shape_file(path: str) -> dict[str, Entry]:
     content = read_yaml(path, last_key_wins=True)
     if not isinstance(content, dict) or not content:
-        raise InputError(f"{path} is no shape file: it must map operators or families to their `shapes`.")
+        raise InputError(f"{path} is not a shape file: it must map operators or families to their `shapes`.")
     return {str(key).strip(): _entry(entry, f"{path}, {key}") for key, entry in content.items()}
 
 

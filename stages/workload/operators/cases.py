@@ -55,7 +55,7 @@ def _custom_op(name: str) -> Callable[..., Any]:
         found: Callable[..., Any] = getattr(getattr(torch.ops, namespace) if namespace else ops, short)
     except AttributeError as error:
         raise InputError(
-            f"The candidate '{name}' is no registered op. Load it with custom_ops.modules, "
+            f"The candidate '{name}' is not a registered op. Load it with custom_ops.modules, "
             "or name a function as module:function."
         ) from error
     return found

@@ -225,7 +225,7 @@ def test_bad_settings(settings, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "is no shape file"),
+        ("", "is not a shape file"),
         ("mm: [[1, 2, 3, 4]]", "no `shapes` key"),
         ("mm: {shape: [[1, 2, 3, 4]]}", "Did you mean 'shapes'"),
         ("mm: {shapes: []}", "list of lists"),
