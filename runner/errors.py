@@ -64,7 +64,7 @@ def _nearest(typed: str, known: Collection[str]) -> list[str]:
     """A family's name, such as h100, stands for its members, however near another name is."""
     if OUR_WORDS.get(typed) in known:
         return [OUR_WORDS[typed]]
-    members = sorted(name for name in known if name.startswith(typed))
+    members = sorted((name for name in sorted(known) if name.startswith(typed)), key=len)
     return members if 0 < len(members) <= MOST_SUGGESTED else get_close_matches(typed, known, n=1, cutoff=0.5)
 
 

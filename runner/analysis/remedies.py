@@ -161,7 +161,7 @@ class Remedies:
             return Remedy("Compiling would fuse them, but this step was not compiled.")
         if are_eager:
             return Remedy("They run outside the compiled code. Compiling their module too would fuse them.")
-        return Remedy("They are already compiled. To gain more, write a custom kernel or use a narrower dtype.")
+        return Remedy("They are already compiled. To gain more, write your own kernel or use a narrower dtype.")
 
     def host_copies(self) -> Remedy:
         return Remedy(

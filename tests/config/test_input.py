@@ -59,7 +59,7 @@ def plan_of(*overrides, config_dir=None):
         ("+mine._target_=pathlib.Path", "extends runner.pipeline.Stage"),
         ("+mine.size=1", "needs a `_target_`"),
         ("--config-dir=nowhere", "no folder"),
-        ("soc=h100", "Did you mean 'h100_nvl' or 'h100_pcie' or 'h100_sxm'?"),
+        ("soc=h100", "Did you mean 'h100_nvl' or 'h100_sxm' or 'h100_pcie'?"),
         ("device=gpu", "Did you mean 'cuda'?"),
         ("operators matmul", "Did you mean 'mm'?"),
         ("batch=4", "Did you mean 'workload.batch'?"),
