@@ -12,12 +12,13 @@ from runner.results.result import CaseResult, Finding, Result
 BUBBLE = "pipeline_bubble"
 LEAST_SHARE = 0.15
 TO_PLAN = "`python -m runner plan` with the same settings and predict.chips=N searches the layouts."
+TO_COMPILE = "Compiling fuses them. Predict that with predict.compiled=true, and our kernels with predict.fused=true."
 # By the part of the split: the cause, what takes the time, and the advice.
 CAUSES = {
     "communication": ("communication", "waiting for collectives", f"Give each chip more tokens. {TO_PLAN}"),
     BUBBLE: (BUBBLE, "the pipeline's bubble", "Raise workload.accumulation or predict.virtual_stages."),
     "idle": ("host_bound", "waiting for the host", "Use a larger batch, or replay the step as a device graph."),
-    "other": ("memory_bound_kernels", "non-matmul kernels", "Compile it, and try custom_ops=fused."),
+    "other": ("memory_bound_kernels", "non-matmul kernels", TO_COMPILE),
 }
 
 

@@ -1,6 +1,7 @@
 """What to do about each cause in this very run. Nothing is advised that is already on, or that cannot be set."""
 
 import re
+import shlex
 from typing import NamedTuple
 
 from runner.analysis.facts import applied_settings
@@ -29,7 +30,7 @@ class Remedy(NamedTuple):
 
 
 def _overriding(why: str, *overrides: str) -> Remedy:
-    return Remedy(f"{why} Try {' '.join(overrides)}.".lstrip(), list(overrides))
+    return Remedy(f"{why} Try {shlex.join(overrides)}.".lstrip(), list(overrides))
 
 
 def _is_mostly_generated(case: CaseResult) -> bool:

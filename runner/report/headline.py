@@ -88,7 +88,9 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
         eager = "of EAGER code" if case.compile and why_not_compiled(case) and not case.compile.graphs else ""
         yield Figure("MFU", sign + units.percent(case.mfu), ", ".join(filter(None, (eager, of_peak))))
     elif case.flops:
-        yield Figure("MFU", "none", "see the notes" if peak else "no published peak for this chip and dtype")
+        is_known = result.presets.detected or result.device.kind == "cpu"
+        why = "no published peak for this chip and dtype" if is_known else "the chip is unknown, or has no preset"
+        yield Figure("MFU", "none", "see the notes" if peak else why)
     yield from _of_a_job(case, sign)
     for label, value, note in (
         ("HFU", case.hfu, "counting recomputation"),
@@ -158,7 +160,8 @@ def _bound(case: CaseResult, bound: Bound) -> Figures:
 
 def describe_work(work: Mapping[str, object]) -> str:
     keys = ("step", "dtype", "batch", "seq", "new_tokens", "inputs", "accumulation", "clip_norm", "lora_rank", "share")
-    return ", ".join(f"{key} {work[key]}" for key in keys if work.get(key) is not None)
+    forms = {"step": "{} step", "dtype": "{}"}
+    return ", ".join(forms.get(key, f"{key} {{}}").format(work[key]) for key in keys if work.get(key) is not None)
 
 
 def _suite_table(result: Result) -> Table:

@@ -203,6 +203,8 @@ def _experiment(plan: Plan, best: "Option", subject: str) -> str:
 
 
 def _table(found: list["Option"], subject: str, tokens: float) -> Table:
+    budget = f"{tokens / 1e12:,g}T" if tokens >= 1e12 else f"{tokens / 1e9:g}B"
+
     def row(option: "Option") -> dict[str, Any]:
         layout, prediction = option.job.layout, option.prediction
         sizes = {name: getattr(layout, name) for name in ("pipeline", "replicas")}
@@ -217,7 +219,7 @@ def _table(found: list["Option"], subject: str, tokens: float) -> Table:
             "tokens/s": number(prediction.tokens_per_second, units.count, "bound", "~"),
             "MFU": number(prediction.mfu, units.percent, "bound", "~"),
             "memory": number(prediction.peak_memory, units.size, "bound", "~"),
-            f"days for {tokens / 1e9:,g} B tokens": number(_days(option, tokens), units.digits, "bound", "~"),
+            f"days for {budget} tokens": number(_days(option, tokens), units.digits, "bound", "~"),
         }
 
     return table_of(f"PREDICTED on {subject}, not measured", list(map(row, found)))

@@ -96,7 +96,7 @@ def _work(parent: Connection, kind: str, presets: list[Preset], self_test: bool,
 def _preset(device: Device, presets: list[Preset]) -> Diagnosis:
     preset = device.match(presets)
     if preset is None or not preset.peak:
-        known = f"{preset.name} has no peak" if preset else f"None has '{device.name}' in its device_names"
+        known = f"{preset.name} has no peak" if preset else f"No preset has '{device.name}' in its device_names"
         return Diagnosis("preset", f"{known}, so there is no MFU. One YAML file adds it: see docs/presets.md.", "note")
     peaks = ", ".join(f"{dtype} {figure.value / 1e12:.1f}" for dtype, figure in preset.peak.items())
     return Diagnosis("preset", f"{preset.name}; peak TFLOP/s: {peaks}")

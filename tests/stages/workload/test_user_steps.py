@@ -268,7 +268,7 @@ def test_inputs_are_restored_on_a_gpu(run_step, mode):
 def test_a_dtype_that_is_ignored_is_labelled_as_run_or_refused(run_step):
     case = run_step("always_fp32", EAGER).case
     assert (describe_work(case["work"]), case["flops"]["by_dtype"]) == (
-        "step forward, dtype fp32",
+        "forward step, fp32",
         {"fp32": 2 * PRODUCT},
     )
     refused = run_step("always_fp32", EAGER, "dtype=fp16")
