@@ -270,7 +270,7 @@ def _of_compiling(case: CaseResult) -> Iterator[Finding]:
     if not (compiled := case.compile):
         return
     if compiled.recompiles:
-        advice = "The timeline names the guard that failed each time."
+        advice = "The report's compile timeline shows the reason for each."
         yield Finding("recompile", plural(compiled.recompiles, "recompile"), advice, 0.15)
     if compiled.first_step_seconds and compiled.cache_misses:
         message = f"The first step took {units.seconds(compiled.first_step_seconds)}, on a cache miss"

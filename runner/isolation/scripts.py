@@ -34,8 +34,8 @@ from runner.scratch import scratch_folder
 STARTUP = Path(runner.scripts.__file__).with_name("startup")
 SECONDS_BETWEEN_LOOKS = 0.5
 NO_STEPS = (
-    "The job called no model and took no step in a process that can be measured. That is any Python process that it "
-    "starts without -E, -I or -S, and with its environment."
+    "The job called no model and took no step that we could see. We cannot see a Python process that starts with "
+    "-E, -I or -S, or that does not inherit PYTHONPATH."
 )
 
 
@@ -111,7 +111,8 @@ class ScriptSupervisor:
             try:
                 script, signals = self._start(repeat, scratch, stack)
             except OSError as error:
-                return "failed", f"The command cannot be started: {error.strerror}."
+                way_out = "Check the script's #! line, and that it has no Windows line ends."
+                return "failed", f"The command cannot be started: {error.strerror}. {way_out}"
             while not _has_ended(script, SECONDS_BETWEEN_LOOKS):
                 # Nothing that goes wrong here may end the job. What lasts shows when the result is closed.
                 with suppress(Exception):

@@ -14,6 +14,10 @@ from runner.errors import InputError, require_range
 STEP_ENDS = ("auto", "optimizer", "backward", "call")
 LAUNCHERS = ("torch.distributed.", "accelerate.")
 FUNCTION = re.compile(r"([\w.]+:)?[^\W\d][\w.]*")
+MISTYPED = {
+    " ": " Do not put the whole command in quotes.",
+    "=": " Put a setting before `--`, and an environment variable before mfu-runner.",
+}
 
 
 @dataclass
@@ -59,9 +63,11 @@ class Script:
         if not file.endswith(".py") and (program := shutil.which(file) or shutil.which(file, path=folders)):
             return [program, *rest]
         if not os.path.exists(file):  # noqa: PTH110
-            way_out = " Do not put the whole command in quotes." if " " in first else ""
-            raise InputError(f"There is no script or program {first} in {Path.cwd()}.{way_out}")
-        return [sys.executable, file, *rest]
+            hints = (hint for sign, hint in MISTYPED.items() if sign in first)
+            raise InputError(f"There is no script or program {first} in {Path.cwd()}.{next(hints, '')}")
+        if file.endswith(".ipynb"):
+            raise InputError(f"{first} is a notebook. Put its training loop inside `with runner.api.measure(FOLDER):`.")
+        return ["bash" if file.endswith(".sh") else sys.executable, file, *rest]
 
     @property
     def name(self) -> str:

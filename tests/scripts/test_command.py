@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 from runner.devices.cpu import Cpu
+from runner.errors import InputError
+from runner.scripts.settings import Script
 from tests.conftest import Outcome
 from tests.scripts.programs import gpt
 
@@ -179,6 +181,7 @@ def test_a_script_is_swept_repeated_and_compared(python):
     ("words", "said"),
     [
         (["calls.py"], "after `--`"),
+        (["--", "CUDA_VISIBLE_DEVICES=0", "python", "calls.py"], "an environment variable before mfu-runner"),
         (["--", "cals.py"], "no script or program cals.py"),
         (["dtype=fp16", "--", "calls.py"], "dtype would have no effect"),
         (["compile.strategy=regional", "--", "calls.py"], "would have no effect"),
@@ -213,3 +216,11 @@ def test_a_job_keeps_a_module_of_its_own_named_runner(python):
     Path("job/train.py").write_text("import torch, runner")
     done = python(*MEASURE, "--", "job/train.py")
     assert (done.returncode, done.stdout) == (0, "theirs\n") and "module of its own named runner" in done.stderr
+
+
+def test_a_shell_script_needs_no_execute_bit_and_a_notebook_is_told_the_way(tmp_path):
+    (tmp_path / "run.sh").write_text('echo "got $1"')
+    assert subprocess.check_output(Script([str(tmp_path / "run.sh"), "this"]).argv()) == b"got this\n"
+    (tmp_path / "train.ipynb").write_text("{}")
+    with pytest.raises(InputError, match=r"api\.measure"):
+        Script([str(tmp_path / "train.ipynb")])
