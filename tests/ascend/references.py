@@ -4,8 +4,12 @@ The sources are the manuals and tests of Ascend/op-plugin at 517f2e7, and for th
 aclnnRmsNormGrad and aclnnSwiGluGrad in hicann/ops-nn at e5c3fa9. The limits are those of an Atlas A2 or A3.
 """
 
+from math import pi
+
 import torch
 from torch.utils._pytree import tree_map_only
+
+from tests.ascend import attention_references as attention
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 REFERENCES = {}
@@ -187,12 +191,120 @@ def scatter_update_(data, indices, updates, axis):
     "int? group_type=None) -> Tensor[]"
 )
 def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type):
-    """Only one input, one stack of weights and one output, with the end of each group of rows."""
+    """Only one input, one weight and one output, with the end of each group. Type 2 groups the summed dimension."""
     (x,), (weight,), ends = x, weight, group_list.tolist()
-    assert split_item in (2, 3) and group_type == 0 and group_list.dtype == torch.int64 and x.dtype == weight.dtype
-    assert ends == sorted(ends) and len(ends) == len(weight) and ends[-1] == len(x) and x.shape[1] <= MOST_LENGTH
+    assert split_item in (2, 3) and group_list.dtype == torch.int64 and x.dtype == weight.dtype and x.dtype in FLOATS
+    assert ends == sorted(ends) and len(ends) <= 1024 and (weight.is_contiguous() or weight.mT.is_contiguous())
+    if group_type == 2:
+        assert x.T.is_contiguous() and weight.is_contiguous() and ends[-1] == len(weight)
+        assert max(len(x), weight.shape[1]) <= MOST_LENGTH
+        groups = zip(x.tensor_split(ends[:-1], 1), weight.tensor_split(ends[:-1]), strict=True)
+        return [torch.stack([left.float() @ right.float() for left, right in groups]).to(x.dtype)]
+    assert group_type == 0 and x.is_contiguous() and x.shape[1] <= MOST_LENGTH
+    assert len(ends) == len(weight) and ends[-1] == len(x)
     groups = zip(x.tensor_split(ends[:-1]), weight, strict=True)
     return [torch.cat([rows.float() @ matrix.float() for rows, matrix in groups]).to(x.dtype)]
+
+
+# The permutations follow op-plugin's tests, and their limits the kernels in hicann/ops-transformer at c29bc10.
+MOST_CHOICES = 512
+
+
+@operator(
+    "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False) "
+    "-> (Tensor, Tensor)"
+)
+def npu_moe_token_permute(tokens, indices):
+    assert tokens.dtype in FLOATS and indices.dtype in (torch.int32, torch.int64) and tokens.dim() == indices.dim() == 2
+    assert len(tokens) == len(indices) and indices.shape[1] <= MOST_CHOICES and indices.numel() < 2**24 - 1
+    slot_of_row = indices.flatten().argsort(stable=True)
+    return tokens[slot_of_row // indices.shape[1]], slot_of_row.argsort().int()
+
+
+def by_token(rows, row_of_slot, probs):
+    assert rows.dtype in FLOATS and probs.dtype in FLOATS and row_of_slot.dtype == torch.int32
+    assert row_of_slot.shape == (len(rows),) == (probs.numel(),) and probs.dim() == 2 and probs.shape[1] <= MOST_CHOICES
+    return rows[row_of_slot].unflatten(0, probs.shape).float()
+
+
+UNPERMUTED = "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None"
+
+
+@operator(f"npu_moe_token_unpermute(Tensor permuted_tokens, {UNPERMUTED}) -> Tensor")
+def npu_moe_token_unpermute(rows, row_of_slot, probs):
+    return (by_token(rows, row_of_slot, probs) * probs[..., None]).sum(1).to(rows.dtype)
+
+
+@operator(
+    f"npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, {UNPERMUTED}) "
+    "-> (Tensor, Tensor)"
+)
+def npu_moe_token_unpermute_grad(rows, grad, row_of_slot, probs):
+    assert (grad.shape, grad.dtype) == ((len(probs), rows.shape[1]), rows.dtype)
+    of_slots = (grad.float()[:, None] * probs[..., None]).flatten(0, 1).to(rows.dtype)
+    return of_slots[row_of_slot.argsort()], (by_token(rows, row_of_slot, probs) * grad[:, None]).sum(2).to(probs.dtype)
+
+
+# These follow the manuals of aclnnGeluV2, aclnnGeGluV3, aclnnAddLayerNorm and their gradients in hicann/ops-nn.
+@operator("npu_gelu(Tensor input, *, str approximate='none') -> Tensor")
+def npu_gelu(x, *, approximate="none"):
+    assert x.dtype in FLOATS and x.dim() <= 8 and approximate in ("none", "tanh")
+    wide = x.float()
+    bent = (wide / 2**0.5).erf() if approximate == "none" else ((2 / pi) ** 0.5 * (wide + 0.044715 * wide**3)).tanh()
+    return (wide * (1 + bent) / 2).to(x.dtype).contiguous()
+
+
+@operator("npu_gelu_backward(Tensor grad_output, Tensor input, *, str approximate='none') -> Tensor")
+def npu_gelu_backward(grad, x, *, approximate="none"):
+    assert (grad.shape, grad.dtype) == (x.shape, x.dtype) and x.dtype in FLOATS
+    return torch.ops.aten.gelu_backward(grad, x, approximate=approximate).contiguous()
+
+
+GEGLU = "int dim=-1, int approximate=1, bool activate_left=False"
+
+
+@operator(f"npu_geglu(Tensor input, {GEGLU}) -> (Tensor, Tensor)")
+def npu_geglu(x, dim=-1, approximate=1, activate_left=False):
+    gate, up = halves(x, dim)[:: 1 if activate_left else -1]
+    gelu = npu_gelu(gate, approximate=("none", "tanh")[approximate])
+    return (gelu * up).to(x.dtype), gelu.to(x.dtype)
+
+
+@operator(f"npu_geglu_grad(Tensor grad_output, Tensor input, Tensor gelu, {GEGLU}) -> Tensor")
+def npu_geglu_grad(grad, x, gelu, dim=-1, approximate=1, activate_left=False):
+    gate, up = halves(x, dim)[:: (order := 1 if activate_left else -1)]
+    assert (grad.shape, grad.dtype) == (gelu.shape, gelu.dtype) == (gate.shape, x.dtype)
+    grads = [npu_gelu_backward(grad * up, gate, approximate=("none", "tanh")[approximate]), grad * gelu.float()]
+    return torch.cat(grads[::order], dim).to(x.dtype)
+
+
+@operator(
+    "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05, "
+    "bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
+    """The sum is left unfilled unless it is asked for."""
+    assert normed_dims(x1, gamma) == (-1,) and x1.numel() and (x1.shape, x1.dtype) == (x2.shape, x2.dtype)
+    assert (gamma.shape, gamma.dtype) == (beta.shape, beta.dtype) and gamma.dtype in (x1.dtype, torch.float32)
+    total = (x1.float() + x2).contiguous()
+    mean = total.mean(-1, keepdim=True)
+    scaled, rstd = normed(total - mean, gamma, epsilon)
+    return (scaled + beta).to(x1.dtype), mean, rstd, (total if additional_output else total * torch.nan).to(x1.dtype)
+
+
+@operator(
+    "npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, Tensor gamma, "
+    "Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def npu_add_layer_norm_backward(dy, x1, x2, rstd, mean, gamma, dsum):
+    assert len({(each.shape, each.dtype) for each in (dy, x1, x2, dsum)}) == 1 and mean.shape == rstd.shape
+    dx, dgamma = npu_rms_norm_backward(dy.float(), x1.float() + x2 - mean, gamma.float(), rstd)
+    dx = (dx - dx.mean(-1, keepdim=True) + dsum).to(dy.dtype)
+    return dx, dx, dgamma, dy.float().flatten(0, -2).sum(0)
+
+
+npu_fusion_attention = operator(attention.FORWARD)(attention.npu_fusion_attention)
+npu_fusion_attention_grad = operator(attention.BACKWARD)(attention.npu_fusion_attention_grad)
 
 
 def example_calls(dtype):
@@ -204,18 +316,35 @@ def example_calls(dtype):
 
     x, gamma, angles = random(6, 128), random(128), random(1, 3, 1, 64)
     half, integers = dtype if dtype in HALVES else torch.float16, (random(32, 128) * 3).clamp(-8, 7).to(torch.int8)
-    by_token = {"pertoken_scale": random(32).float().abs(), "output_dtype": half}
+    per_token = {"pertoken_scale": random(32).float().abs(), "output_dtype": half}
     heads = {"num_heads": 4, "num_key_value_heads": 2, "scale": 0.1, "input_layout": "BNSD"}
     query, cache = random(2, 4, 1, 64).to(half), random(2, 2, 32, 64).to(half)
     groups = {"group_list": torch.tensor([2, 2, 6]), "split_item": 2, "group_type": 0}
+    choices, probs = torch.tensor([[2, 0], [1, 2], [0, 2]]), random(3, 2)
+    row_of_slot, attended = npu_moe_token_permute(x[:3], choices)[1], [random(2, 16, each, 64) for each in (4, 2, 2)]
+    masks = {"pse": random(1, 4, 16, 16), "atten_mask": torch.ones(16, 16).triu(1).bool(), "next_tockens": 0}
+    result, tops, totals, *_ = npu_fusion_attention(*attended, 4, "BSND", scale=0.1, **masks)
+    kept = {"softmax_max": tops, "softmax_sum": totals, "attention_in": result, "scale_value": 0.1}
+    _, mean, rstd, _ = npu_add_layer_norm(x, branch := random(6, 128), gamma, gamma)
     return {
+        "npu_fusion_attention": (*attended, 4, "BSND", masks | {"scale": 0.1}),
+        "npu_fusion_attention_grad": (*attended, random(2, 16, 4, 64), 4, "BSND", masks | kept),
+        "npu_moe_token_permute": (x[:3], choices),
+        "npu_moe_token_unpermute": (x, row_of_slot, probs),
+        "npu_moe_token_unpermute_grad": (x, random(3, 128), row_of_slot, probs),
+        "npu_gelu": (x, {"approximate": "tanh"}),
+        "npu_gelu_backward": (random(6, 128), x),
+        "npu_geglu": (x, -1, 0, True),
+        "npu_geglu_grad": (random(6, 64), x, npu_geglu(x)[1]),
+        "npu_add_layer_norm": (x, branch, gamma, -gamma, 1e-5, True),
+        "npu_add_layer_norm_backward": (random(6, 128), x, branch, rstd, mean, gamma, random(6, 128)),
         "npu_fused_infer_attention_score": (query, cache, -cache, heads | {"actual_seq_lengths_kv": [7, 32]}),
         "scatter_update_": (cache.clone(), torch.tensor([3, 0]), query[:, :2], 2),
         "npu_grouped_matmul": ([x], [random(3, 32, 128).mT / 8], groups),
         "npu_convert_weight_to_int4pack": (integers.int(),),
         "npu_weight_quant_batchmatmul": (x.to(half), integers.T, (random(32, 1) / 64).to(half).T),
         "npu_dynamic_quant": (integers.to(half),),
-        "npu_quant_matmul": (integers, integers.T, random(32).float() / 512, by_token),
+        "npu_quant_matmul": (integers, integers.T, random(32).float() / 512, per_token),
         "npu_rms_norm": (x, gamma),
         "npu_add_rms_norm": (x, random(6, 128), gamma),
         "npu_rms_norm_backward": (random(6, 128), x, gamma, normed(x, gamma, 1e-6)[1]),
@@ -225,6 +354,9 @@ def example_calls(dtype):
     }
 
 
+FILLED_RESULTS = {"npu_fused_infer_attention_score": 1, "npu_fusion_attention": 3, "npu_fusion_attention_grad": 3}
+
+
 def beside_the_real_operators(dtype):
     """For each operator: its name, the results of torch_npu on the host, and the reference's."""
     for name, arguments in example_calls(dtype).items():
@@ -232,6 +364,5 @@ def beside_the_real_operators(dtype):
         moved, moved_named = tree_map_only(torch.Tensor, lambda each: each.to("npu"), (arguments, named))
         real, ours = getattr(torch.ops.npu, name)(*moved, **moved_named), globals()[name](*arguments, **named)
         results = [each if isinstance(each, tuple | list) else (each,) for each in (real, ours)]
-        # The attention's second result is left unfilled unless it is asked for.
-        results = [each[:1] if name == "npu_fused_infer_attention_score" else each for each in results]
+        results = [each[: FILLED_RESULTS.get(name)] for each in results]
         yield name, [each.cpu() for each in results[0]], list(results[1])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.ascend import references
@@ -42,6 +42,33 @@ def test_the_references_agree_with_torch_and_its_autograd():
     x, cos, sin = CALLS["npu_rotary_mul"]
     expected, _ = apply_rotary_pos_emb(x, x, cos[:, :, 0], sin[:, :, 0], unsqueeze_dim=2)
     torch.testing.assert_close(references.npu_rotary_mul(x, cos, sin), expected)
+
+
+def test_the_references_of_attention_geglu_and_layer_norm_do_too():
+    *heads, grad, count, layout, named = CALLS["npu_fusion_attention_grad"]
+    bias = (named["pse"] * named["scale_value"]).masked_fill(named["atten_mask"], -torch.inf)
+
+    def attend(*heads):
+        heads = [each.transpose(1, 2) for each in heads]
+        return scaled_dot_product_attention(*heads, bias, scale=named["scale_value"], enable_gqa=True).transpose(1, 2)
+
+    expected, backward = torch.func.vjp(attend, *heads)
+    torch.testing.assert_close(named["attention_in"], expected)
+    found = references.npu_fusion_attention_grad(*heads, grad, count, layout, **named)
+    torch.testing.assert_close(found[:3], backward(grad))
+
+    grad, x, kept = CALLS["npu_geglu_grad"]
+    expected, backward = torch.func.vjp(lambda x: x[:, :64] * gelu(x[:, 64:], approximate="tanh"), x)
+    torch.testing.assert_close(references.npu_geglu(x)[0], expected)
+    torch.testing.assert_close((references.npu_geglu_grad(grad, x, kept),), backward(grad))
+
+    grad, x, branch, _, _, gamma, grad_sum = given = CALLS["npu_add_layer_norm_backward"]
+    expected, backward = torch.func.vjp(
+        lambda x, branch, gamma, beta: (layer_norm(x + branch, gamma.shape, gamma, beta), x + branch),
+        *(x, branch, gamma, gamma),
+    )
+    torch.testing.assert_close(references.npu_add_layer_norm(x, branch, gamma, gamma, 1e-5, True)[::3], expected)
+    torch.testing.assert_close(references.npu_add_layer_norm_backward(*given), backward((grad, grad_sum)))
 
 
 def test_the_ascend_form_of_the_fused_model_is_right():

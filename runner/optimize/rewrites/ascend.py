@@ -1,23 +1,51 @@
-"""On Ascend, RMSNorm, RoPE and SwiGLU go to torch_npu's fused operators, however a model writes them."""
+"""On Ascend, norms, RoPE, activations and experts go to torch_npu's fused operators, however a model writes them."""
 
+import operator
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from runner.optimize.kernels.npu import ROTARY_MUL_LIMIT
 from runner.optimize.rewrites import nodes
+from runner.optimize.rewrites.experts import grouped_operands
 from runner.optimize.rewrites.heads import ropes_in
 from runner.optimize.rewrites.match import Builder, Match
 from runner.optimize.rewrites.mlp import MLP, find_mlps
 from runner.optimize.rewrites.nodes import sizes, value
-from runner.optimize.rewrites.norms import norms_in
-from runner.optimize.rewrites.ops.ascend import rms_norm, rope, swiglu_mlp
+from runner.optimize.rewrites.norms import Norm, norms_in
+from runner.optimize.rewrites.ops.ascend import add_norm, rms_norm, rope
+from runner.optimize.rewrites.ops.ascend_experts import ascend_grouped
+from runner.optimize.rewrites.ops.ascend_mlps import GELUS, ascend_mlp
 
 # From npu_rotary_mul's documentation.
 WIDEST_ROTARY_HEAD = 894
+
+
+def find_added_norms(graph: Graph) -> Iterator[Match]:
+    """The residual sum with the norm after it. The operators take one dtype and one row of each parameter."""
+    for found in norms_in(graph):
+        total, terms = found.x, [each for each in found.x.all_input_nodes if nodes.is_float(each)]
+        parameters = [each for each in (found.weight, found.bias) if each]
+        is_sum = nodes.name_of(total) == "add" and len(terms) == 2 and not (total.kwargs or nodes.written_by(total))
+        if not (is_sum and found.weight and found.is_centred == bool(found.bias)):
+            continue
+        inner = nodes.between([*terms, *parameters], outputs := [found.output, total])
+        if (
+            len({value(each).dtype for each in (*terms, *parameters, found.output)}) == 1
+            and {*map(sizes, terms)} == {sizes(total)}
+            and {*map(sizes, parameters)} == {sizes(total)[-1:]}
+            and not any(each < found.output and each not in inner for each in total.users)
+        ):
+            yield Match(inner, outputs, partial(_build_added, found, terms))
+
+
+def _build_added(found: Norm, terms: list[Node], build: Builder) -> list[Node]:
+    results = build(add_norm, *terms, found.weight, found.bias, found.eps)
+    return [build(operator.getitem, results, position) for position in range(2)]
 
 
 def find_rms_norms(graph: Graph) -> Iterator[Match]:
@@ -45,9 +73,27 @@ def find_ropes(graph: Graph) -> Iterator[Match]:
             yield Match(nodes.between(inputs, [found.output]), [found.output], build, found.examples)
 
 
-def _is_plain_swiglu(found: MLP) -> bool:
-    is_plain = not (found.dropout or any(layer.bias or layer.lora_a for layer in found.layers))
-    return is_plain and found.activation.name == "silu" and found.activation.gate is not None
+def _has_an_operator(found: MLP) -> bool:
+    if found.dropout or any(layer.lora_a for layer in found.layers):
+        return False
+    name, is_gated = found.activation.name, found.activation.gate is not None
+    # torch_npu's own GELU always takes the form with tanh, and in fp32 the other form would differ from it.
+    is_gelu = name in GELUS and (name == "gelu_tanh" or value(found.layers[0].output).element_size() == 2)
+    return (is_gelu or name == "silu") and not any(each.bias for each in found.layers[:-1]) if is_gated else is_gelu
 
 
-find_swiglus = partial(find_mlps, takes=_is_plain_swiglu, op=swiglu_mlp)
+find_fused_mlps = partial(find_mlps, takes=_has_an_operator, op=ascend_mlp)
+
+
+def find_grouped_matmuls(graph: Graph) -> Iterator[Match]:
+    """Of experts with a bias or another activation. torch_npu has no kernel for `grouped_mm`."""
+    for node in nodes.named(graph.nodes, "grouped_mm"):
+        if (found := grouped_operands(node)) and len(sizes(found[0])) == 2:
+            examples = {found[2]: partial(_uneven_ends, sizes(found[0])[0])}
+            yield Match([node], [node], partial(_build, ascend_grouped, found, node), examples, may_be_written=True)
+
+
+def _uneven_ends(rows: int, normal: Tensor) -> Tensor:
+    """The first group is empty, where there are several."""
+    position = torch.arange(1, len(normal) + 1, device=normal.device)
+    return (rows * (position / len(normal)).square()).masked_fill(position < min(2, len(normal)), 0)

@@ -59,11 +59,16 @@ def on_hopper() -> list[Rewrite]:
 
 
 def on_ascend() -> list[Rewrite]:
-    from runner.optimize.rewrites import ascend
+    from runner.optimize.rewrites import ascend, ascend_attention
+    from runner.optimize.rewrites.ops.ascend_experts import ascend_experts
 
     return [
-        *_by_torch(),
-        Rewrite("mlp", ascend.find_swiglus, ANY),
+        Rewrite("experts", partial(experts.find_experts, op=ascend_experts), ANY),
+        Rewrite("grouped_matmul", ascend.find_grouped_matmuls, ANY, worth=4),
+        Rewrite("mlp", ascend.find_fused_mlps, ANY),
+        Rewrite("projections", partial(projections.find_projections, with_adapters=False), ANY, worth=2),
+        Rewrite("attention", ascend_attention.find_attention, HALF, worth=4),
+        Rewrite("add_norm", ascend.find_added_norms, ANY, worth=4),
         Rewrite("rms_norm", ascend.find_rms_norms, ANY, worth=4),
         Rewrite("rope", ascend.find_ropes, ANY, worth=4),
     ]

@@ -1,6 +1,6 @@
 """Runs the old nodes and the new on the same random inputs, at their real sizes, and compares results and gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -107,10 +107,16 @@ def rehearse(match: Match, added: list[Node], new: list[Node]) -> None:
 
 
 def require_agreement(match: Match, added: list[Node], new: list[Node]) -> None:
+    for changes in ({}, *match.variants):
+        _require_agreement(match, added, new, changes)
+
+
+def _require_agreement(match: Match, added: list[Node], new: list[Node], changes: Mapping[Node, Any]) -> None:
     dtype = match.dtype
     generator = torch.Generator(value(new[0]).device).manual_seed(0)
     with _apart_from_the_step(match, dtype):
         inputs = {node: _example(node, match, generator) for node in match.inputs_of([*match.old, *added])}
+        inputs |= {node: change(inputs[node]) for node, change in changes.items()}
         expected = _observe(match, match.old, match.outputs, inputs, generator)
         found = _observe(match, added, new, inputs, generator)
     allowed = TOLERANCE.get(dtype, FULL_PRECISION_TOLERANCE)

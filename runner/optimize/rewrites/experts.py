@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from runner.optimize.ops.declaration import Declaration
 from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.activations import activation_between
 from runner.optimize.rewrites.linears import ALIGNMENT
@@ -22,13 +23,13 @@ MOVES = (
 )  # fmt: skip
 
 
-def find_experts(graph: Graph) -> Iterator[Match]:
+def find_experts(graph: Graph, op: Declaration = experts) -> Iterator[Match]:
     for down in nodes.named(graph.nodes, "grouped_mm"):
-        if match := _experts_ending_in(down):
+        if (match := _experts_ending_in(down, op)) and match.dtype == value(down).dtype:
             yield match
 
 
-def _grouped(node: Node) -> tuple[Node, Node, Node] | None:
+def grouped_operands(node: Node) -> tuple[Node, Node, Node] | None:
     """The rows, the weights and the ends of the groups."""
     given = arguments(node, "input", "mat2", "offs", "bias", "out_dtype")
     is_plain = name_of(node) == "grouped_mm" and given["offs"] and not given["bias"] and not given["out_dtype"]
@@ -49,12 +50,12 @@ def _clears_unrouted(node: object, count: int) -> bool:
     )
 
 
-def _experts_ending_in(down: Node) -> Match | None:
-    if not (second := _grouped(down)):
+def _experts_ending_in(down: Node, op: Declaration) -> Match | None:
+    if not (second := grouped_operands(down)):
         return None
     hidden, down_weights, ends = second
-    ups = [each for each in ends.users if each < down and _grouped(each)]
-    if len(ups) != 1 or not (first := _grouped(ups[0])):
+    ups = [each for each in ends.users if each < down and grouped_operands(each)]
+    if len(ups) != 1 or not (first := grouped_operands(ups[0])):
         return None
     count, (rows, up_weights, _) = sizes(down_weights)[0], first
     clears = tuple(node for node in down.graph.nodes if _clears_unrouted(node, count))
@@ -79,9 +80,7 @@ def _experts_ending_in(down: Node) -> Match | None:
     def build(add: Builder) -> list[Node]:
         dtype = value(down).dtype
         matrices = [add("transpose", each, 1, 2) for each in (up_weights, down_weights)]
-        return [
-            add.like_result(add(experts, add.cast(x, dtype), choices, others[0], *matrices, activation.name), output)
-        ]
+        return [add.like_result(add(op, add.cast(x, dtype), choices, others[0], *matrices, activation.name), output)]
 
     examples = {each: partial(Tensor.mul_, other=sizes(each)[1] ** -0.5) for each in (up_weights, down_weights)}
     return Match(old, [output], build, {**examples, choices: partial(_uneven_choices, count)})

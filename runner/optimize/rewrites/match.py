@@ -1,6 +1,6 @@
 """A part of a graph and what may take its place, and the conditions on which it may."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,8 @@ class Match:
     is_checked: bool = True
     may_be_written: bool = False
     """Whether the new results have memory of their own, which no gradient needs."""
+    variants: Sequence[Mapping[Node, Callable[[Tensor], Tensor]]] = ()
+    """The check runs once more for each, with these changes to its inputs."""
 
     @property
     def dtype(self) -> torch.dtype:

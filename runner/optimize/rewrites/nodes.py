@@ -60,7 +60,8 @@ def _spelling(node: object) -> str:
     if isinstance(node.target, str):
         return node.target
     if qualified := operator_name(node.target):
-        return qualified.removeprefix("aten::")
+        # transformers loops over the groups where torch lacks `grouped_mm`, or cannot compile it for the dtype.
+        return "grouped_mm" if qualified == "transformers::grouped_mm_fallback" else qualified.removeprefix("aten::")
     is_known = (getattr(node.target, "__module__", None) or "torch").partition(".")[0] in (
         "torch",
         "_operator",

@@ -20,6 +20,8 @@ from tests.optimize.fused.on_device.conftest import interpreter_rounds_as_chips_
 class Chip:
     kernels: Kernels = field(default_factory=lambda: AscendKernels(norm_programs=2))
     calls: Counter = field(default_factory=Counter)
+    keywords: dict = field(default_factory=dict)
+    """By operator, those of its last call."""
     wrong: dict = field(default_factory=dict)
     """By operator, a change to its results."""
 
@@ -27,6 +29,7 @@ class Chip:
         def call(*arguments, **named):
             name, results = reference.__name__, reference(*arguments, **named)
             self.calls[name] += 1
+            self.keywords[name] = named
             return self.wrong[name](results) if name in self.wrong else results
 
         return call
