@@ -7,7 +7,7 @@ from typing import Literal
 
 MOST_NAMES_LISTED = 30
 MOST_SUGGESTED = 6
-OUR_WORDS = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "matmul": "mm", "gemm": "mm"}
+OUR_WORDS = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "matmul": "mm", "gemm": "mm", "int8": "w8", "int4": "w4"}
 """For these, the nearest spelling is another thing: npu for gpu, or mul for matmul."""
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc")
 LIKELY_CAUSES = (

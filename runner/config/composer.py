@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner import conf
 from runner.config.hydra_files import require_resolvable, typed_overrides
-from runner.config.overrides import Axis, parse_axis
+from runner.config.overrides import TO_RUN_A_FILE, Axis, parse_axis
 from runner.config.plan import ENGINE_KEYS, build_section, make_plan
 from runner.config.quoting import literal
 from runner.config.source import FolderSource, yaml_files
@@ -176,8 +176,11 @@ class Composer:
                 raise InputError(
                     f"For a hub id or a model's folder, write workload=hf workload.model={model}"
                 ) from error
+            if "/" in group and name.endswith((".yaml", ".yml")):
+                raise InputError(TO_RUN_A_FILE) from error
             options = self.hydra.config_loader.get_group_options(group, ObjectType.CONFIG)
-            way_out = "" if self.config_dir else f" For a file of your own, add --config-dir DIR, with DIR/{group}/."
+            way_out = f" For a file of your own, add --config-dir DIR, with DIR/{group}/."
+            way_out = f" A file of your own must be in {self.config_dir / group}/." if self.config_dir else way_out
             raise InputError(f"{unknown(group or 'config', name, options)}{way_out}") from error
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             causes = [str(cause).partition("\n    full_key")[0] for cause in (error, error.__cause__) if cause]

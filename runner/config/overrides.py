@@ -19,7 +19,9 @@ from runner.results.mappings import as_label
 from runner.yaml_files import MOST_DEPTH
 
 MOST_POINTS = 100_000
+TO_RUN_A_FILE = "To run a YAML file, save it as DIR/experiment/NAME.yaml, and give --config-dir DIR +experiment=NAME."
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL | re.ASCII)
+GRAMMAR_ERROR = re.compile(r"(mismatched input|no viable alternative|missing \S+ at) .*")
 PLAIN_WORD = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
@@ -63,6 +65,8 @@ def parse_axis(typed: str, loader: ConfigLoader, is_group: Callable[[str], bool]
     match = OVERRIDE.fullmatch(typed)
     if not match and re.fullmatch(r"[+\w.]+", key := typed.partition("=")[0]) and not key.isascii():
         raise InputError(f"The key '{key}' is not ASCII, so it can only be set in a YAML file.")
+    if not match and typed.endswith((".yaml", ".yml")):
+        raise InputError(TO_RUN_A_FILE)
     if not match and "\uff1d" in typed:
         raise InputError(f"'{typed}' has a full-width equals sign. Write a setting as key=value, with a plain '='.")
     if not match:
@@ -93,7 +97,9 @@ def _parse(key: str, value: str, chooses: bool, loader: ConfigLoader) -> Overrid
         quoted = with_text_quoted(value, all_is_text=chooses and value != "null")
         return OverridesParser.create(config_loader=loader).parse_overrides([f"{key}={quoted}"])[0]
     except (HydraException, InputError) as error:
-        problem = str(error).partition("\n")[0]
+        if value.endswith(","):
+            raise InputError(f"{key}={value} ends with a comma. Write the values with no spaces: a,b,c.") from error
+        problem = GRAMMAR_ERROR.sub("a bracket, a quote or a value is missing", str(error).partition("\n")[0])
         way_out = f"If the value is text, put it in quotes: \"{key}='...'\"."
         raise InputError(f"Cannot read {key}={value}: {problem}. {way_out}") from error
 

@@ -97,7 +97,7 @@ def read(path: Path, timeline: Timeline, progress: Progress, in_detail: bool = F
     facts.lacks_events = gaps > MOST_GAPS * max(operators, 100)
     facts.kind = "cuda" if timeline.has_kernels else "cpu"
     with suppress(ValidationError):  # A user's own metadata may have taken these names.
-        header = convert(events.header, Header)
+        header = convert(events.header, Header, strict=False)
         facts.device_names = {device.id: device.name for device in header.device_properties}
         facts.rank, facts.world_size = header.distributed_info.rank, header.distributed_info.world_size
 

@@ -18,6 +18,7 @@ from runner.results.reader import open_stored
 from runner.verbs import users_path
 
 FORMAT_OF_SUFFIX = {".txt": "table", ".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html"}
+NOT_TEXT = (".xlsx", ".xls", ".pdf", ".png")
 
 
 def _parser() -> ArgumentParser:
@@ -35,7 +36,7 @@ def _parser() -> ArgumentParser:
         "--least-effect",
         type=float,
         default=Rule.least_effect,
-        help="threshold: a smaller change is ignored (%(default)s)",
+        help="threshold, as a fraction (%(default)s)",
     )
     add("--confidence", type=float, default=Rule.confidence, help="confidence level of the intervals (%(default)s)")
     noise = f"{CPU_NOISE} on a CPU, {ACCELERATOR_NOISE} on an accelerator"
@@ -59,7 +60,10 @@ def main(argv: list[str]) -> int:
     require_range("--explain", options.explain, 0, 1000)
     if (len(options.paths) == 1) != bool(options.axis):
         raise InputError("Give two or more runs or sweeps, or one sweep with --axis KEY.")
-    form = options.format or FORMAT_OF_SUFFIX.get(options.output.suffix.lower() if options.output else "", "table")
+    suffix = options.output.suffix.lower() if options.output else ""
+    if suffix in NOT_TEXT:
+        raise InputError(f"compare cannot write {suffix}. Use one of {', '.join(FORMAT_OF_SUFFIX)}.")
+    form = options.format or FORMAT_OF_SUFFIX.get(suffix, "table")
     with ExitStack() as stack:
         stored = [stack.enter_context(open_stored(path, analyse_points=False)).masked() for path in options.paths]
         if options.axis:

@@ -159,6 +159,12 @@ def test_a_trace_that_another_tool_wrote_again_keeps_its_flops(size, tmp_path):
     assert (changes, read(tmp_path).flops.model) == (4, MATMUL)
 
 
+def test_a_device_id_that_was_written_again_still_names_the_chip(tmp_path):
+    path = steady(Trace()).write(tmp_path / "t.json")
+    path.write_text(path.read_text().replace('"id": 0', '"id": 0.0'))
+    assert read_traces(find_sources(path)).device.name == "NVIDIA H100 80GB HBM3"
+
+
 WHOLE = json.dumps({"traceEvents": steady(Trace()).events}).encode()
 BAD = {
     "is empty": b"",
