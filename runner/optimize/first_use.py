@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from runner.accuracy.samples import Sample, coarsest_format, device_of
 from runner.optimize.kernels.ahead import builds_ahead, rehearsal, wait_for_builds
 from runner.tensors import tensors_in
-from runner.torch_private import dispatch
+from runner.torch_private import dispatch, modules
+from runner.undo import UndoLog
 
 FACTOR, FACTOR_IF_RANDOM = 6, 2
 # Two draws of a tensor as small as this can be alike by chance.
@@ -98,7 +99,9 @@ def _observe(
         generator = torch.Generator(device).manual_seed(0)
         # In each output's layout, as the model's own gradients are.
         given = [torch.empty_like(x).copy_(torch.randn(x.shape, generator=generator, device=device)) for x in roots]
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), UndoLog() as undo:
+            # A hook on a weight may update it, or add to a sum of its gradients.
+            modules.hide_gradient_hooks(weights.values(), undo)
             grads = torch.autograd.grad(roots, list(leaves.values()), given, materialize_grads=True)
         found |= {f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
     return found

@@ -25,6 +25,9 @@ def stand_in(module: nn.Module, call: Callable[..., Any], undo: UndoLog, name: s
     without_earlier = getattr(before.get("__getstate__"), CLEANER, lambda state: state)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # accelerate wraps this function, and a copy of its model then calls it for another module.
+        if self is not module and isinstance(own, MethodType):
+            return own.__func__(self, *args, **kwargs)
         return calls[0](*args, **kwargs)
 
     wraps(getattr(own, "__func__", getattr(type(module), name)))(method)

@@ -1,15 +1,16 @@
 """What it takes to watch modules without changing what a compiler has made of them."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from runner.torch_private import find, may_change, options, serves
 from runner.torch_private.operators import HOOK_TABLES
+from runner.undo import UndoLog
 
 REPLICATE = "_replicate_for_data_parallel"
 
@@ -23,18 +24,27 @@ class Parts:
         self._children = [module._modules for module in every]
         self._hooks = [getattr(module, table) for module in every[1:] for table in HOOK_TABLES]
         self._hooks += [find(f"torch.nn.modules.module:_global{table}") for table in HOOK_TABLES]
-        self._inner = every[1:]
+        self._inner, self._weights = every[1:], [module._parameters for module in every]
         self._seen = self._look()
 
     def _look(self) -> list[object]:
         children = [child for each in self._children for child in each.values()]
-        return [*children, *map(type, self._inner), *(vars(module).get("forward") for module in self._inner)]
+        forwards = [vars(module).get("forward") for module in self._inner]
+        return [*children, *map(type, self._inner), *forwards, *(each.get("bias") is None for each in self._weights)]
 
     def are_unchanged(self) -> bool:
         return self._look() == self._seen
 
     def hooks(self) -> list[Callable[..., Any]]:
         return [hook for table in filter(None, self._hooks) for hook in table.values()]
+
+
+@may_change()
+def hide_gradient_hooks(tensors: Iterable[torch.Tensor], undo: UndoLog) -> None:
+    """Autograd holds on to each tensor's table of hooks, so the table itself is emptied."""
+    for table in filter(None, (tensor._backward_hooks for tensor in tensors)):
+        undo.defer("the hooks of a weight", partial(table.update, dict(table)))
+        table.clear()
 
 
 @serves("noticing torch.func's transforms", otherwise=False)

@@ -61,7 +61,7 @@ class Switch:
         self._modes = operators.mode_counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self.own(*args, **kwargs)
         if not self._takes(args, kwargs):
             # A frozen tower runs in every step, and is no evaluation.

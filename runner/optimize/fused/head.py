@@ -66,7 +66,7 @@ class FusedHead:
 
     def _takes(self, head: nn.Linear, hidden: Tensor) -> bool:
         trains = torch.is_grad_enabled() and (hidden.requires_grad or head.weight.requires_grad)
-        if not trains or is_transforming():
+        if not trains or is_transforming() or torch.jit.is_tracing():
             return False
         if hidden.dim() < 2 or hidden.numel() * head.out_features < self.fuse_from * head.in_features:
             return False

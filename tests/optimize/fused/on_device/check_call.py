@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -113,6 +115,30 @@ def test_the_model_is_saved_copied_and_generates_as_before(llamas):
         assert other.lm_head.weight is not model.lm_head.weight
     tokens = [each.generate(batch()["input_ids"], max_new_tokens=3, do_sample=False) for each in llamas]
     assert torch.equal(*tokens)
+
+
+def test_the_check_calls_no_hook_of_a_weight_and_a_later_bias_counts():
+    pair, grads = with_plain_copy(build()), ([], [])
+    for each, seen in zip(pair, grads, strict=True):
+        each.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
+    assert_same_step(*pair, **batch())
+    torch.testing.assert_close(*grads)
+    for each in pair:
+        each.model.layers[0].mlp.up_proj.bias = nn.Parameter(torch.ones(SIZES["intermediate_size"], device=DEVICE))
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_step(*pair, **batch())
+
+
+def test_a_copy_of_a_model_that_accelerate_has_wrapped_uses_its_own_weights(request):
+    """As an EMA model or a reference model is made."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    accelerator = Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    copies = [copy.deepcopy(accelerator.prepare(each)) for each in with_plain_copy(build())]
+    with torch.no_grad():
+        for each in copies:
+            each.lm_head.weight.neg_()
+        torch.testing.assert_close(*(each(**batch()).loss for each in copies))
 
 
 def test_a_hook_or_an_adapter_that_comes_later_takes_effect():
@@ -282,6 +308,11 @@ def test_a_gradient_penalty_and_torch_func():
     with torch.compiler.set_stance("force_eager"):
         assert_same_step(*pair, penalty)
     torch.testing.assert_close(*map(by_transform, pair))
+
+
+def test_a_trace_for_export_is_the_plain_models():
+    (model, plain), ids = with_plain_copy(Gpt()), batch()["input_ids"]
+    torch.testing.assert_close(torch.jit.trace(model.eval(), ids)(ids.flip(1)), plain(ids.flip(1)))
 
 
 def test_a_second_backward_pass_through_compiled_blocks():
