@@ -16,6 +16,7 @@ from runner.units import some
 
 STOPPED = {"precision": ", converged", "budget": ", time budget spent"}
 MOST_CAUSES_SHOWN = 3
+LEAST_SKEW_SHOWN = 0.03
 SPENT_ON = {
     "matmul": "matmuls",
     "attention": "attention",
@@ -77,6 +78,9 @@ def _timed(result: Result, case: CaseResult, timing: Timing) -> Iterator[Figure]
     how = (f", {timing.mode} mode" if timing.mode else "") + STOPPED.get(timing.stopped or "", "")
     if is_memory_bound(case):
         yield from _figure("bandwidth use", case.bandwidth_use, units.percent, "the step is memory-bound")
+    # The rates of a job are of its mean step.
+    if (mean := timing.mean) and timing.median and abs(mean / timing.median - 1) > LEAST_SKEW_SHOWN:
+        how += f"; the rates use the mean, {units.seconds(mean)}"
     yield from _figure("step time", timing.median, units.seconds, f"median of {median_of}{how}")
     yield from latency_figures(case)
     yield from _figure("tokens/s", case.tokens_per_second, units.count)

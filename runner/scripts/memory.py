@@ -30,9 +30,8 @@ class JobState:
     @contextmanager
     def watched(self, recorded: Recorded) -> Iterator[None]:
         with ExitStack() as stack:
-            if not self._device.is_accelerator:
-                with optional("a quiet memory profile"):
-                    stack.enter_context(profiler.without_warnings())
+            with optional("a quiet memory profile"):
+                stack.enter_context(profiler.without_warnings())
             self._note_before(self._found, self._modules)
             yield
             self._watches.clear()

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 LONG_ENOUGH_SECONDS = 0.005
+TIMES_THE_WAIT = 8
 BURST_SAMPLES = 4
 MOST_TIMES_THE_CEILING = 2
 OPERANDS = TORCH_NAMES | {"tf32": "float32", "fp8": "float8_e4m3fn"}
@@ -100,9 +101,12 @@ def measure_ceiling(device: Device, dtype: str) -> Ceiling | None:
         with optional(f"the {dtype} ceiling"), precision_restored():
             set_matmul_precision("high" if dtype == "tf32" else "highest")
             # A CPU may emulate the format a thousand times slower than a GPU runs it, so the size grows to suit.
+            wait = 0.0
             for size in SIZES:
                 seconds, matmul = _fastest_layout(device, getattr(torch, OPERANDS[dtype]), size)
-                if seconds >= LONG_ENOUGH_SECONDS:
+                # On an accelerator the smallest is only a wait, which other processes can stretch to milliseconds.
+                wait = seconds if size == SIZES[0] and device.is_accelerator else wait
+                if seconds >= max(LONG_ENOUGH_SECONDS, TIMES_THE_WAIT * wait):
                     break
             seconds = min(seconds, *operator_timer(device, [matmul])(BURST_SAMPLES)[0])
             return Ceiling(2 * size**3 / seconds, dtype, size)

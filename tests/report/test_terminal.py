@@ -8,7 +8,7 @@ from rich.console import Console
 from runner import units
 from runner.report.terminal import print_run
 from runner.results.reader import open_stored
-from tests.results.samples import case, compiled, count, five, operator, profiled_case, record, write_run
+from tests.results.samples import case, compiled, count, five, job, operator, profiled_case, record, write_run
 
 
 def printed(*cases, **fields):
@@ -23,6 +23,11 @@ def test_a_model_ends_with_its_figures_and_its_folder():
     figures += ["peak memory 16.0 GiB", "compile time 12.0 s", "MEASURED on Chip One"]
     assert [figure for figure in figures if figure not in output] == []
     assert output.endswith("Folder: outputs/[run]\n")
+
+
+def test_a_job_with_a_slow_step_shows_the_mean_behind_its_rates():
+    assert "the rates use the mean, 200 ms" in printed(job([0.1, 0.1, 0.4]))
+    assert "the mean" not in printed(job([0.1, 0.1, 0.1]))
 
 
 def test_no_module_takes_more_than_the_whole_step():
