@@ -77,6 +77,12 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return local
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
+
+
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
     return {part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)}
 

@@ -1,7 +1,6 @@
 """The options of Inductor, Dynamo and functorch, each named as in `inductor.triton.cudagraphs`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.torch_private import find, may_change, optional, serves
@@ -38,23 +37,22 @@ class Scoped:
     """Options that hold for one call at a time. It takes microseconds, where `write` takes tens of them."""
 
     def __init__(self, changes: Mapping[str, object]) -> None:
-        self._changes: list[tuple[Any, str, object]] = []
+        sections: dict[str, dict[str, object]] = {}
         for key, value in changes.items():
             with optional(f"the compiler option {key}"):
                 read(key)
                 section, _, name = key.partition(".")
-                self._changes.append((module_of(section), name, value))
+                find(f"torch._{section}.config:_make_closure_patcher")
+                sections.setdefault(section, {})[name] = value
+        self._patchers = [module_of(section)._make_closure_patcher(**values) for section, values in sections.items()]
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        before = [(module, name, getattr(module, name)) for module, name, _ in self._changes]
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        reverts = [patch() for patch in self._patchers]
         try:
-            for change in self._changes:
-                setattr(*change)
-            yield
+            return function(*args)
         finally:
-            for change in before:
-                setattr(*change)
+            for revert in reverts:
+                revert()
 
 
 @serves(TABLES, otherwise=())

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,13 +77,7 @@ class RegionalCompiler:
 
             return checked_at_first_call
 
-        entry = torch.compile(new_entry(path), backend=backend)
-
-        def call(function: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with self._options.applied():
-                return entry(function, args, kwargs)
-
-        return call
+        return partial(self._options.call, torch.compile(new_entry(path), backend=backend))
 
 
 def why_not_used(fast: Runnable, own: Runnable, call: Sample, weights: dict[str, Any] | None = None) -> str | None:

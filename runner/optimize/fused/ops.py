@@ -10,7 +10,7 @@ from runner.dtypes import short_name
 from runner.errors import RunError
 from runner.flops.work import Work
 from runner.optimize.fused import blocks, references
-from runner.optimize.ops.declaration import Function, declare
+from runner.optimize.ops.declaration import Function, declare, taped
 from runner.optimize.providers import is_interpreting
 
 __all__ = ["attention_inputs", "feed_forward", "gated_mlp", "linear_cross_entropy"]
@@ -21,7 +21,7 @@ Grads = dict[str, Tensor]
 
 
 def _declare(kernel: Function, **parts: Any) -> Function:
-    return declare(kernel.__name__, kernels=dict.fromkeys(DEVICES, kernel), fake=kernel, **parts)
+    return taped(declare(kernel.__name__, kernels=dict.fromkeys(DEVICES, kernel), fake=kernel, **parts))
 
 
 def _work(x: Tensor, weight: Tensor, matmuls: int, float8: bool) -> Work:

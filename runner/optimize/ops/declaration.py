@@ -11,7 +11,8 @@ from torch import Tensor
 
 from runner.devices.detect import CLASS_NAMES
 from runner.errors import InputError, RunError, require_choice
-from runner.torch_private import dispatch
+from runner.optimize.ops.tapes import Tapes
+from runner.torch_private import dispatch, launches
 from runner.torch_private.operators import arguments_of, open_library
 from runner.undo import UndoLog
 
@@ -36,6 +37,8 @@ class Declaration:
     is_composite: bool = False
     """Whether its kernel is code in other ops, which autograd and the compiler see in its place."""
     tags: tuple[torch.Tag, ...] = ()
+    is_taped: bool = False
+    """Whether its kernel depends on its arguments alone, so that on a GPU a tape can stand for it."""
     calls: int = 0
     """How often a kernel ran on real data, from eager or compiled code."""
     users: int = 0
@@ -95,6 +98,11 @@ def declaration_of(op: object) -> Declaration | None:
     return found if isinstance(found, Declaration) else None
 
 
+def taped(op: Function) -> Function:
+    vars(op)["declaration"].is_taped = True
+    return op
+
+
 def _infer_schema(name: str, functions: list[Function]) -> str:
     for function in functions:
         try:
@@ -141,7 +149,17 @@ def _register(declared: Declaration, undo: UndoLog) -> None:
         if kernel is None:
             raise RunError(f"Op {declared.name} has no kernel for {device_type} and no reference.")
         declared.calls += 1
+        if tapes and device_type == "cuda" and not (kwargs or torch.is_autocast_enabled("cuda")):
+            return tapes(*args)
         return kernel(*args, **kwargs)
+
+    def play_tape(args: Sequence[Any]) -> Any:
+        result = tapes and tapes.play(args)
+        declared.calls += result is not None
+        return result
+
+    on_gpu = declared.kernel_for("cuda") if declared.is_taped and torch.cuda.is_available() else None
+    tapes = Tapes(on_gpu) if on_gpu and launches.can_tape() else None
 
     library = open_library(NAMESPACE, "FRAGMENT", undo)
     library.define(declared.name + declared.schema, tags=(torch.Tag.pt2_compliant_tag, *declared.tags))
@@ -150,6 +168,8 @@ def _register(declared: Declaration, undo: UndoLog) -> None:
         return
     library.impl(declared.name, torch.compiler.disable(run_kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, declared.fake, lib=library)
+    if tapes:
+        launches.take_shortcut(declared.overload, play_tape, undo)
     if declared.backward or declared.reference:
         gradient = _Gradient(declared)
         torch.library.register_autograd(qualified, gradient.backward, setup_context=gradient.save, lib=library)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner.optimize.ops.declaration import ANY_DEVICE, Declaration, Function, declaration_of, declare
+from runner.optimize.ops.declaration import ANY_DEVICE, Declaration, Function, declaration_of, declare, taped
 
 DECLARED: list[Declaration] = []
 
@@ -13,20 +13,20 @@ DECLARED: list[Declaration] = []
 def kernel(
     fake: Function, flops: Function | None = None, tags: tuple[torch.Tag, ...] = ()
 ) -> Callable[[Function], Function]:
-    """An op that the compiler does not look into. It has no gradient."""
+    """An op that the compiler does not look into. It has no gradient, and depends on its arguments alone."""
 
     def declared(function: Function) -> Function:
         op = declare(function.__name__, kernels={ANY_DEVICE: function}, fake=fake, flops=flops or _no_work)
         DECLARED.append(declaration_of(op))  # type: ignore[arg-type]
         DECLARED[-1].tags = tags
-        return op
+        return taped(op)
 
     return declared
 
 
 def composite(function: Function) -> Declaration:
     kernel(function)(function)
-    DECLARED[-1].is_composite = True
+    DECLARED[-1].is_composite, DECLARED[-1].is_taped = True, False
     return DECLARED[-1]
 
 

@@ -1,0 +1,75 @@
+"""What spares the host time around a kernel's launch."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from runner.torch_private import MissingNameError, dispatch, find, process, serves
+from runner.undo import UndoLog
+
+QUICK_LAUNCHES = "quick launches of our kernels"
+
+
+@serves(QUICK_LAUNCHES, otherwise=False)
+def can_tape() -> bool:
+    for name in ("TorchDispatchMode", "push_mode", "pop_mode"):
+        find(dispatch.PATHS[name])
+    return True
+
+
+def mode_calling(handle: Callable[..., Any]) -> object:
+    """A dispatch mode. `handle` gets each operator, its arguments and its keywords."""
+    mode = _mode_class()()
+    mode.handle = handle
+    return mode
+
+
+@cache
+def _mode_class() -> Any:
+    class Calling(dispatch.TorchDispatchMode):
+        handle: Callable[..., Any]
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handle(op, args, kwargs or {})
+
+    return Calling
+
+
+def allocator_like(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """On the current GPU it is Inductor's own, which passes the dispatcher by."""
+    layout = (tuple(tensor.shape), tensor.stride())
+    if tensor.is_cuda and tensor.get_device() == torch.cuda.current_device():
+        with suppress(MissingNameError):
+            return partial(_empty_on_cuda(), *layout, tensor.dtype)
+    return partial(torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device)
+
+
+@cache
+def _empty_on_cuda() -> Any:
+    return find("torch._C:_dynamo.guards._empty_strided_cuda")
+
+
+@serves(QUICK_LAUNCHES)
+def take_shortcut(overload: Any, shortcut: Callable[[tuple[Any, ...]], Any], undo: UndoLog) -> None:
+    """A call that nothing watches tries `shortcut` before the dispatcher. It gives None for what it cannot take."""
+    dispatched, profiler = overload._op, torch.autograd.profiler
+    modes, function_modes = process.dispatch_modes, process.function_modes
+    has_autocast, has_grad = dispatch.is_any_autocast_enabled, torch.is_grad_enabled
+    bool(profiler._is_profiler_enabled)
+
+    class Shortcut:
+        @torch.compiler.disable
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if kwargs or has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled:
+                return dispatched(*args, **kwargs)
+            result = shortcut(args)
+            return dispatched(*args) if result is None else result
+
+        def __hash__(self) -> int:
+            """The operator's hash is this one's."""
+            return hash(dispatched)
+
+    undo.set_attribute(overload, "_op", Shortcut())

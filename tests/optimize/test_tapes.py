@@ -1,0 +1,115 @@
+"""A tape gives what its kernel gives, and a kernel that a tape cannot repeat gets none."""
+
+import weakref
+
+import pytest
+import torch
+
+from runner.optimize.ops.declaration import declaration_of, register
+from runner.optimize.ops.tapes import Tapes
+from runner.torch_private import launches
+from runner.undo import UndoLog
+
+OUTSIDE = torch.ones(4, 6)
+
+
+def counted(kernel):
+    def counting(*args):
+        counting.runs += 1
+        return kernel(*args)
+
+    counting.runs = 0
+    return counting, Tapes(counting, "cpu")
+
+
+def busy(x, others, scale, bias):
+    both = x.new_empty((2, 4, 4))
+    for half, other in zip(both, others, strict=True):
+        torch.mm(x[:, 1:], other.T.contiguous()[1:], out=half)
+    largest, where = (both * scale).flatten(1).max(1)
+    return [both.mul_(2)[1], largest if bias is None else largest + bias, where, x.new_empty(0), x.T.reshape(-1)]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_later_calls_skip_the_kernel_and_give_its_results(context):
+    counting, tapes = counted(busy)
+    torch.manual_seed(0)
+    with context():
+        for scale, rows in [(0.5, 4), (3.0, 4), (0.5, 8)] * 4:
+            args = (torch.randn(rows, 6)[:: rows // 4], [torch.randn(4, 6), torch.randn(3, 4, 6)[2]], scale, None)
+            torch.testing.assert_close(tapes(*args), busy(*args), rtol=0, atol=0)
+    assert counting.runs == 3 * 2
+
+
+def test_arguments_that_overlapped_must_overlap_again():
+    counting, tapes = counted(lambda first, second: first - 2 * second)
+    x, y = torch.randn(2, 8).unbind()
+    for pair in [(x, x), (x, x), (y, y), (x, y)]:
+        torch.testing.assert_close(tapes(*pair), pair[0] - 2 * pair[1])
+    assert counting.runs == 3
+
+
+@pytest.mark.parametrize(
+    "kernel", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x + OUTSIDE, lambda x: x.clone().t_()]
+)
+def test_what_cannot_be_repeated_runs_each_time(kernel):
+    counting, tapes = counted(kernel)
+    for x in torch.randn(4, 4, 6):
+        torch.testing.assert_close(tapes(x), kernel(x))
+    assert counting.runs == 4
+
+
+def test_a_tape_holds_no_tensor():
+    tapes, x = Tapes(lambda x: (x + 1).sin(), "cpu"), torch.ones(4)
+    storages = [weakref.ref(each.untyped_storage()) for each in (x, tapes(x), tapes(x), tapes(x))]
+    del x
+    assert [storage() for storage in storages] == [None] * 4
+
+
+def test_only_a_call_that_nothing_watches_takes_the_shortcut():
+    with torch.library._scoped_library("mfu_test_tapes", "DEF") as library, UndoLog() as undo:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: 2 * x, "CompositeExplicitAutograd")
+        op, one = torch.ops.mfu_test_tapes.twice.default, torch.ones(1)
+        table = {op: "known"}
+        launches.take_shortcut(op, lambda args: 3 * args[0] if len(args[0]) == 1 else None, undo)
+        assert (op(one), table[op]) == (2, "known")
+        with torch.no_grad():
+            assert (op(one), op(x=one), op(torch.ones(2))[0]) == (3, 2, 2)
+            with torch.profiler.profile():
+                assert op(one) == 2
+            with launches.mode_calling(lambda seen, *_: torch.tensor(float(seen is op))):
+                found = op(one)
+            assert found == 1
+            undo.unwind()
+            assert op(one) == 2
+
+
+@pytest.mark.cuda
+def test_our_kernels_give_the_same_bits_from_their_tapes():
+    from runner.optimize.rewrites.ops import DECLARED, attention, experts, linears, norms
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernels are Hopper's")
+
+    def cases():
+        def new(*shape):
+            return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+        heads, x = list(new(2, 200, 3, 4, 64).permute(2, 0, 3, 1, 4)), new(384, 256)
+        choices = torch.rand(384, 4, device="cuda").topk(2).indices
+        yield attention.flash_attention, (heads, new(2, 1, 200, 200) > -1, False, 0.1, None, 0.0, [], None)
+        yield linears.activated_matmul, (x, [new(512, 256)], [], new(512), "gelu", [], 0.0)
+        yield norms.residual_norm, (x[None], new(1, 384, 256), x.dtype, [None, None, x[:1], None], [], 0.0, 1e-5, True)
+        yield experts.experts_matmuls, (x, choices, new(384, 2), new(4, 512, 256), new(4, 256, 256), "silu")
+
+    with UndoLog() as undo, torch.no_grad():
+        for declared in DECLARED:
+            register(declared, undo)
+        for turn in range(4):
+            for op, args in cases():
+                expected = declaration_of(op).kernel_for("cuda")(*args)
+                with pytest.MonkeyPatch.context() as patch:
+                    if turn > 1:
+                        patch.delattr("triton.JITFunction.run")
+                    assert torch.equal(op(*args)[0], expected[0])
