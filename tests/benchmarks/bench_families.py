@@ -34,23 +34,23 @@ def peers_of(name):
     ]
 
 
-def compile_by_hand(model):
-    """Each block and the small modules around them, with static shapes."""
+def compile_by_hand(model, dynamic=False):
+    """Each block and the small modules around them."""
     blocks = blocks_of(model)
     inside = {module for block in blocks for module in block.modules()}
     around = [each for each in model.modules() if type(each).__name__.endswith(("Norm", "Transform", "Embeddings"))]
     for module in (*blocks, *(each for each in around if each not in inside)):
-        module.compile(dynamic=False)
+        module.compile(dynamic=dynamic)
 
 
-def compile_head_with_loss(model):
+def compile_head_with_loss(model, dynamic=False):
     """As one graph, in which Inductor also pads a vocabulary that is not aligned. The head only notes its input."""
     if not (head := hasattr(model, "get_output_embeddings") and model.get_output_embeddings()):
         return
     is_inline, noted = model.config.model_type in CALLS_CROSS_ENTROPY, []
     loss = functional.cross_entropy if is_inline else model.loss_function
 
-    @torch.compile(dynamic=False)
+    @torch.compile(dynamic=dynamic)
     def both(hidden, *args, **kwargs):
         logits = functional.linear(hidden, head.weight, head.bias)
         return loss(logits.flatten(0, 1) if is_inline else logits, *args, **kwargs)

@@ -5,6 +5,7 @@ On a CPU the models are tiny, nothing is fused, and no target applies.
 
 import copy
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from runner import api
 from runner.stages.compile import CompileStage
+from tests.benchmarks import bench_families
 from tests.benchmarks.compile_trial import HAND, compile_by_hand
 from tests.benchmarks.harness import Comparison
 
@@ -38,6 +40,7 @@ HEADS = {
     "Gemma 2": (4096, 2304, 256000, False, 30.0),
 }
 CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 6, 2
+CHANGING_STEPS = 20
 FIRST_CALLS = 3
 """They compile, and capture the graphs."""
 
@@ -121,6 +124,40 @@ def trainer_gain(kind, device):
     lost = 100 * (1 - (plain[1] - fast[1]) / (plain[0] - fast[0]))
     what = f"{kind}, gain lost to Trainer (loop {loop}, Trainer {trainer})"
     return Comparison(what, lost, unit="%", target=None if device == "cpu" else 5)
+
+
+def changing_shapes(kind, device):
+    """Batches padded to their longest row, as a data collator makes them. No CUDA graph runs."""
+    settings, (rows, longest) = MODELS[kind]
+    rows, longest = (2, 64) if device == "cpu" else (rows, longest)
+    lengths = [longest, *random.Random(0).sample(range(longest // 2, longest), CHANGING_STEPS - 1)]
+
+    def time_of(model):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        ids = torch.randint(model.config.vocab_size, (rows, longest), device=device)
+
+        def steps():
+            wait(device)
+            start = time.perf_counter()
+            for length in lengths:
+                batch = ids[:, :length].contiguous()
+                model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            wait(device)
+            return 1e3 * (time.perf_counter() - start) / len(lengths)
+
+        # A long run meets each length many times, and cuDNN makes a plan at the first.
+        steps()
+        with alone():
+            return steps()
+
+    peer = build(kind, settings, device, torch.bfloat16)
+    bench_families.compile_by_hand(peer, dynamic=None)
+    bench_families.compile_head_with_loss(peer, dynamic=None)
+    theirs = time_of(peer)
+    ours = time_of(api.optimize(build(kind, settings, device, torch.bfloat16), quiet=True))
+    return Comparison(f"{kind}, changing shapes", ours, theirs, HAND, "ms", target=None if device == "cpu" else 1)
 
 
 def losses_of(model, device, autocast=True):
@@ -255,6 +292,7 @@ def measure(device):
     yield adamw(device)
     yield from (head_and_loss(name, device) for name in HEADS)
     yield from (trainer_gain(kind, device) for kind in MODELS)
+    yield from (changing_shapes(kind, device) for kind in MODELS)
     yield from (curve_gap(kind, device) for kind in CURVES)
 
 
