@@ -24,7 +24,7 @@ FUSED_SLACK = {"cuda": 0.1}
 
 class Footprint:
     def __init__(self, traced: Traced, job: Job, preset: Preset, *, is_replayed: bool = False) -> None:
-        """A block that `is_replayed` as a device graph holds its activations for good."""
+        """A block that `is_replayed` as a device graph gives its activations' memory only to its gradients."""
         self._traced, self._job, self._is_replayed = traced, job, is_replayed
         self._workspace = BLAS_WORKSPACE.get(preset.kind, 0) * traced.needs_gradients
         self._slack = SLACK + FUSED_SLACK.get(preset.kind, 0) * job.fused
@@ -87,7 +87,9 @@ class Footprint:
             makes_gradients = not is_later or (scatters and (unit or root).made > 0)
             usage = segment.first if makes_gradients else segment.later
             if self._is_replayed and unit and not is_forward:
-                usage = Usage(*(each._replace(activations=0) for each in usage))
+                usage = Usage(
+                    *(each._replace(activations=min(0, max(each.activations, -each.gradients))) for each in usage)
+                )
             self._see(held, segment.phase, usage.peak, whole + own + ahead + behind)
             held.update(usage.kept._asdict())
             if unit and closes and not is_forward and scatters and unit.made:

@@ -1,7 +1,6 @@
 """CUDA graphs under `api.optimize`, against the same compiled code without them."""
 
 import copy
-import weakref
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner import api
-from runner.optimize.compile.capture import owners_of_saved
 
 WIDTH = 64
 
@@ -76,46 +74,108 @@ def recomputing(loss_of, _):
     loss_of(recomputes=True).backward()
 
 
-def train(model, unusual):
-    """Gives all that the loop could keep: every hidden state, and the weights."""
+def skipping_backward(loss_of, _):
+    loss_of()
+    loss_of().backward()
+
+
+def partial_backward(loss_of, model):
+    torch.autograd.grad(loss_of(), list(model.blocks[-1].parameters()))
+    loss_of().backward()
+
+
+def train(model, unusual, keeps):
+    """Gives what the loop keeps: the weights, and in the steps that it `keeps` every hidden state and gradient."""
     kept, optimizer = [], torch.optim.SGD(model.parameters(), lr=0.05)
 
     def loss_of(rows=32, **options):
         states = model(torch.randn(rows, WIDTH, device="cuda", requires_grad=True), **options)
-        kept.extend(states)
+        if step in keeps:
+            kept.extend(state[1:].detach() for state in states)
+            states[2].register_hook(kept.append)
         return states[-1].square().mean() + states[1].mean()
 
     torch.manual_seed(0)
     for step in range(16):
         (unusual if step in (4, 15) else plain)(loss_of, model)
         optimizer.step()
+        kept.extend(weight.grad for weight in model.parameters() if step in keeps)
         optimizer.zero_grad()
     return [*kept, *model.parameters()]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("unusual", [accumulating, interleaved, retaining, evaluating, resized, recomputing])
-def test_graphs_change_no_result(unusual):
+def assert_same_without_graphs(run):
     pair = [model := Stack().cuda(), copy.deepcopy(model)]
-    found = [train(api.optimize(each, graphs=each is model, quiet=True), unusual) for each in pair]
+    found = [run(api.optimize(each, graphs=each is model, quiet=True)) for each in pair]
     records = list(map(api.optimization_of, pair))
     for record in records:
         record.undo()
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
     assert ["CUDA graphs" in str(record) for record in records] == [True, False]
+    assert "record_stream" not in vars(torch.Tensor)
 
 
-def test_a_capture_keeps_the_saved_activations_and_not_the_outputs():
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(2 * x)
-            return x * x
+LOOPS = [accumulating, interleaved, retaining, evaluating, resized, recomputing, skipping_backward, partial_backward]
 
-    output = Square.apply(torch.ones(4, requires_grad=True))
-    storages = [weakref.ref(each.untyped_storage()) for each in (*output.grad_fn.saved_tensors, output)]
-    owners = owners_of_saved([output])
-    del output
-    assert [storage() is not None for storage in storages] == [True, False]
-    del owners
-    assert storages[0]() is None
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("keeps", [range(16), (3, 13), ()], ids=["always", "twice", "never"])
+@pytest.mark.parametrize("unusual", LOOPS)
+def test_graphs_change_no_result(unusual, keeps):
+    assert_same_without_graphs(lambda model: train(model, unusual, keeps))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("first_micro_batch", [0, 1, 2])
+def test_gradients_accumulate_wherever_the_capture_falls(first_micro_batch):
+    def run(model):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for batch in range(first_micro_batch, 12):
+            model(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
+            if batch % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return list(model.parameters())
+
+    assert_same_without_graphs(run)
+
+
+@pytest.mark.cuda
+def test_a_gradient_that_another_stream_reads_is_not_overwritten():
+    def run(model):
+        side, copies = torch.cuda.Stream(), []
+
+        def offload(weight):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(2_000_000)
+                copies.append(weight.grad.clone())
+            weight.grad.record_stream(side)
+            weight.grad = None
+
+        torch.manual_seed(0)
+        for step in range(16):
+            if step == 4:
+                model.blocks[-1].up.weight.register_post_accumulate_grad_hook(offload)
+            model(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
+            model.zero_grad()
+        torch.cuda.synchronize()
+        return copies
+
+    assert_same_without_graphs(run)
+
+
+@pytest.mark.cuda
+def test_a_plain_loop_copies_no_result():
+    model, addresses = api.optimize(Stack().cuda(), quiet=True), set()
+    for step in range(6):
+        model(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
+        addresses |= {weight.grad.data_ptr() for weight in model.parameters() if step >= 2}
+        model.zero_grad()
+    links = api.optimization_of(model).replays._chain.links
+    lent = [loan.lent is not None for link in links for loan in link.loans]
+    copied_in = [sum(each.target is not None for each in link.inputs) for link in links]
+    api.optimization_of(model).undo()
+    assert all(lent) and len(addresses) == len(list(model.parameters()))
+    assert copied_in == [2, 0, 0, 1, 0, 0]

@@ -219,8 +219,8 @@ def test_a_server_divides_the_weights_and_the_cache_and_sums_twice_a_layer(model
     assert sum(Collective("all_reduce", 2 * BATCH * HIDDEN, 4) in call.kernels for call in calls) == 2 * LAYERS
 
 
-def test_a_block_that_is_replayed_as_a_graph_keeps_its_activations_through_the_backward_pass():
+def test_a_block_that_is_replayed_as_a_graph_gives_its_activations_memory_only_to_its_gradients():
     recipe, job = hf(config=LLAMA | {"vocab_size": 2**17}, batch=1), Job(compiled=True, fused=True)
     assert "activations" not in memory(recipe, replace(job, replays_blocks=False))
-    # The two that an MLP saves, at the least.
-    assert memory(recipe, job)["activations"] > LAYERS * 2 * SEQ * 2 * MLP
+    # This block's gradients are nearly as large, so less is left than the two tensors that its MLP saves.
+    assert 0 < memory(recipe, job)["activations"] < LAYERS * 2 * SEQ * 2 * MLP

@@ -97,6 +97,8 @@ class Optimization:
     def undo(self) -> None:
         """Call it between two steps."""
         with self._process, self._modules:
+            if self.replays:
+                self.replays.drop()
             self.replays = None
 
     def __str__(self) -> str:

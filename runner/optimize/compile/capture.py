@@ -1,53 +1,34 @@
-"""One block's forward and backward pass as two CUDA graphs. Only copies leave them, so a replay overwrites nothing."""
+"""One block's forward and backward pass as two CUDA graphs of a chain."""
 
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.errors import RunError
+from runner.optimize.compile.chain import Chain, Link, on_stream
 from runner.optimize.compile.graphs import Runnable
-from runner.tensors import without_autocast
+from runner.optimize.compile.loans import borrowed, flat
+from runner.tensors import span_of, without_autocast
 from runner.torch_private import tensors
 
 
-class Pools:
-    """The memory that graphs share.
-
-    A backward graph leaves nothing in its pool, so those can run in any order. A forward graph leaves its saved
-    activations, perhaps where an earlier one has its temporaries.
-    """
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream, self.forward, self.backward = (
-            stream,
-            torch.cuda.graph_pool_handle(),
-            torch.cuda.graph_pool_handle(),
-        )
-        self.captured = 0
-        self.waiting: weakref.WeakSet[_Claim] = weakref.WeakSet()
-        """The forward passes whose backward pass may still come."""
-
-
 class _Claim:
-    def __init__(self, order: int) -> None:
-        self.order = order
+    """It lives as long as a backward pass may come."""
 
 
 def why_not_capturable(compiled: Runnable, args: Sequence[Any], stream: torch.cuda.Stream) -> str | None:
     """A capture that fails halfway leaves the random generator unusable, so the work is tried first, on its stream."""
     if any(isinstance(each, Tensor) and not (type(each) in (Tensor, nn.Parameter) and each.is_cuda) for each in args):
         return "it takes a tensor that is not a plain one on the device"
-    given, before = _static(args), torch.cuda.get_sync_debug_mode()
+    copies = [flat(each.detach()).clone().as_strided(each.shape, each.stride()) for each in _inputs(args)]
+    given, before = _leaves(args, copies), torch.cuda.get_sync_debug_mode()
     inputs = [each for each in given if isinstance(each, Tensor)]
     versions = list(map(tensors.version_of, inputs))
     try:
-        with torch.random.fork_rng([stream.device]), _on(stream), warnings.catch_warnings(action="ignore"):
+        with torch.random.fork_rng([stream.device]), on_stream(stream), warnings.catch_warnings(action="ignore"):
             torch.cuda.set_sync_debug_mode("error")
             outputs = compiled(*given)
             if not all(isinstance(each, Tensor) and each.is_cuda for each in outputs):
@@ -57,55 +38,76 @@ def why_not_capturable(compiled: Runnable, args: Sequence[Any], stream: torch.cu
         return str(error).partition("\n")[0]
     finally:
         torch.cuda.set_sync_debug_mode(before)
-    storages = [each.untyped_storage().data_ptr() for each in outputs]
-    if len(set(storages) - {each.untyped_storage().data_ptr() for each in inputs}) < len(storages):
+    if len(set(map(_address_of, outputs)) - set(map(_address_of, inputs))) < len(outputs):
         return "it returns a view of another input or output"
     return "it writes to an input or a buffer" if versions != list(map(tensors.version_of, inputs)) else None
 
 
 class Captured:
-    def __init__(self, compiled: Runnable, args: Sequence[Any], pools: Pools, incoming: list[Tensor]) -> None:
-        """`incoming` holds the gradients of the outputs. The copies of a block share it, and the first fills it."""
-        self._pools, self._order, self._incoming = pools, pools.captured, incoming
-        pools.captured += 1
-        given = _static(args)
+    """The backward graph is captured in the first backward pass.
+
+    Autograd's record of the captured forward pass stays, on the pool's memory. It serves a backward pass that the graph
+    does not fit, such as one that must leave the activations for another.
+    """
+
+    def __init__(self, compiled: Runnable, args: Sequence[Any], chain: Chain) -> None:
+        self.chain = chain
+        self._backward: Link | None = None
+        self._outputs: list[Tensor] = []
         self.weights = [at for at, each in enumerate(args) if isinstance(each, nn.Parameter)]
         self.addresses = [args[at].data_ptr() for at in self.weights]
-        self._inputs = {
-            at: _span(each.detach())
-            for at, each in enumerate(given)
-            if isinstance(each, Tensor) and at not in self.weights
-        }
-        self._forward, outputs = _capture(lambda: compiled(*given), pools.stream, pools.forward)
-        self.is_differentiable = [each.requires_grad for each in outputs]
-        incoming[:] = incoming or [torch.empty_like(each) for each in outputs if each.requires_grad]
-        self._backward, grads = _capture(lambda: _grads(outputs, given, incoming), pools.stream, pools.backward)
-        # The pools get all but the saved activations back, for the next block to use.
-        self._owners = owners_of_saved(outputs)
-        self._outputs = list(map(_borrowed, outputs))
-        self._grads = {at: _borrowed(grad) for at, grad in grads.items() if grad is not None}
+        self._others = [at for at, each in enumerate(args) if isinstance(each, Tensor) and at not in self.weights]
+        kept, saved = dict[int, Tensor](), set[int]()
+        chain.kept.append(kept)
 
-    @property
-    def is_free(self) -> bool:
-        return all(claim.order < self._order for claim in self._pools.waiting)
+        def pack(tensor: Tensor) -> Tensor:
+            if tensor.device != chain.stream.device or not tensor.numel():
+                return tensor.detach()
+            kept[id(packed := borrowed(tensor))] = tensor.data
+            saved.add(_address_of(tensor))
+            return packed
+
+        def forward(statics: list[Tensor]) -> Sequence[Tensor]:
+            self._given = _leaves(args, statics)
+            # The backward pass gets the owners, and so frees each activation as early as it would without graphs.
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: kept.pop(id(packed), packed)):
+                self._outputs += compiled(*self._given)
+            for static in statics:
+                static.data = borrowed(static)
+            return self._outputs
+
+        self._kept, self._forward = kept, chain.capture(_inputs(args), forward)
+        self.is_differentiable: list[bool] = [each.requires_grad for each in self._outputs]
+        shared = [each.target is None and each.buffer.address in saved for each in self._forward.inputs]
+        self.saved_inputs = [at for at, is_shared in zip(self._others, shared, strict=True) if is_shared]
+        self.saved_outputs = [at for at, each in enumerate(self._outputs) if _address_of(each) in saved]
+
+    def takes(self, args: Sequence[Any]) -> bool:
+        return self.chain.is_turn_of(self._forward) and self._forward.takes([args[at] for at in self._others])
 
     def __call__(self, *args: Any) -> Any:
         return _Replay.apply(self, *args)
 
     def forward(self, args: Sequence[Any]) -> tuple[list[Tensor], _Claim]:
-        for at, static in self._inputs.items():
-            static.copy_(_span(args[at]))
-        self._forward.replay()
-        self._pools.waiting.add(claim := _Claim(self._order))
-        return [each.clone() for each in self._outputs], claim
+        outputs = self.chain.replay(self._forward, [args[at] for at in self._others])
+        self.chain.waiting.add(claim := _Claim())
+        return outputs, claim
 
-    def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
-        for static, grad in zip(self._incoming, incoming, strict=True):
-            static.copy_(grad)
-        self._backward.replay()
-        grads = {at: torch.empty_like(grad) for at, grad in self._grads.items()}
-        tensors.foreach_copy_(list(grads.values()), list(self._grads.values()))
-        return grads
+    def backward(self, incoming: list[Tensor], is_last: bool) -> dict[int, Tensor]:
+        chain, link = self.chain, self._backward
+        if is_last and not link and chain.may_grow:
+            link = self._backward = chain.capture(incoming, self._capture_backward)
+        if is_last and link and chain.is_turn_of(link) and link.takes(incoming):
+            return dict(zip(self._with_grads, chain.replay(link, incoming), strict=True))
+        chain.is_broken = True
+        with on_stream(chain.stream):
+            return _grads(self._outputs, self._given, incoming)
+
+    def _capture_backward(self, incoming: list[Tensor]) -> list[Tensor]:
+        found = _grads(self._outputs, self._given, incoming)
+        self._kept.clear()
+        self._with_grads = list(found)
+        return _apart([grad.data for grad in found.values()])
 
 
 class _Replay(torch.autograd.Function):
@@ -113,8 +115,9 @@ class _Replay(torch.autograd.Function):
     def forward(ctx: Any, captured: Captured, *args: Any) -> tuple[Tensor, ...]:
         outputs, ctx.claim = captured.forward(args)
         ctx.captured = captured
-        # Autograd then notices a weight that changes before the backward pass.
-        ctx.save_for_backward(*(args[at] for at in captured.weights))
+        # Autograd then notices if one of them changes before the backward pass.
+        watched = [args[at] for at in (*captured.weights, *captured.saved_inputs)]
+        ctx.save_for_backward(*watched, *(outputs[at] for at in captured.saved_outputs))
         ctx.mark_non_differentiable(
             *(each for each, has in zip(outputs, captured.is_differentiable, strict=True) if not has)
         )
@@ -124,72 +127,47 @@ class _Replay(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         captured: Captured = ctx.captured
-        if [weight.data_ptr() for weight in ctx.saved_tensors] != captured.addresses:
+        if [weight.data_ptr() for weight in ctx.saved_tensors[: len(captured.weights)]] != captured.addresses:
             raise RunError("A weight moved between the forward and the backward pass. Pass graphs=False to optimize.")
-        grads = captured.backward([grad for grad, has in zip(incoming, captured.is_differentiable, strict=True) if has])
-        if not tensors.keeps_graph():
+        is_last = not tensors.keeps_graph()
+        wanted = [grad for grad, has in zip(incoming, captured.is_differentiable, strict=True) if has]
+        grads = captured.backward(wanted, is_last)
+        if is_last:
             ctx.claim = ctx.captured = None
         return None, *map(grads.get, range(len(ctx.needs_input_grad) - 1))
 
 
-def owners_of_saved(outputs: Sequence[Tensor]) -> list[object]:
-    """They keep what the backward pass needs, and not the outputs. The `grad_fn` of a Python function owns nothing."""
-    return [each.view_as(each).grad_fn for each in outputs]
+def _inputs(args: Sequence[Any]) -> list[Tensor]:
+    return [each for each in args if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
 
 
-def _static(args: Sequence[Any]) -> list[Any]:
-    """New leaves: on the weights' own memory, and copies of the other tensors."""
+def _leaves(args: Sequence[Any], stand_ins: Sequence[Tensor]) -> list[Any]:
+    """New leaves: on the weights' own memory, and the stand-ins for the other tensors."""
+    others = iter(stand_ins)
 
     def leaf(tensor: Tensor) -> Tensor:
-        plain = tensor.detach()
-        own = (
-            plain if isinstance(tensor, nn.Parameter) else _span(plain).clone().as_strided(plain.shape, plain.stride())
-        )
+        own = tensor.detach() if isinstance(tensor, nn.Parameter) else next(others)
         return own.requires_grad_(tensor.requires_grad)
 
     return [leaf(each) if isinstance(each, Tensor) else each for each in args]
 
 
-def _span(tensor: Tensor) -> Tensor:
-    """All the memory from its first element to its last. Compiled code relies on its strides, whatever they are."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
-
-
-def _grads(outputs: Sequence[Tensor], given: Sequence[Any], incoming: list[Tensor]) -> dict[int, Tensor | None]:
+def _grads(outputs: Sequence[Tensor], given: Sequence[Any], incoming: list[Tensor]) -> dict[int, Tensor]:
     leaves = {at: each for at, each in enumerate(given) if isinstance(each, Tensor) and each.requires_grad}
     roots = [each for each in outputs if each.requires_grad]
     with without_autocast(outputs[0].device):
         grads = torch.autograd.grad(roots, list(leaves.values()), incoming, retain_graph=True, allow_unused=True)
-    return dict(zip(leaves, grads, strict=True))
+    return {at: grad for at, grad in zip(leaves, grads, strict=True) if grad is not None}
 
 
-def _borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, without owning it."""
-    span = _span(tensor.detach())
-    described = {"shape": (span.nbytes,), "typestr": "|u1", "data": (span.data_ptr(), False), "version": 2}
-    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described), device=tensor.device)
-    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+def _apart(grads: list[Tensor]) -> list[Tensor]:
+    """Autograd takes each for its own, so two weights must not get the same memory."""
+    spans = [(each.data_ptr(), each.data_ptr() + span_of(each) * each.element_size()) for each in grads]
+    return [
+        grad.clone() if any(start < last and first < end for first, last in spans[:at]) else grad
+        for at, (grad, (start, end)) in enumerate(zip(grads, spans, strict=True))
+    ]
 
 
-def _capture(work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """`torch.cuda.graph` would wait for the device and empty the allocator's cache for each block."""
-    graph = torch.cuda.CUDAGraph()
-    with _on(stream):
-        # A data loader's thread may pin memory meanwhile.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            return graph, work()
-        finally:
-            graph.capture_end()
-
-
-@contextmanager
-def _on(stream: torch.cuda.Stream) -> Iterator[None]:
-    current = torch.cuda.current_stream(stream.device)
-    stream.wait_stream(current)
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        current.wait_stream(stream)
+def _address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -104,7 +104,9 @@ class CompiledModel:
             is_plain = (self._settings.backend, self._settings.mode) == ("inductor", "default")
             if is_plain and (witness := witness_of_replays(model)):
                 # A profile names the operator of each kernel, which it cannot do inside a graph.
-                undo.set_attribute(self, "_replays", Replays(device_of(model.parameters()), witness, is_profiling))
+                replays = Replays(device_of(model.parameters()), witness, is_profiling)
+                undo.set_attribute(self, "_replays", replays)
+                undo.defer("the blocks' CUDA graphs", replays.drop)
             detaching = self._regions.final_head if only_loss_trains else None
             compile_regions(model, self._regions, partial(self._compiled, detaching=detaching), self._called, undo)
         elif isinstance(call, DistributedDataParallel):

@@ -1,11 +1,12 @@
 """Decides which blocks run as CUDA graphs: those whose kernels take the host about as long to launch as to run.
 
-A captured block holds its activations for good. So all graphs are dropped as soon as a call does not fit them, and are
+The graphs keep their pool of memory between steps. So all are dropped as soon as a call does not fit them, and are
 captured again once the calls have been alike for a while.
 """
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,13 +16,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from runner.accuracy.samples import Sample
-from runner.optimize.compile.capture import Captured, Pools, why_not_capturable
+from runner.optimize.compile.capture import Captured, why_not_capturable
+from runner.optimize.compile.chain import Chain
 from runner.optimize.compile.graphs import Runnable
 from runner.optimize.compile.keys import nodes_of
 from runner.optimize.first_use import difference
 from runner.optimize.ops.witness import Witness
 from runner.tensors import tensors_in
-from runner.torch_private import operators, tensors
+from runner.torch_private import operators, storages, tensors
 
 NAME = "graphs"
 FIRST_PATIENCE, PATIENCE_GROWS_BY = 2, 4
@@ -58,7 +60,6 @@ class _Call:
 
     timings: list[tuple[float, torch.cuda.Event, torch.cuda.Event]] = field(default_factory=list)
     is_worthwhile: bool | None = None
-    incoming: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
@@ -75,56 +76,59 @@ class Replays:
         self._device, self._witness, self._modes = device, witness, operators.mode_counter()
         self._blocks: dict[tuple[int, ...], _Block] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}
-        self._pools: Pools | None = None
-        self._patience, self._replays = FIRST_PATIENCE, 0
+        self._chain: Chain | None = None
+        self._patience, self._replays, self._may_lend = FIRST_PATIENCE, 0, True
 
     def call(self, graph: Graph, args: Sequence[Any]) -> Any:
-        weights = tuple(each.data_ptr() for each in args if isinstance(each, nn.Parameter))
+        weights = tuple([each.data_ptr() for each in args if isinstance(each, nn.Parameter)])
         if self._modes() or self._is_watched():
             self.make_room()
             return graph.compiled(*args)
         if not (weights and self._may_replay()):
             return graph.compiled(*args)
-        kind, block = (graph, *(each for each in args if not isinstance(each, Tensor))), self._blocks.get(weights)
-        if not block or block.kind != kind or (block.captured and not block.captured.is_free):
-            if self._pools or len(self._blocks) + len(self._calls) > MOST_BLOCKS:
+        kind, block = (graph, *[each for each in args if not isinstance(each, Tensor)]), self._blocks.get(weights)
+        if not block or block.kind != kind or (block.captured and not block.captured.takes(args)):
+            if self._chain or len(self._blocks) + len(self._calls) > MOST_BLOCKS:
                 self.drop()
             block = self._blocks[weights] = _Block(kind)
         block.calls += 1
         if not block.captured:
             known = self._calls.setdefault(kind, _Call())
             if block.calls <= self._patience:
-                return _timed(graph.compiled, args, known)
+                return _timed(graph.compiled, args, known) if block.calls == self._patience else graph.compiled(*args)
+            if self._chain and not self._chain.may_grow and known.is_worthwhile is not False:
+                self.drop()
+                return graph.compiled(*args)
             if not self._is_worthwhile(graph, args, known):
                 return graph.compiled(*args)
-            if not self._pools:
-                # The activations move into the pools, and their old memory would lie idle.
-                torch.cuda.empty_cache()
-                self._pools = Pools(self._stream)
-            is_first, captured = not known.incoming, Captured(graph.compiled, args, self._pools, known.incoming)
-            if is_first and (reason := _difference(captured, graph.compiled, args)):
-                self._witness.pass_over(graph.target, NAME, f"at their first use they were wrong: {reason}")
-                known.is_worthwhile = False
-                return graph.compiled(*args)
-            block.captured = captured
+            self._chain = self._chain or Chain(self._stream, self._may_lend)
+            block.captured = Captured(graph.compiled, args, self._chain)
             self._witness.expect(graph.target, "CUDA graphs", NAME, lambda: 1, ran=True)
         self._replays += 1
         return block.captured(*args)
 
     def drop(self) -> None:
-        """A backward pass that is still to come keeps its own graph."""
-        if self._pools:
-            has_paid = self._replays >= REPLAYS_THAT_PAY * self._pools.captured
+        """A backward pass that is still to come keeps its activations."""
+        if chain := self._chain:
+            chain.close()
+            has_paid = self._replays >= REPLAYS_THAT_PAY * sum(bool(each.captured) for each in self._blocks.values())
             self._patience = FIRST_PATIENCE if has_paid else self._patience * PATIENCE_GROWS_BY
-        self._blocks, self._calls, self._pools, self._replays = {}, {}, None, 0
+            self._may_lend &= not chain.lender.was_exposed
+            # When a graph is freed, torch may free cuBLAS's workspace for its stream.
+            del self._stream
+        self._blocks, self._calls, self._chain, self._replays = {}, {}, None, 0
 
     def make_room(self) -> None:
         """For a pass that does not use the graphs, and needs memory of its own."""
-        if self._pools:
+        if self._chain:
             self.drop()
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    @cached_property
+    def _checks_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
     def _may_replay(self) -> bool:
@@ -133,14 +137,19 @@ class Replays:
         return is_usual and torch.is_grad_enabled() and tensors.saves_plainly()
 
     def _is_worthwhile(self, graph: Graph, args: Sequence[Any], known: _Call) -> bool:
-        if known.is_worthwhile is None and known.timings and any(each.requires_grad for each in tensors_in(args)):
+        if known.is_worthwhile is None:
             known.is_worthwhile = False
+            if not (known.timings and any(each.requires_grad for each in tensors_in(args)) and storages.can_lend()):
+                return False
             known.timings[-1][2].synchronize()
             on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
             if on_device < MOST_DEVICE_TO_HOST * min(seconds for seconds, _, _ in known.timings):
-                if reason := self._why_no_room() or why_not_capturable(graph.compiled, args, self._stream):
+                reason = self._why_no_room() or why_not_capturable(graph.compiled, args, self._stream)
+                if reason := reason or _why_wrong(graph.compiled, args, self._checks_stream):
                     self._witness.pass_over(graph.target, NAME, reason)
                 known.is_worthwhile = not reason
+                # The activations move into the pool, and their old memory would lie idle.
+                torch.cuda.empty_cache()
         return bool(known.is_worthwhile)
 
     def _why_no_room(self) -> str | None:
@@ -149,13 +158,18 @@ class Replays:
         return f"the step takes over {MOST_SHARE_OF_MEMORY:.0%} of the memory, and they need more" if is_tight else None
 
 
-def _difference(captured: Captured, compiled: Runnable, args: Sequence[Any]) -> str | None:
+def _why_wrong(compiled: Runnable, args: Sequence[Any], stream: torch.cuda.Stream) -> str | None:
+    """Graphs of the block alone, since a chain of several runs only as a whole."""
+    captured = Captured(compiled, args, Chain(stream, may_lend=False))
+
     def with_weights(function: Runnable, *others: Any) -> Any:
         return function(*(args[at] if at in captured.weights else each for at, each in enumerate(others)))
 
     call = Sample.as_called([None if at in captured.weights else each for at, each in enumerate(args)])
     weights = {f"argument {at}": args[at] for at in captured.weights}
-    return difference(partial(with_weights, captured), partial(with_weights, compiled), call, weights)
+    with closing(captured.chain):
+        found = difference(partial(with_weights, captured), partial(with_weights, compiled), call, weights)
+    return found and f"at their first use they were wrong: {found}"
 
 
 def _timed(compiled: Runnable, args: Sequence[Any], known: _Call) -> Any:
