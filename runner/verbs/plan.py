@@ -159,7 +159,7 @@ def _search(
 def _why_nothing(subject: str, chips: int, enough: int | None) -> str:
     if enough == chips:
         return f"No layout of this model divides {subject}. Try a --global-batch that is a multiple of {chips:,}."
-    more = f"It would on {enough:,} chips: predict.chips={enough}." if enough else "No number of chips is enough."
+    more = f"It would fit on {enough:,} chips: predict.chips={enough}." if enough else "No number of chips is enough."
     return f"PREDICTED, not measured: nothing fits on {subject}. {more} A shorter workload.seq needs less memory."
 
 

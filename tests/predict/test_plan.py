@@ -50,7 +50,7 @@ def test_the_first_is_written_as_an_experiment_that_predicts_the_same(run_here, 
 def test_where_nothing_fits_it_says_how_many_chips_would(tmp_path, capsys):
     """6.8 billion weights take 8 bytes each: 51 GiB, where a chip has 32 and must keep some free."""
     assert main(["plan", *SETTINGS, "predict.chips=1", "workload.checkpointing=true", "-o", str(tmp_path)]) == 1
-    assert "It would on 4 chips" in capsys.readouterr().out
+    assert "It would fit on 4 chips" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
 
 
