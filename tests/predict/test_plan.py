@@ -56,7 +56,7 @@ def test_where_nothing_fits_it_says_how_many_chips_would(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [("soc=910b2", "predict.chips=64"), ("soc=h200 predict.chips=2 workload.step=decode", "no decode step")],
+    [("soc=910b2", "predict.chips=64"), ("soc=h200 predict.chips=2 workload.step=decode", "For a decode step")],
 )
 def test_a_plan_that_makes_no_sense_is_refused(capsys, settings, message):
     assert main(["plan", *settings.split()]) == 2

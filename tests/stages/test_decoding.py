@@ -60,7 +60,7 @@ def test_a_decoder_that_goes_wrong_only_at_length_fails_the_run(run_here, monkey
                 *("workload=hf", "workload.model_type=t5", "workload.step=generate"),
                 "workload.config={d_model:32,d_ff:32,num_layers:1,vocab_size:64}",
             ],
-            "no decoder-only",
+            "not a decoder-only",
             False,
         ),
     ],

@@ -204,4 +204,4 @@ class _Owned:
 def _line(entry: Swapped | NotSwapped) -> str:
     if isinstance(entry, Swapped):
         return f"{entry.target} uses {entry.op}."
-    return f"{entry.target} is passed over by {entry.by}: {entry.reason}."
+    return f"{entry.target} is skipped by {entry.by}: {entry.reason}."

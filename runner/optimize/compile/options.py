@@ -76,5 +76,8 @@ class CompileOptions:
         if decodes:
             return "whole", "a decode step is bound by launches, and each block reads its own slot of the KV cache"
         if self.mode in GRAPH_MODES:
-            return "whole", f"compile.mode={self.mode} replays device graphs, and one is faster than one a block"
+            return (
+                "whole",
+                f"compile.mode={self.mode} replays device graphs, and one graph is faster than one per block",
+            )
         return "regional", f"{repeated} modules repeat"

@@ -131,7 +131,7 @@ class _Describer:
             return self._describe_member(value.__func__)
         if isinstance(value, FunctionType):
             if internals.is_run_while_tracing(value) and keys.is_users(value.__code__.co_filename):
-                raise RunError(f"it holds a result of {value.__qualname__}, which may be another next time")
+                raise RunError(f"it holds a result of {value.__qualname__}, which may differ next time")
             return self._describe_member(value.__code__)
         if isinstance(value, CodeType):
             # Later versions of the format depend on reference counts.

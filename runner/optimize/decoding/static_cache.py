@@ -22,7 +22,7 @@ def cache_name(takes_it: Callable[..., Any]) -> str | None:
 def why_no_static_cache(model: Any) -> str | None:
     name = type(model).__name__
     if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
-        return f"{name} is no decoder-only language model"
+        return f"{name} is not a decoder-only language model"
     if not model._can_compile_fullgraph or not cache_name(model.forward):
         return f"transformers has no static cache for {name}"
     try:

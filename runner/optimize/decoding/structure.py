@@ -152,7 +152,7 @@ def _stack(model: Any) -> Stack:
         raise UnknownModelError("its weights are not on one device, in bf16, fp16 or fp32")
     stack = Stack(body.embed_tokens, body.rotary_emb, layers, norm, model.lm_head, logit_cap, dtype, device)
     if stack.angles(layers[0].attention.rope, 1)[0].shape[1] != layers[0].attention.width:
-        raise UnknownModelError("its RoPE turns only a part of each head")
+        raise UnknownModelError("its RoPE rotates only a part of each head")
     return stack
 
 
@@ -165,7 +165,7 @@ def _family(module: nn.Module, part: str, *families: str) -> str:
     for family in families or FAMILIES:
         if _acts_as(module, family, part):
             return family
-    raise UnknownModelError(f"the code of {type(module).__name__} is that of no known family")
+    raise UnknownModelError(f"the code of {type(module).__name__} matches no known model family")
 
 
 def _windows(body: Any) -> list[int | None]:
@@ -207,7 +207,7 @@ def _attention(module: Any, window: int | None) -> Attention:
     names = inspect.unwrap(type(module).forward).__globals__
     for name in ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"):
         if not same_code(names.get(name), getattr(_modeling(family), name)):
-            raise UnknownModelError(f"the {name} of {type(module).__name__} is that of no known family")
+            raise UnknownModelError(f"the {name} of {type(module).__name__} matches no known model family")
     inputs = (module.qkv_proj,) if family == "Phi3" else (module.q_proj, module.k_proj, module.v_proj)
     has_norms = family in ("Qwen3", "Qwen3Moe", "Gemma3")
     norms = [_norm(module.q_norm), _norm(module.k_norm)] if has_norms else [None, None]

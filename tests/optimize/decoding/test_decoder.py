@@ -62,10 +62,10 @@ def test_the_text_of_a_gemma_with_eyes(undo):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("granite", {"residual_multiplier": 0.5}, "no known family"),
-        ("gemma2", {"sliding_window": 5}, "no known family"),
+        ("granite", {"residual_multiplier": 0.5}, "no known model family"),
+        ("gemma2", {"sliding_window": 5}, "no known model family"),
         ("ernie4_5", {}, "apply_rotary_pos_emb"),
-        ("gpt2", {}, "no known family"),
+        ("gpt2", {}, "no known model family"),
         ("llama", {"hidden_act": "relu"}, "its activation is ReLU"),
         ("phi3", {"partial_rotary_factor": 0.5}, "only a part of each head"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic'"),
@@ -97,7 +97,7 @@ def test_a_model_with_no_cache_of_keys_is_refused(undo):
     t5 = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", **sizes))
     assert why_no_decoder(tiny("granite")) is None
     assert "Mamba" in why_no_decoder(tiny("mamba"))
-    with pytest.raises(InputError, match="no decoder-only language model"):
+    with pytest.raises(InputError, match="not a decoder-only language model"):
         open_decoder(t5, 1, 8, undo)
 
 
