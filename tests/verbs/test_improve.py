@@ -78,7 +78,7 @@ def test_only_a_fix_that_may_gain_gets_its_repeats(verdict, gain, is_right, expe
 
 
 @pytest.mark.parametrize(
-    ("facts", "words"), [({"work": {"kind": "script"}}, "neither"), ({"profile": None}, "benchmark.profile=true")]
+    ("facts", "words"), [({"work": {"kind": "script"}}, "is a script"), ({"profile": None}, "benchmark.profile=true")]
 )
 def test_what_cannot_be_improved(tmp_path, facts, words):
     with pytest.raises(InputError, match=words):
