@@ -17,7 +17,8 @@ REFERENCES = {}
 
 
 def operator(schema):
-    return lambda function: REFERENCES.setdefault(schema, function)
+    """Autocast does not reach into a kernel."""
+    return lambda function: REFERENCES.setdefault(schema, torch.autocast("cpu", enabled=False)(function))
 
 
 def normed_dims(x, gamma):
