@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 from runner.optimize import llama
 from runner.optimize.fused import ops
 from runner.optimize.fused.head import for_matmul
+from runner.torch_private.tensors import unsafe_view
 
 
 def _is_float8(*linears: nn.Module) -> bool:
@@ -70,7 +71,8 @@ def forward_as(fused: Any, self: Any, hidden_states: Tensor, *args: Any, **kwarg
     linears = [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     weights = [for_matmul(linear.weight) for linear in linears]
     result = ops.feed_forward(residual, branch, norm.weight, norm.variance_epsilon, *weights, _is_float8(*linears))
-    return result.view(hidden_states.shape)
+    # A write to a view would drop the hook with which FSDP2 gathers this layer's weights for the backward pass.
+    return unsafe_view(result, hidden_states.shape)
 
 
 @cache

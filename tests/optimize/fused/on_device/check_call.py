@@ -437,6 +437,10 @@ def on_ranks(rank, ranks, store):
             fully_shard(unit)
     assert_same_step(model, plain, **inputs)
     assert applied(model) >= LLAMA_OPS
+    # Qwen3-VL writes to a layer's result. If that were a view, the write would drop FSDP2's hook.
+    for each in (model, plain):
+        each.model.layers[0].register_forward_hook(lambda *call: call[2].mul_(2))
+    assert_same_step(model, plain, **inputs)
     # Here the head's weight is freed before the loss is taken, and the logits are all that the root returns.
     model, plain = Gpt(), Gpt()
     for each in (model, plain):
