@@ -90,13 +90,9 @@ class Pool:
         self._lock = threading.RLock()
 
     def warm_ahead(self, job: Job) -> None:
-        """Let the server import while the caller goes on. Whatever fails here fails again in `survey`."""
-
-        def warm() -> None:
-            with suppress(RunError):
-                self.survey(job)
-
-        threading.Thread(target=warm, daemon=True).start()
+        """Let the server import while the caller goes on. `survey` raises whatever fails."""
+        with self._lock:
+            self._server_for(job)[1].warm_ahead(job.plan)
 
     def survey(self, job: Job) -> Survey:
         with self._lock:
@@ -105,7 +101,7 @@ class Pool:
                 survey: Survey = server.ask("warm", job.plan, key not in self._lean)
             except RunError:
                 if not server.workers:
-                    # The command may have closed the pool while a thread still warmed this server.
+                    # The command may have closed the pool while a point's thread waited here.
                     self._servers.pop(key, server).close()
                 raise
             if not survey.ever_forks:

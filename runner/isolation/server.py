@@ -41,6 +41,7 @@ class Server:
         self.watch = Watch()
         self.workers: set[int] = set()
         self.tried_fork_with = (0, False)
+        self.last_survey: tuple[object, Survey | RunError] | None = None
 
     def serve(self) -> NoReturn:
         while True:
@@ -51,10 +52,16 @@ class Server:
                 except EOFError:
                     leave(0)
                 if request == "warm ahead":
-                    # Whatever fails here fails again when a run asks.
-                    self._warm(*arguments)
+                    self._survey(*arguments)
                 else:
-                    self.control.send(self._warm(*arguments) if request == "warm" else self._start(*arguments))
+                    self.control.send(self._survey(*arguments) if request == "warm" else self._start(*arguments))
+
+    def _survey(self, plan: Plan, stages_too: bool) -> Survey | RunError:
+        """Each worker of a run, and most points of a sweep, ask the same."""
+        asked = plan.stages, plan.settings.device, stages_too
+        if not self.last_survey or self.last_survey[0] != asked:
+            self.last_survey = asked, self._warm(plan, stages_too)
+        return self.last_survey[1]
 
     @collections_paused()
     def _warm(self, plan: Plan, stages_too: bool) -> Survey | RunError:

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -107,11 +108,17 @@ def code_generation_tables() -> list[tuple[str, object]]:
     patterns = (entry for each in passes for entries in each.patterns.values() for entry in entries)
     decompositions = find("torch._inductor.decomposition:select_decomp_table")()
     return [
-        *((f"decomposition {op}", function) for op, function in decompositions.items()),
-        *((f"lowering {op}", function) for op, function in find("torch._inductor.lowering:lowerings").items()),
+        *((_label("decomposition", op), function) for op, function in decompositions.items()),
+        *((_label("lowering", op), function) for op, function in find("torch._inductor.lowering:lowerings").items()),
         *(("pattern", getattr(entry, "handler", None) or _replacement_in(entry.extra_check)) for entry in patterns),
         *((name, value) for name, value in options.values_in("inductor").items() if callable(value)),
     ]
+
+
+@lru_cache(maxsize=2**14)
+def _label(table: str, op: object) -> str:
+    """Each case of a suite reads thousands, and an operator is slow to give its name."""
+    return f"{table} {op}"
 
 
 def _replacement_in(check: object) -> object:

@@ -32,7 +32,7 @@ class CompileStage(CompileOptions, Stage):
     """The most that the shared cache keeps once a run has ended."""
     forked_workers: int = 8
     """The most kernel-compile workers to fork, on a device that allows it. 0 leaves the pool to Inductor."""
-    processes: int = 8
+    processes: int = 16
     """The most processes that compile a suite's cases side by side."""
     check: bool = True
     """Compare outputs and gradients with the eager reference."""
@@ -75,8 +75,8 @@ class CompileStage(CompileOptions, Stage):
             if all(case.record.compile for case in run.cases if case.status == "ok" and case.role != "bound_only"):
                 return dict(NOTHING_COMPILED)
         try:
-            with compiling(self, run, folder) as (compiler, is_fresh):
-                ahead = Ahead(self, run, compiler)
+            with compiling(self, run, folder) as (compiler, is_fresh), run.undo.scope() as undo:
+                ahead = Ahead(self, run, compiler, undo)
 
                 def compile_one(case: Case) -> None:
                     compile_case(case, self, run, compiler)

@@ -1,7 +1,8 @@
 """What a suite of over 200 cases costs beside a loop over the usual timer, and how well two runs agree.
 
 The peer takes minutes. With PEER_STRIDE=N it runs every Nth case, and its time is scaled to the whole suite.
-With COMPILED=1 both sides time the compiled operator against eager, cold and then warm; else eager against eager.
+With COMPILED=1 both sides time the compiled operator against eager, from empty caches. COMPILED=warm then does that
+again, from the caches that the first runs left. Without COMPILED, both time eager against eager.
 """
 
 import json
@@ -19,13 +20,13 @@ where amax argmax cross_entropy cumsum log_softmax logsumexp mean softmax sum va
 group_norm layer_norm rms_norm addmm bmm linear mm mv conv1d conv2d causal_attention scaled_dot_product_attention
 embedding gather index_select masked_fill scatter_add cat pad stack tile""".split()  # noqa: SIM905
 STRIDE = int(os.environ.get("PEER_STRIDE", 1))
-COMPILED = bool(os.environ.get("COMPILED"))
+COMPILED = os.environ.get("COMPILED")
 
 
 def overrides(device):
     # A CPU has no large shapes, so two dtypes bring it past 200 cases.
     dtypes = "fp32,fp64" if device == "cpu" else "bf16"
-    pipeline = f"workload,flops,{'compile,' * COMPILED}benchmark"
+    pipeline = f"workload,flops,{'compile,' * bool(COMPILED)}benchmark"
     suite = ["workload=operators", f"workload.ops=[{','.join(OPERATORS)}]", f"workload.dtypes=[{dtypes}]"]
     return [f"device={device}", *suite, f"pipeline=[{pipeline}]"]
 
@@ -34,7 +35,9 @@ def our_command(device):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "runner", *overrides(device), f"hydra.run.dir={folder}"]
         seconds = seconds_of(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
-        return seconds, json.loads(Path(folder, "result.json").read_text())["cases"]
+        cases = json.loads(Path(folder, "result.json").read_text())["cases"]
+    assert len(cases) >= 200 and all(case["status"] == "ok" for case in cases)
+    return seconds, cases
 
 
 def peer_command(device, works):
@@ -86,35 +89,40 @@ def peer_loop(device, works):
         # The first pass only starts the device and the compiler, which must not be scaled up.
         if position:
             spent["loop"] += time.perf_counter() - started
+        if position and not COMPILED:
             spent["defaults"] += seconds_of(lambda calls=calls: [at_defaults(call) for call in calls])
     return spent
 
 
+def described(cases):
+    return f"{len(cases)} cases" + f" (peer scaled from 1 in {STRIDE})" * (STRIDE > 1)
+
+
 def measure(device):
+    name = "do_bench" if device == "cuda" else "blocked_autorange"
     with tempfile.TemporaryDirectory() as caches:
-        os.environ.update(XDG_CACHE_HOME=caches, TORCHINDUCTOR_CACHE_DIR=f"{caches}/peer")
-        yield from comparisons(device)
+        peers = {"TORCHINDUCTOR_CACHE_DIR": f"{caches}/peer", "TRITON_CACHE_DIR": f"{caches}/peer/triton"}
+        os.environ.update(XDG_CACHE_HOME=caches, **peers)
+        yield from (compiled if COMPILED else uncompiled)(device, name, lambda most: most if device == "cuda" else None)
 
 
-def comparisons(device):
-    cold = our_command(device)[0] if COMPILED else None
+def compiled(device, name, on_gpu):
+    for state, target in [("cold", on_gpu(3)), ("warm", None)][: 2 if COMPILED == "warm" else 1]:
+        ours, cases = our_command(device)
+        peer = peer_command(device, [case["work"] for case in cases])[0]
+        yield Comparison(f"whole command, {state}, {described(cases)}", ours, peer, f"{name} loop", target=target)
+
+
+def uncompiled(device, name, on_gpu):
     (first_seconds, first), (second_seconds, second) = our_command(device), our_command(device)
-    assert len(first) >= 200 and all(case["status"] == "ok" for case in first + second)
-    on_gpu, name = device == "cuda", "do_bench" if device == "cuda" else "blocked_autorange"
     ratios = [a["seconds"]["median"] / b["seconds"]["median"] for a, b in zip(first, second, strict=True)]
     apart = 100 * sum(max(ratio, 1 / ratio) > 1.03 for ratio in ratios) / len(ratios)
-    yield Comparison("cases on which two runs differ by over 3%", apart, unit="%", target=5 if on_gpu else None)
-
-    works = [case["work"] for case in first]
-    what = f"{len(first)} cases" + f" (peer scaled from 1 in {STRIDE})" * (STRIDE > 1)
-    if cold:
-        peer, target = peer_command(device, works)[0], 3 if on_gpu else None
-        yield Comparison(f"whole command, cold, {what}", cold, peer, f"{name} loop", target=target)
-    loop, defaults = peer_command(device, works)
+    yield Comparison("cases on which two runs differ by over 3%", apart, unit="%", target=on_gpu(5))
+    loop, defaults = peer_command(device, [case["work"] for case in first])
     timing = sum(case["seconds"]["spent"] for case in first + second) / 2
-    yield Comparison(f"timing, {what}", timing, defaults, name, target=10 if on_gpu else None)
+    yield Comparison(f"timing, {described(first)}", timing, defaults, name, target=on_gpu(10))
     whole = (first_seconds + second_seconds) / 2
-    yield Comparison(f"whole command, {what}", whole, loop, f"{name} loop", target=5 if on_gpu else None)
+    yield Comparison(f"whole command, {described(first)}", whole, loop, f"{name} loop", target=on_gpu(5))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import os, sys
 from runner import api
 from runner.stages.compile import ahead
 
-ahead.SECONDS_TO_START, os.sched_getaffinity = 0, lambda _: {0, 1}
+ahead.SECONDS_TO_START, ahead.CASES_SURE_TO_PAY, os.sched_getaffinity = 0, 0, lambda _: {0, 1}
 for folder in ("cold", "warm"):
     api.run(sys.argv[1:], folder)
 """
