@@ -236,10 +236,8 @@ class _Step:
 
     def of_idling(self) -> Iterator[Finding | None]:
         remedies, waiting, on_cpu = self.remedies, input_share(self.case), self.result.device.kind == "cpu"
-        # A script's wait is timed as a whole. In a CPU's profile, the loader's own operators are kernels.
-        share = waiting + (self.shown("input_wait").seconds if on_cpu and not self.case.job else 0)
-        message = f"The step waits for input for {share:.0%} of its time"
-        yield self.finding("input_wait", message, remedies.input_wait(), share, Suspect(where="(data loader)"))
+        message = f"The step waits for input for {waiting:.0%} of its time"
+        yield self.finding("input_wait", message, remedies.input_wait(), waiting, Suspect(where="(data loader)"))
         compiling, syncing, shown = self.idle("recompile"), self.idle("synchronisation"), self.shown("synchronisation")
         yield self.finding("recompile", f"Compiling takes {compiling:.0%} of the step", remedies.recompile(), compiling)
         message = f"The host waits for the device {plural(max(1, round(shown.calls)), 'time')} a step"

@@ -113,8 +113,11 @@ class Attribution:
 
     @property
     def loader_seconds(self) -> float:
-        """Of the `other` kernels that a data loader ran."""
-        return sum(row.seconds for row in self._rows.values() if row.owner == LOADER and row.kind == "other")
+        return sum(row.seconds for row in self._of_loader(self._rows.values()))
+
+    def _of_loader(self, rows: Iterable[Row]) -> list[Row]:
+        """On a CPU, a data loader's own operators are kernels. They are part of the wait for input."""
+        return [row for row in rows if row.owner == LOADER and self.device_kind == "cpu"]
 
     def explain(
         self,
@@ -145,6 +148,7 @@ class Attribution:
         profile.phases = dict(_seconds_by(lambda row: row.phase, rows).most_common())
         profile.lines = dict(_seconds_by(lambda row: row.line, rows).most_common(MOST_LINES))
         profile.idle = self._idle.shares_of(profile.split.get("idle", 0), steps)
+        _count_as_waiting(self._of_loader(rows), profile)
         found = {cause: _suspect(shown_by(rows, self.device_kind)) for cause, shown_by in SUSPECTS.items()}
         found["synchronisation"] = self._idle.synchronisation(steps)
         if self._breaks.count:
@@ -211,6 +215,15 @@ def _leave_out_overlap(rows: list[Row], split: dict[str, float]) -> None:
             for row in group:
                 row.seconds *= max(0, 1 - excess / total)
             excess -= total
+
+
+def _count_as_waiting(rows: list[Row], profile: Profile) -> None:
+    split, idle = profile.split, Counter(profile.idle)
+    for kind, seconds in _seconds_by(lambda row: row.kind, rows).items():
+        if moved := min(seconds, split.get(kind, 0)):
+            split[kind], split["idle"] = split[kind] - moved, split.get("idle", 0) + moved
+            idle.update({"input_wait": moved})
+    profile.idle = dict(idle.most_common())
 
 
 def _narrow(rows: list[Row], modules: ModuleMap) -> None:

@@ -208,7 +208,6 @@ SUSPECTS: dict[str, Callable[[list[Row], str], list[Row]]] = {
     "wide_dtype": _rows_where(lambda row: row.kind == "matmul" and row.dtype == "fp32" and row.flops > 0),
     "optimizer": _unfused_optimizer,
     "recompute": _rows_where(lambda row: row.phase == "recompute" and row.kind != "communication"),
-    "input_wait": _rows_where(lambda row: row.owner == LOADER),
     "cpu_fallback": _rows_where(lambda row: row.core == "AI_CPU" and row.kind != "communication"),
     "format_conversion": _rows_where(lambda row: row.kind == "format_conversion"),
     "host_copies": _rows_where(lambda row: bool(HOST_COPY.match(row.kernel))),

@@ -1,19 +1,22 @@
 """The profile of a job: one or two of its steps, at the same numbers on every rank."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from runner.devices.base import Device
+from runner.garbage import collections_paused
 from runner.results.records import MemoryPicture, Profile, StepRecord
 from runner.torch_private import taps
+
+if TYPE_CHECKING:
+    from runner.profiles.attribution import Attribution
+    from runner.profiles.owners import ModuleMap
 
 AFTER_WARMUP = (5, 7, 40, 100)
 """The later ones stand in for any that a compilation or an evaluation falls into."""
@@ -30,20 +33,26 @@ def usual_idle(usual: float, busy: float, profiled_idle: float, lead: float) -> 
     return min(usual - busy, max(profiled_idle - lead, usual - (1 + MOST_BOOST) * busy, 0))
 
 
+class Profiled(NamedTuple):
+    number: int
+    seconds: float
+    profile: Profile
+    attribution: "Attribution"
+    modules: "ModuleMap"
+
+
 class Profiling:
     def __init__(self, folder: Path, is_wanted: bool) -> None:
         self.folder, self.is_wanted = folder, is_wanted
         self.is_starting = False
         self.attempts = 0
         self._open: tuple[ExitStack, Any, Device, int, float] | None = None
-        self._best: tuple[int, float, Profile] | None = None
+        self._best: Profiled | None = None
         self.called_modules: Callable[[], list[Any]] = list
         self.optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.memory: MemoryPicture | None = None
         self._modules: Any = None
         self._state: Any = None
-        self._explain: Callable[..., None] | None = None
-        self._has_waits, self._loader_seconds = False, 0.0
         self._taken, self._wanted = 0, 1
         self.has_graphs = False
         """Whether the job has captured a device graph, with which detaching the profiler is not safe."""
@@ -58,6 +67,7 @@ class Profiling:
         self.attempts += 1
         return operators <= MOST_OPERATORS and not taps.is_profiling()
 
+    @collections_paused()
     def start(self, device: Device, number: int, ranks: int, operators: int) -> None:
         """A CPU's times are noisy, and a rank may wait for another whose profiler is slow to start. They get two."""
         from runner.profiles.marks import map_of, marking_in_a_job, paths_of
@@ -90,10 +100,14 @@ class Profiling:
 
     def stop(self, *, keep: bool, name: str = "trace.json") -> None:
         """Of two, the shorter is kept."""
-        if not self._open:
-            return
+        if self._open:
+            self._close(keep, name)
+
+    @collections_paused()
+    def _close(self, keep: bool, name: str) -> None:
         from runner.profiles.breakdown import break_down
 
+        assert self._open
         (stack, recorded, device, number, began), self._open = self._open, None
         is_last = not keep or self._taken + 1 >= self._wanted
         with device.releasing_profiler() if is_last and not self.has_graphs else nullcontext(), stack:
@@ -102,12 +116,10 @@ class Profiling:
         if keep and recorded.kernels:
             self._taken += 1
             self.is_wanted &= not is_last
-            if not self._best or ended - began < self._best[1]:
+            if not self._best or ended - began < self._best.seconds:
                 profile = break_down(recorded.kernels, ended - began, {})
-                self._best = number, ended - began, replace(profile, trace=name, clock_hz=recorded.clock_hz)
-                self._explain = partial(recorded.attribution.explain, modules=self._modules)
-                self._has_waits = recorded.attribution.has_waits
-                self._loader_seconds = 0 if device.is_accelerator else recorded.attribution.loader_seconds
+                profile = replace(profile, trace=name, clock_hz=recorded.clock_hz)
+                self._best = Profiled(number, ended - began, profile, recorded.attribution, self._modules)
                 blocks = recorded.attribution.memory.blocks
                 self.memory = blocks.picture(self._state.after, module_of=self._modules.innermost)
                 self._draft.replace(self.folder / name)
@@ -119,7 +131,7 @@ class Profiling:
 
     @property
     def number(self) -> int | None:
-        return self._best[0] if self._best else None
+        return self._best.number if self._best else None
 
     def profile(self, record: StepRecord, flops: float | None, lead: float) -> Profile | None:
         """`flops` are the profiled step's, and `lead` is how far the host is ahead as the usual step begins.
@@ -128,20 +140,15 @@ class Profiling:
         """
         if not (self._best and record.seconds and record.seconds.mean and record.flops):
             return None
-        _, seconds, profile = self._best
+        from runner.traces.costs import Costs
+
+        _, seconds, profile, attribution, modules = self._best
         usual = record.seconds.mean * (flops / record.flops.model if flops and record.flops.model else 1)
         busy = {kind: part for kind, part in profile.split.items() if kind != "idle"}
         wait = record.job.input_wait if record.job and record.job.input_wait else 0
-        idle = usual_idle(usual, sum(busy.values()), profile.split.get("idle", 0), 0 if self._has_waits else lead)
-        split = {**busy, "idle": max(idle, wait / record.seconds.mean * min(usual, seconds) - self._loader_seconds)}
+        idle = usual_idle(usual, sum(busy.values()), profile.split.get("idle", 0), 0 if attribution.has_waits else lead)
+        idle_in_loader = wait / record.seconds.mean * min(usual, seconds) - attribution.loader_seconds
+        split = {**busy, "idle": max(idle, idle_in_loader)}
         profile = replace(profile, seconds=sum(split.values()), split=split)
-        if self._explain:
-            from runner.traces.costs import Costs
-
-            self._explain(profile, Costs(), model_flops=flops, lead=lead)
-        # On a CPU the loader's own operators are kernels. They are part of the wait, which counts as idle time.
-        if loading := min(self._loader_seconds, profile.split["other"]):
-            profile.split["other"] -= loading
-            profile.split["idle"] += loading
-            profile.idle = dict((Counter(profile.idle) + Counter({"input_wait": loading})).most_common())
+        attribution.explain(profile, Costs(), modules=modules, model_flops=flops, lead=lead)
         return profile

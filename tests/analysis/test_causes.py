@@ -72,6 +72,17 @@ def test_a_wait_for_the_loader_is_no_reason_for_a_larger_batch(case_of):
     assert not any("batch size" in each.advice for each in case.findings)
 
 
+def test_on_a_cpu_the_loaders_own_operators_are_part_of_the_wait(case_of):
+    trace = Trace(device=None).range("ProfilerStep#1", 0, 1000)
+    trace.range("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 0, 800)
+    trace.add("cpu_op", "aten::stack", 300, 500)
+    trace.add("cpu_op", "aten::mm", 800, 200, **{"Input Dims": [[64, 64]] * 2, "Input type": ["float"] * 2})
+    case = case_of(trace)
+    assert first(case) == ("input_wait", pytest.approx(800), "(data loader)")
+    assert case.profile.idle["input_wait"] == pytest.approx(case.profile.split["idle"]) == pytest.approx(800 * US)
+    assert case.profile.split["other"] == pytest.approx(0)
+
+
 def test_only_a_wait_that_more_work_follows_is_a_synchronisation(case_of):
     trace = step(1000).range("nn.Module: router", 0, 420).matmul(1, 5, 400, size=150000)
     trace.add("cpu_op", "aten::_local_scalar_dense", 10, 390).add("cuda_runtime", "cudaStreamSynchronize", 11, 388)
