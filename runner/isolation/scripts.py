@@ -31,6 +31,8 @@ from runner.results.records import JobTime
 from runner.results.result import Error, Result, Status
 from runner.scratch import scratch_folder
 
+Ending = tuple[Status, str | None]
+
 STARTUP = Path(runner.scripts.__file__).with_name("startup")
 SECONDS_BETWEEN_LOOKS = 0.5
 NO_STEPS = (
@@ -105,38 +107,32 @@ class ScriptSupervisor:
         enter_records(self.ledger, repeat, records)
         return self.ledger
 
-    def _run_once(self, repeat: int, scratch: Path) -> tuple[Status, str | None]:
-        timeout, began = self.job.plan.limits.timeout, time.monotonic()
+    def _run_once(self, repeat: int, scratch: Path) -> Ending:
         with ExitStack() as stack:
             try:
                 script, signals = self._start(repeat, scratch, stack)
             except OSError as error:
                 way_out = "Check the script's #! line, and that it has no Windows line ends."
                 return "failed", f"The command cannot be started: {error.strerror}. {way_out}"
-            while not _has_ended(script, SECONDS_BETWEEN_LOOKS):
-                # Nothing that goes wrong here may end the job. What lasts shows when the result is closed.
-                with suppress(Exception):
-                    if self._look(scratch):
-                        self._entered(repeat, [record for _, record in self._seen.values()]).write()
-                if STOP.is_set() or (timeout and time.monotonic() - began > timeout):
-                    _stop(script)
-                    return (
-                        ("interrupted", "Interrupted.")
-                        if STOP.is_set()
-                        else ("timeout", f"Stopped after timeout={timeout:g} seconds.")
-                    )
-        code = self.exit_status = script.returncode
-        if code >= 0:
-            return (
-                ("interrupted" if signals else "failed", f"The script exited with status {code}.")
-                if code
-                else ("ok", None)
-            )
-        was_asked = -code in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        return (
-            "interrupted" if was_asked else "crashed",
-            f"The script was ended by {signal.strsignal(-code)} ({-code}).",
-        )
+            if cut_short := self._follow(script, repeat, scratch):
+                _stop(script)
+                return cut_short
+        self.exit_status = script.returncode
+        return _ending_of(script.returncode, was_signalled=bool(signals))
+
+    def _follow(self, script: subprocess.Popen[bytes], repeat: int, scratch: Path) -> Ending | None:
+        """Keep result.json up to date until the script ends, or give the reason to stop it."""
+        timeout, began = self.job.plan.limits.timeout, time.monotonic()
+        while not _has_ended(script, SECONDS_BETWEEN_LOOKS):
+            # Nothing that goes wrong here may end the job. What lasts shows when the result is closed.
+            with suppress(Exception):
+                if self._look(scratch):
+                    self._entered(repeat, [record for _, record in self._seen.values()]).write()
+            if STOP.is_set():
+                return "interrupted", "Interrupted."
+            if timeout and time.monotonic() - began > timeout:
+                return "timeout", f"Stopped after timeout={timeout:g} seconds."
+        return None
 
     def _start(self, repeat: int, scratch: Path, stack: ExitStack) -> tuple[subprocess.Popen[bytes], list[int]]:
         job = self.job
@@ -169,6 +165,15 @@ class ScriptSupervisor:
         changed = {file: stamp for file, stamp in changed.items() if stamp != self._seen.get(file, [None])[0]}
         self._seen |= {file: (stamp, pickle.loads(file.read_bytes())) for file, stamp in changed.items()}
         return bool(changed)
+
+
+def _ending_of(code: int, *, was_signalled: bool) -> Ending:
+    if not code:
+        return "ok", None
+    if code > 0:
+        return "interrupted" if was_signalled else "failed", f"The script exited with status {code}."
+    was_asked = -code in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return "interrupted" if was_asked else "crashed", f"The script was ended by {signal.strsignal(-code)} ({-code})."
 
 
 def _has_ended(script: subprocess.Popen[bytes], seconds: float) -> bool:
