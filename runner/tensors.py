@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 import torch
 
@@ -11,22 +11,25 @@ from runner.formats import WeightFormat
 from runner.torch_private import dispatch
 from runner.torch_private.tensors import sparse_parts
 
-_STORED_AS: WeakKeyDictionary[torch.UntypedStorage, WeightFormat] = WeakKeyDictionary()
+_STORED_AS: dict[int, WeightFormat] = {}
+"""By the id of a storage. A count asks for every tensor, and a weak dictionary is slow to say that it is empty."""
 
 
 def mark_stored(weight: torch.Tensor, format: WeightFormat) -> None:
     """Have a weight on meta, and its views, counted and sized in a quantised format."""
-    _STORED_AS[weight.untyped_storage()] = format
+    storage = weight.untyped_storage()
+    _STORED_AS[id(storage)] = format
+    finalize(storage, _STORED_AS.pop, id(storage), None)
 
 
 def stored_format(tensor: torch.Tensor) -> WeightFormat | None:
     is_marked = _STORED_AS and tensor.is_meta and tensor.layout is torch.strided
-    return _STORED_AS.get(tensor.untyped_storage()) if is_marked else None
+    return _STORED_AS.get(id(tensor.untyped_storage())) if is_marked else None
 
 
 def as_stored(tensor: torch.Tensor, nbytes: int) -> int:
     """What so many bytes of the tensor take in the format that it is marked with."""
-    format = stored_format(tensor)
+    format = stored_format(tensor) if _STORED_AS else None
     return round(nbytes // tensor.itemsize * format.bits / 8) if format else nbytes
 
 

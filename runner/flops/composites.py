@@ -3,9 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ import torch.nn.attention.flex_attention as flex
 
 from runner.flops.calls import STATE, call_as_whole
 from runner.flops.catalog import POSITIONAL, formula_of
+from runner.imports import when_imported
 from runner.tensors import tensors_in
 from runner.torch_private import autograd, dispatch
 from runner.torch_private.operators import open_library
@@ -35,9 +34,15 @@ def intercept_composites(undo: UndoLog) -> None:
 
 def intercept_layers(undo: UndoLog, wrap: Callable[[Any], Any] = lambda kernel: kernel) -> None:
     """A kernel above autograd sees every caller, where a patched Python function would miss aliases and C++."""
+    _intercept([ATTENTION, *RECURRENT], undo, wrap)
+    waiting = when_imported(CHUNKED_LOSSES, lambda: _intercept(_chunked_losses(), undo, wrap))
+    undo.defer("the wait for the chunked losses", waiting)
+
+
+def _intercept(ops: list[Any], undo: UndoLog, wrap: Callable[[Any], Any]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a vendor's kernel is overridden, which is called all the same
-        for op in (ATTENTION, *RECURRENT, *chunked_losses()):
+        for op in ops:
             library = open_library(op.namespace, "IMPL", undo)
             for key in AUTOGRAD_KEYS:
                 kernel = partial(_counted, op, dispatch.composites_kernel(op, key))
@@ -54,12 +59,8 @@ def _flex_with_its_bias(attend: Callable[..., Any], *args: Any, **kwargs: Any) -
     return output, *rest
 
 
-@cache
-def chunked_losses() -> list[Any]:
+def _chunked_losses() -> list[Any]:
     """The operators of `F.linear_cross_entropy`, which a torch that has them registers on first use."""
-    if not find_spec(CHUNKED_LOSSES):
-        return []
-    import_module(CHUNKED_LOSSES)
     names = [name.removeprefix("torch_nn::") for name in POSITIONAL if name.startswith("torch_nn::")]
     return [getattr(torch.ops.torch_nn, name).default for name in names if hasattr(torch.ops.torch_nn, name)]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from runner.garbage import collections_paused
 from runner.scripts.segments import Knowledge, Segment
 from runner.torch_private import process, taps
 
@@ -65,6 +66,7 @@ class Counting:
         is_doubted = segment.opener in knowledge.doubted and not self._has_just_counted
         return is_doubted or bool(call and knowledge.is_new_size(call))
 
+    @collections_paused()
     def _open(self, device_kind: str) -> LiveCount:
         from runner.flops.live import LiveCount
         from runner.flops.live_graphs import Shadows

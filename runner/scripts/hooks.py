@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
+from runner.imports import when_imported
 from runner.scripts.calls import CompiledGraph, Models
-from runner.scripts.imports import when_imported
 from runner.scripts.tapping import After, Before, path_of_function, tap_at, tapped
 from runner.scripts.watcher import CHECKPOINT, Watcher
 from runner.torch_private import optional, taps

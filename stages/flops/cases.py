@@ -8,7 +8,6 @@ import torch
 
 from runner.errors import InputError, RunError, describe, is_out_of_memory
 from runner.flops.catalog import BUILT_IN_HOOKS
-from runner.flops.composites import chunked_losses
 from runner.flops.counter import count, counting, on_meta
 from runner.flops.forms import combined, without_hardware
 from runner.flops.hooks import hooks_installed, why_absent
@@ -29,7 +28,6 @@ MOST_FLOPS_TO_RECOUNT_ON_A_HOST = 10**11
 
 
 def warm_up() -> None:
-    chunked_losses()
     for target in BUILT_IN_HOOKS:
         why_absent(target)
 

@@ -36,7 +36,7 @@ def _watch() -> None:
 def _start() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != HERE]
     if sys.version_info >= (3, 11):  # noqa: UP036
-        vars(_load("_mfu_runner_imports", "/scripts/imports.py"))["when_imported"]("torch", _watch)
+        vars(_load("_mfu_runner_imports", "/imports.py"))["when_imported"]("torch", _watch)
     ours = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__):  # The user's own, which this one hides.

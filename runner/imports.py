@@ -1,6 +1,6 @@
-"""Act once the job has imported a module. Importing it for the job would change what the job sees.
+"""Act once other code has imported a module. Importing it ourselves would take time, and change what a job sees.
 
-It imports nothing of ours, since it is loaded at the start of each of the job's processes.
+It imports nothing of ours, since it is loaded at the start of each of a measured job's processes.
 """
 
 import sys
