@@ -58,6 +58,8 @@ def start_sweep(composer: Composer, config: DictConfig, typed: list[Axis]) -> in
             f"{plain_secrets[0]} holds a secret, which this launcher would save in the sweep's folder. "
             f"Export it, and write '{plain_secrets[0]}=${{oc.env:NAME}}'."
         )
+    if needs_server and not sweep.trials:
+        sweep.sweeper.compose_first_points()
     if needs_server and not any(axis.key == "device" for axis in sweep.grid.swept):
         # An absent device is one error, not one for each point.
         shared_pool().survey(Job(sweep.first_plan, sweep.folder))

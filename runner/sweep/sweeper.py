@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
 from hydra.plugins.sweeper import Sweeper
@@ -17,6 +18,7 @@ from runner.config.quoting import literal, quote
 from runner.errors import RunError, describe
 from runner.isolation.server_process import STOP
 from runner.masking import Secrets
+from runner.sweep.ahead import ComposingAhead
 from runner.sweep.cluster.queue import Entry
 from runner.sweep.display import SweepDisplay
 from runner.sweep.grid import Grid, Point
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 # Under Slurm's usual limit on the size of a job array.
 CLUSTER_BATCH = 1000
+POINTS_COMPOSED_AHEAD = 16
+"""They take less time than importing torch."""
 
 
 def is_local(config: DictConfig) -> bool:
@@ -46,6 +50,9 @@ class PointSweeper(Sweeper):
         """The digest of each of the user's files, as the first point to load it found it."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._ahead = ComposingAhead(hydra_context.config_loader)
+        if is_local(config):
+            hydra_context = HydraContext(cast(ConfigLoader, self._ahead), hydra_context.callbacks)
         self.config, self.hydra_context, self.task = config, hydra_context, task_function
         self.launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
         self.cluster: Submitter | None = None
@@ -54,6 +61,10 @@ class PointSweeper(Sweeper):
 
             self.cluster = submitter.Submitter(self.launcher, self.folder)
         self.batch_size = config.hydra.sweeper.max_batch_size or (1 if is_local(config) else CLUSTER_BATCH)
+
+    def compose_first_points(self) -> None:
+        for index in range(min(self.grid.size, POINTS_COMPOSED_AHEAD)):
+            self._ahead.compose(self.config, self._overrides_of(self.grid.point(index)))
 
     def sweep(self, arguments: list[str]) -> None:
         """Run each point of the grid that has no row yet."""
