@@ -3,6 +3,7 @@
 from argparse import Namespace
 from contextlib import redirect_stdout
 from io import StringIO
+from pathlib import Path
 
 from hydra.types import RunMode
 
@@ -11,6 +12,7 @@ from runner.config.overrides import Axis
 from runner.errors import InputError
 from runner.garbage import collections_paused
 from runner.masking import Secrets
+from runner.pipeline.executor import Job
 
 
 def run_command(argv: list[str]) -> int:
@@ -39,7 +41,11 @@ def run_command(argv: list[str]) -> int:
             raise InputError(f"{axis.key} has several values. Add -m to sweep them, or write a list as [a,b].")
     config.hydra.mode = RunMode.RUN
     plan = composer.plan(config, axes)
-    # Only now, so that a bad setting is refused without this wait.
+    if not plan.script:
+        from runner.isolation.pool import shared_pool
+
+        shared_pool().warm_ahead(Job(plan, Path()))
+    # Only now, so that a bad setting is refused without this wait, and the server imports meanwhile.
     from runner.launch import launch
 
     return launch(composer, config, plan, args.overrides)

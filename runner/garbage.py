@@ -1,8 +1,15 @@
 """Python's cycle collector walks every live object, and torch and transformers bring a million."""
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+
+from runner.undo import UndoLog
+
+FROZEN_BY_PYTHON = 1000
+"""Python 3.12 begins with a few hundred."""
+_FROZEN_FOR_GOOD = threading.Event()
 
 
 @contextmanager
@@ -15,6 +22,26 @@ def collections_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def freeze() -> None:
+    """From now on, collections pass over all that exists now."""
+    gc.freeze()
+    _FROZEN_FOR_GOOD.set()
+
+
+@contextmanager
+def frozen_afterwards(undo: UndoLog) -> Iterator[None]:
+    """For imports in a caller's process: `freeze` at the block's end, until `undo` unwinds."""
+    # What is frozen stays so. Counting it is slow, and would copy a forked worker's pages.
+    if _FROZEN_FOR_GOOD.is_set() or gc.get_freeze_count() > FROZEN_BY_PYTHON:
+        yield
+        return
+    gc.collect()
+    with collections_paused():
+        yield
+        undo.defer("the frozen objects", gc.unfreeze)
+        gc.freeze()
 
 
 def full_collections_paused() -> AbstractContextManager[None]:

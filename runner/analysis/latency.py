@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy
-
 from runner.analysis.peaks import at_peak
 from runner.results.mappings import lookup
 from runner.results.presets import Preset
@@ -43,6 +41,8 @@ def most_latency(result: Result) -> float | None:
 
 
 def _percentiles(seconds: Sequence[float]) -> Latency | None:
+    import numpy  # Here, since it is a third of what a command imports, and few runs have latencies.
+
     return Latency(*map(float, numpy.percentile(seconds, [50, 90, 99]))) if seconds else None
 
 

@@ -1,6 +1,5 @@
 """The warm server: it imports once, touches no device, and forks a worker for each job."""
 
-import gc
 import os
 import signal
 import sys
@@ -13,7 +12,7 @@ from typing import NoReturn
 
 from runner.devices.detect import find_kind
 from runner.errors import RunError, describe
-from runner.garbage import collections_paused
+from runner.garbage import collections_paused, freeze
 from runner.isolation.lifeline import guard_group
 from runner.isolation.worker import leave, work
 from runner.pipeline.executor import Job, warm_up
@@ -76,7 +75,7 @@ class Server:
         # Workers run the user's modules that are loaded here, however their files change later.
         provenance.user_sources()
         # Else each worker's first collection would copy, page by page, the memory that it shares with us.
-        gc.freeze()
+        freeze()
         can_fork = kind.ever_forks and kind.can_fork() and self._fork_is_safe()
         return Survey(kind.kind, kind.count(), can_fork, kind.ever_forks)
 

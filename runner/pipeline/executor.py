@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runner.devices.detect import find_kind
 from runner.errors import InputError, InterruptedRunError, RunError, describe
-from runner.garbage import collections_paused
+from runner.garbage import collections_paused, frozen_afterwards
 from runner.pipeline.plan import Plan
 from runner.pipeline.ranks import Rendezvous, gather, join
 from runner.pipeline.record import new_record, record_case, record_chip
@@ -55,7 +55,8 @@ def warm_up(plan: Plan, watch: Watch, *, stages_too: bool = True) -> None:
     """The imports and set-up that no model affects. Touches no device."""
     with collections_paused(), watch.importing("torch and the stages' modules"):
         find_kind(plan.settings.device)
-        process.patch_modules_as_compiling_would()
+        if any(stage.may_compile for stage in plan.stages.values()):
+            process.patch_modules_as_compiling_would()
         for stage in plan.stages.values() if stages_too else ():
             stage.warm_up()
 
@@ -110,7 +111,8 @@ class Executor:
     def _set_up(self, watch: Watch, undo: UndoLog) -> None:
         job, settings = self.job, self.job.plan.settings
         job.plan.set_environment(undo)
-        warm_up(job.plan, watch)
+        with frozen_afterwards(undo):
+            warm_up(job.plan, watch)
         device = find_kind(settings.device)(job.device_index)
         with watch.importing(f"the {device.kind} device"):
             device.activate()

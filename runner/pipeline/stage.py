@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Facts = dict[str, Any]
 """What was found, as JSON data. Units are seconds, bytes and FLOPs; what is unknown is None."""
+MISSING: Any = "???"
+"""OmegaConf's mark of a setting that must be given. A worker or a measured job need not import OmegaConf for it."""
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Stage(ABC):
     """Stages that must be in the pipeline, and earlier."""
     after: ClassVar[tuple[str, ...]] = ()
     """Stages that must be earlier if they are in the pipeline."""
+    may_compile: ClassVar[bool] = True
+    """Whether it runs code that could call torch.compile. If no stage does, Dynamo is not imported."""
 
     def prepare(self, plan: Plan) -> None:  # noqa: B027
         """Read or check what lies outside this stage's own settings. It is called once, without torch."""

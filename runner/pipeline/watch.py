@@ -113,7 +113,8 @@ def _snapshot() -> Snapshot:
 
 def _content(value: object) -> str:
     """The config is a deep copy, so an object's address and a set's order mean nothing."""
-    return re.sub(r" at 0x\w+", "", repr(sorted(value, key=repr) if isinstance(value, set) else value))
+    text = repr(sorted(value, key=repr) if isinstance(value, set) else value)
+    return re.sub(r" at 0x\w+", "", text) if " at 0x" in text else text
 
 
 def _global_state() -> dict[str, object]:

@@ -1,6 +1,5 @@
 """The hooks and the fixture, with the plan that one pytest session runs."""
 
-import gc
 import itertools
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from runner.devices.detect import find_kind
 from runner.devices.lock import lock_folder
 from runner.encoding import encodable
 from runner.errors import InputError, RunError
-from runner.garbage import collections_paused
+from runner.garbage import collections_paused, freeze
 from runner.isolation.ledger import claim
 from runner.pipeline import Facts
 from runner.pipeline.executor import warm_up
@@ -91,7 +90,7 @@ class BenchPlugin:
             with UndoLog() as undo, suppress(RunError):  # Each test then fails with it.
                 self.plan.set_environment(undo)
                 warm_up(self.plan, Watch(), stages_too=False)
-            gc.freeze()
+            freeze()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -79,6 +79,8 @@ def is_installed(file: str) -> bool:
 
 
 _digests_when_loaded: dict[str, tuple[object, str | None]] = {}
+_not_the_users: dict[str, int] = {}
+"""The ids of thousands of modules, by name. A run asks after each stage."""
 
 
 def user_sources() -> dict[str, str | None]:
@@ -88,11 +90,14 @@ def user_sources() -> dict[str, str | None]:
     """
     sources = {}
     for name, module in list(sys.modules.items()):
+        if _not_the_users.get(name) == id(module):
+            continue
         names = getattr(module, "__dict__", {})
         file, spec = str(names.get("__file__")), names.get("__spec__")
         # Inductor's generated code is loaded from its cache under torch's name.
-        is_others = name.startswith(("torch.", "runner.")) or file == runner.__file__ or is_installed(file)
-        if file.endswith(".py") and not is_others:
+        if name.startswith(("torch.", "runner.")) or file == runner.__file__ or is_installed(file):
+            _not_the_users[name] = id(module)
+        elif file.endswith(".py"):
             # A module that was loaded again has a new spec.
             if file not in _digests_when_loaded or _digests_when_loaded[file][0] is not spec:
                 _digests_when_loaded[file] = spec, digest(Path(file))

@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate, takewhile
 from statistics import median
-
-import numpy
-from scipy.special import bdtr
 
 from runner.devices.base import Budget
 from runner.results.records import Warmup
@@ -32,7 +30,10 @@ MOST_SAMPLES = 5000
 @cache
 def _rank_of_lower_end(count: int) -> int:
     """How many of the smallest samples may all lie above the true median, with a chance of at most 2.5%."""
-    return int(numpy.searchsorted(bdtr(numpy.arange(count), count, 0.5), (1 - CONFIDENCE) / 2, side="right"))
+    log_ways = (math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1) for k in range(count))
+    # The binomial distribution. Importing scipy for it would take longer than timing a small suite.
+    chances = accumulate(math.exp(each - count * math.log(2)) for each in log_ways)
+    return sum(1 for _ in takewhile(lambda chance: chance <= (1 - CONFIDENCE) / 2, chances))
 
 
 def median_interval(samples: Sequence[float]) -> list[float] | None:

@@ -7,12 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import MISSING
-
 from runner.errors import require_choice, require_range
 from runner.flops.registry import check_target, formula_for, register_formula
 from runner.flops.work import Formula, Work
 from runner.pipeline import Facts, Run, Stage
+from runner.pipeline.stage import MISSING
 from runner.results.records import Count
 from runner.torch_private import optional
 

@@ -5,10 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from omegaconf import MISSING
-
 from runner.errors import InputError, require_range
 from runner.pipeline import Case, Run
+from runner.pipeline.stage import MISSING
 from runner.results.records import INFERENCE_STEPS, StepRecord
 from runner.stages.workload.base import Workload, build_options
 from runner.targets import load_target

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from omegaconf import MISSING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.errors import InputError
 from runner.pipeline import Case, Facts, Run, Stage
+from runner.pipeline.stage import MISSING
 from runner.undo import UndoLog
 from runner.workloads.recipe import Recipe
 
@@ -35,6 +34,8 @@ class Recording(Recipe):
 
 @dataclass
 class TraceWorkload(Stage):
+    may_compile: ClassVar[bool] = False
+
     path: str = MISSING
     """A trace of torch.profiler, an Ascend profile, or a folder of those for many ranks."""
     marker: str | None = None
@@ -54,7 +55,9 @@ class TraceWorkload(Stage):
             )
         path = Path(self.path).expanduser()
         sources = find_sources(path)
-        traced = read_traces(sources, self.marker, progress_bar(run.progress))
+        # A formula that computes on meta makes torch import Dynamo.
+        with run.importing("what the formulas need of torch"):
+            traced = read_traces(sources, self.marker, progress_bar(run.progress))
         record = traced.record
         clock = record.profile.clock_hz if record.profile else None
         chip = chip_of(traced.device, clock, run.settings.soc, run.settings.presets)
