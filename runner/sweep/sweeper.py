@@ -63,6 +63,7 @@ class PointSweeper(Sweeper):
         self.batch_size = config.hydra.sweeper.max_batch_size or (1 if is_local(config) else CLUSTER_BATCH)
 
     def compose_first_points(self) -> None:
+        assert self.config
         for index in range(min(self.grid.size, POINTS_COMPOSED_AHEAD)):
             self._ahead.compose(self.config, self._overrides_of(self.grid.point(index)))
 
