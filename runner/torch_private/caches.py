@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -98,8 +97,11 @@ def operator_registration(name: str) -> tuple[str, list[object]]:
 
 
 @may_change()
-def code_generation_tables() -> list[tuple[str, object]]:
-    """The functions that decide what Inductor generates and that torch's own cache keys leave out."""
+def code_generation_tables() -> list[tuple[str, object, object]]:
+    """The functions that decide what Inductor generates and that torch's own cache keys leave out.
+
+    Each comes after its table, and its operator or name there.
+    """
     passes = [
         *find("torch._inductor.fx_passes.post_grad:pass_patterns"),
         *find("torch._inductor.fx_passes.joint_graph:pass_patterns"),
@@ -108,17 +110,11 @@ def code_generation_tables() -> list[tuple[str, object]]:
     patterns = (entry for each in passes for entries in each.patterns.values() for entry in entries)
     decompositions = find("torch._inductor.decomposition:select_decomp_table")()
     return [
-        *((_label("decomposition", op), function) for op, function in decompositions.items()),
-        *((_label("lowering", op), function) for op, function in find("torch._inductor.lowering:lowerings").items()),
-        *(("pattern", getattr(entry, "handler", None) or _replacement_in(entry.extra_check)) for entry in patterns),
-        *((name, value) for name, value in options.values_in("inductor").items() if callable(value)),
+        *(("decomposition", op, function) for op, function in decompositions.items()),
+        *(("lowering", op, function) for op, function in find("torch._inductor.lowering:lowerings").items()),
+        *(("pattern", "", getattr(entry, "handler", None) or _replacement_in(entry.extra_check)) for entry in patterns),
+        *(("option", name, value) for name, value in options.values_in("inductor").items() if callable(value)),
     ]
-
-
-@lru_cache(maxsize=2**14)
-def _label(table: str, op: object) -> str:
-    """Each case of a suite reads thousands, and an operator is slow to give its name."""
-    return f"{table} {op}"
 
 
 def _replacement_in(check: object) -> object:

@@ -82,7 +82,7 @@ class Ahead:
         same = {each.name: getattr(settings, each.name) for each in fields(settings)}
         same |= {"forked_workers": 1, "trace": False, "resolvers": {}}
         plan = replace(run.plan, stages=earlier | {"compile": _CompileOnly(**same, names=names)})
-        return Job(plan, folder, device_index=run.device.index, exported=run.exported)
+        return Job(plan, folder, device_index=run.device.index, exported=run.exported, only_fills_caches=True)
 
     def _fill_cache(self, names: list[str], processes: int) -> None:
         """Whatever fails in those processes fails again in the run, which reports it."""
@@ -93,8 +93,9 @@ class Ahead:
                 job = replace(self._job(names, scratch / str(number)), followers=processes - number - 1)
                 workers.append(self._pool.start(job, scratch / "log"))
                 ending.callback(workers[-1].end)
-            while workers := [worker for worker in workers if _is_working(worker)]:
-                wait([worker.events for worker in workers], 0.1)
+            while workers:
+                ready = wait([worker.events for worker in workers], 0.1)
+                workers = [each for each in workers if (ready and each.events not in ready) or _is_working(each)]
 
 
 def _processes(settings: CompileStage, run: Run) -> int:

@@ -24,7 +24,7 @@ def test_forked_workers_start_and_leave_with_their_scope():
 
 
 def test_the_tables_hold_decompositions_and_lowerings():
-    names = {name for name, _ in caches.code_generation_tables()}
+    names = {f"{table} {op}" for table, op, _ in caches.code_generation_tables()}
     assert {"decomposition aten.silu.default", "lowering aten.add.Tensor"} <= names
 
 

@@ -54,10 +54,28 @@ def folder_key(model: object) -> str:
 
 def installation_key() -> str:
     """torch keys on the graph, on Inductor's settings and on its own source. This adds the code around it."""
-    tables = internals.code_generation_tables()
-    overrides = sorted((name, _function_key(function)) for name, function in tables if _is_override(function))
-    decomposed = sorted(name for name, _ in tables if name.startswith("decomposition"))
-    return digest(overrides, decomposed, runner.__version__, sys.version, _installed_versions())
+    tables = _TABLES.read()
+    overrides = sorted((name, _function_key(function)) for name, function in tables.overrides)
+    return digest(overrides, tables.decomposed, runner.__version__, sys.version, _installed_versions())
+
+
+class _Tables:
+    """Inductor's have thousands of entries. Each case of a suite reads them, and they seldom change."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[str, object, object]] = []
+        self.overrides: list[tuple[str, object]] = []
+        self.decomposed = ""
+
+    def read(self) -> "_Tables":
+        if (entries := internals.code_generation_tables()) != self._entries:
+            self.overrides = [(f"{table} {op}", function) for table, op, function in entries if is_foreign(function)]
+            self.decomposed = digest(sorted(str(op) for table, op, _ in entries if table == "decomposition"))
+            self._entries = entries
+        return self
+
+
+_TABLES = _Tables()
 
 
 @cache
@@ -127,7 +145,7 @@ def operator_files(names: Iterable[str]) -> list[str]:
 
 def override_files() -> list[str]:
     """The user's files that hold decompositions, lowerings or passes."""
-    functions = [function for _, function in internals.code_generation_tables() if _is_override(function)]
+    functions = [function for _, function in _TABLES.read().overrides]
     return sorted(file for file in source_files(functions) if is_users(file))
 
 
@@ -190,14 +208,6 @@ def _file_of(item: object) -> str | None:
 def is_foreign(function: object) -> bool:
     file = _file_of(_unwrapped(function))
     return file is not None and not file.startswith(TORCH_FOLDER)
-
-
-_is_foreign_function = lru_cache(maxsize=2**14)(is_foreign)
-
-
-def _is_override(function: object) -> bool:
-    """Each case of a suite asks again about the thousands of functions in Inductor's tables."""
-    return (_is_foreign_function if isinstance(function, FunctionType) else is_foreign)(function)
 
 
 def _function_key(function: object) -> str:
