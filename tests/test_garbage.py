@@ -10,8 +10,9 @@ class Cycle:
         self.itself = self
 
 
-def test_freezing_for_a_run_keeps_none_of_the_callers_garbage(monkeypatch):
+def test_freezing_for_a_run_keeps_none_of_the_callers_garbage(monkeypatch, request):
     monkeypatch.setattr("runner.garbage._FROZEN_FOR_GOOD._flag", False)
+    request.addfinalizer(gc.freeze)
     gc.unfreeze()
     earlier, held = weakref.ref(Cycle()), Cycle()
     with UndoLog() as undo:

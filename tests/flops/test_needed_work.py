@@ -117,18 +117,39 @@ MASKS = {
     "transposed": lambda at, w: (at * w >= at[:, None]).T,
     "cut": lambda at, w: (torch.arange(len(at) + 5, device=at.device) % w < at[:, None])[:, 5:],
     "in place": lambda at, w: torch.full((len(at), len(at)), -1e9, device=at.device).masked_fill_(at < w, 0),
+    "both sides": lambda at, w: (at - at[:, None]).abs() <= w,
+    "zero between": lambda at, w: (at - at[:, None]).bool() & ~(at[:, None] - at == w),
+    "wraps round": lambda at, w: (at[:, None] - at).mul(w * 9).to(torch.int8) > 0,
+    "sum wraps": lambda at, w: (at.to(torch.int8) * 3 + (at[:, None] * w).to(torch.int8)) >= 0,
+    "product": lambda at, w: ((at - w).float() * (at[:, None] - 2 * w) > 1) | (at != at[:, None]).logical_not(),
+    "one minus": lambda at, w: (1.0 - (at <= at[:, None] + w).float()) * torch.finfo(torch.float32).min,
+    "stripes": lambda at, w: ((at[:, None] - at) % w == 0) & (at <= at[:, None]),
+    "bits": lambda at, w: (at & at[:, None]) < w,
 }
 
 
-@settings(max_examples=60, derandomize=True, database=None, deadline=None)
-@given(st.sampled_from(sorted(MASKS)), st.integers(2, 40), st.integers(1, 9), st.integers(1, 300))
-def test_a_mask_read_in_parts_equals_the_real_one(name, length, width, at_once):
+@settings(max_examples=120, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(sorted(MASKS)), st.integers(2, 40), st.integers(1, 9), st.integers(4, 300), st.booleans())
+def test_a_mask_read_in_parts_equals_the_real_one(name, length, width, at_once, causal):
     real = MASKS[name](torch.arange(length), width)
+    real = real if real.dtype == torch.bool else real == 0
     with pytest.MonkeyPatch.context() as patch, on_meta():
         patch.setattr(mask_rows, "COMPUTED_WHOLE_BYTES", 0)
         patch.setattr(pairs, "MOST_PAIRS_AT_ONCE", at_once)
-        found = pairs.mask_pairs(MASKS[name](torch.arange(length, device="meta"), width), (2, 3, length, length))
-    assert found == (6 * int((real if real.dtype == torch.bool else real == 0).sum()), None)
+        patch.setattr(pairs, "SMALLEST_TILE", at_once)
+        mask = MASKS[name](torch.arange(length, device="meta"), width)
+        found = pairs.mask_pairs(mask, (2, 3, length, length), causal=causal)
+    assert found == (6 * int((real.tril() if causal else real).sum()), None)
+
+
+@pytest.mark.parametrize("name", ["window", "chunks", "triangles", "both sides", "one minus"])
+def test_only_the_edges_of_a_long_mask_are_computed(name, monkeypatch):
+    length, tiles = 2**15, []
+    monkeypatch.setattr(pairs, "_by_rows", lambda *tile: tiles.append(tile) or 0)
+    with on_meta():
+        pairs.mask_pairs(MASKS[name](torch.arange(length, device="meta"), 5000), (1, 1, length, length))
+    # Two edges cross at most two tiles each, in each of 32 rows of 32 tiles.
+    assert 0 < len(tiles) <= 4 * 32
 
 
 def test_a_mask_too_large_to_hold_is_still_known():

@@ -4,17 +4,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
 import torch
 
-from runner.flops.mask_rows import rows_of
+from runner.flops.mask_ranges import range_of_tile
+from runner.flops.mask_rows import is_large, tile_of
 from runner.flops.values import Certainty, asked_once, certainty_of, values_of
 from runner.flops.work import ASSUMED_KEYS, HIDES, UNKNOWN_BIAS, UNKNOWN_MASK, Work
 
 MOST_PAIRS_AT_ONCE = 2**22
+SMALLEST_TILE = 2**20
 ASSUMPTIONS = {Certainty.BIAS_LEFT_OUT: UNKNOWN_BIAS, Certainty.ASSUMED: ASSUMED_KEYS}
 
 
@@ -85,11 +87,18 @@ class Mask(NamedTuple):
     tensor: torch.Tensor
     hides: Hides
 
-    def visible(self, shape: tuple[int, ...], rows: slice) -> torch.Tensor | None:
-        """Of those rows, with each broadcast dimension left at length 1. None where the values cannot be known."""
-        values = rows_of(self.tensor, shape, rows)
-        if values is None:
-            return None
+    def visible(self, shape: tuple[int, ...], rows: slice, columns: slice) -> torch.Tensor | None:
+        """Of that tile, with each broadcast dimension left at length 1. None where the values cannot be known."""
+        values = tile_of(self.tensor, shape, rows, columns)
+        return None if values is None else self._shows(values)
+
+    def shows_all_or_none(self, shape: tuple[int, ...], rows: slice, columns: slice) -> bool | None:
+        """Of a tile that is not computed. None where it may show a part."""
+        extremes = range_of_tile(self.tensor, shape, rows, columns)
+        answers = set() if extremes is None else set(self._shows(extremes).tolist())
+        return bool(answers.pop()) if len(answers) == 1 else None
+
+    def _shows(self, values: torch.Tensor) -> torch.Tensor:
         if self.hides is Hides.TRUE:
             return ~values.bool()
         if self.hides is Hides.ZERO or not values.is_floating_point():
@@ -114,22 +123,50 @@ def pairs_under(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool = Fa
 
 def _pairs_under(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool) -> tuple[int, str | None]:
     *outer, q_len, k_len = shape
-    unknown = prod(outer) * visible_pairs(q_len, k_len, right=0 if causal else None), UNKNOWN_MASK
     if not prod(shape):
         return 0, None
-    pairs, first, at_once = 0, 0, max(1, MOST_PAIRS_AT_ONCE // (prod(outer) * k_len))
-    while first < q_len:
-        rows = slice(first, min(first + at_once, q_len))
-        parts = [part for mask in masks if (part := mask.visible(shape, rows)) is not None]
-        if len(parts) < len(masks):
-            return unknown
-        visible, height = reduce(torch.logical_and, parts), rows.stop - first
-        if causal:
-            visible = visible.expand(*visible.shape[:-2], height, k_len).tril(first)
-        pairs += int(visible.count_nonzero()) * (prod(outer) * height * k_len // visible.numel())
-        # The first rows show how much of the mask is only broadcast.
-        first, at_once = rows.stop, max(1, MOST_PAIRS_AT_ONCE // (prod(visible.shape[:-2]) * k_len))
+    count = _by_halves if all(m.tensor.is_meta for m in masks) and any(is_large(m.tensor) for m in masks) else _by_rows
+    if (pairs := count(masks, shape, causal, slice(0, q_len), slice(0, k_len))) is None:
+        return prod(outer) * visible_pairs(q_len, k_len, right=0 if causal else None), UNKNOWN_MASK
     return pairs, ASSUMPTIONS.get(max(certainty_of(mask.tensor) for mask in masks))
+
+
+def _by_halves(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool, rows: slice, columns: slice) -> int | None:
+    """Only the tiles on an edge of what is visible are computed, so a window or a triangle takes linear time."""
+    height, width = rows.stop - rows.start, columns.stop - columns.start
+    shown = [mask.shows_all_or_none(shape, rows, columns) for mask in masks]
+    if False in shown:
+        return 0
+    if all(shown):
+        return prod(shape[:-2]) * visible_pairs(height, width, right=rows.start - columns.start if causal else None)
+    if height * width <= SMALLEST_TILE:
+        return _by_rows(masks, shape, causal, rows, columns)
+    halves = product(_halves(rows), [columns]) if height >= width else product([rows], _halves(columns))
+    first = _by_halves(masks, shape, causal, *next(halves))
+    second = None if first is None else _by_halves(masks, shape, causal, *next(halves))
+    return None if first is None or second is None else first + second
+
+
+def _halves(span: slice) -> tuple[slice, slice]:
+    middle = (span.start + span.stop) // 2
+    return slice(span.start, middle), slice(middle, span.stop)
+
+
+def _by_rows(masks: Sequence[Mask], shape: tuple[int, ...], causal: bool, rows: slice, columns: slice) -> int | None:
+    outer, width = prod(shape[:-2]), columns.stop - columns.start
+    pairs, first, at_once = 0, rows.start, max(1, MOST_PAIRS_AT_ONCE // (outer * width))
+    while first < rows.stop:
+        some = slice(first, min(first + at_once, rows.stop))
+        parts = [part for mask in masks if (part := mask.visible(shape, some, columns)) is not None]
+        if len(parts) < len(masks):
+            return None
+        visible, height = reduce(torch.logical_and, parts), some.stop - first
+        if causal:
+            visible = visible.expand(*visible.shape[:-2], height, width).tril(first - columns.start)
+        pairs += int(visible.count_nonzero()) * (outer * height * width // visible.numel())
+        # The first rows show how much of the mask is only broadcast.
+        first, at_once = some.stop, max(1, MOST_PAIRS_AT_ONCE // (prod(visible.shape[:-2]) * width))
+    return pairs
 
 
 def lengths(cumulative: torch.Tensor | Sequence[int]) -> list[int] | None:
