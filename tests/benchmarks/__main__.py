@@ -15,6 +15,9 @@ def line(comparison):
     text = f"{comparison.what:<64} ours {comparison.ours:>9.4g} {comparison.unit}"
     if comparison.peer is not None:
         text += f"  {comparison.peer_name} {comparison.peer:.4g} {comparison.unit}  ratio {comparison.ratio:.2f}"
+    if comparison.floor is not None:
+        ours, peer = (figure - comparison.floor for figure in (comparison.ours, comparison.peer))
+        text += f"  above the floor of {comparison.floor:.3g}: {ours:.2f} against {peer:.2f}"
     if comparison.target is not None:
         text += f"  target {comparison.target:g}: {'met' if comparison.is_met else 'MISSED'}"
     return text

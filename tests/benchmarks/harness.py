@@ -15,6 +15,8 @@ class Comparison:
     unit: str = "s"
     target: float | None = None
     """The least ratio of the peer's figure to ours; with no peer, the most that ours may be."""
+    floor: float | None = None
+    """What neither side can go under, such as importing torch."""
 
     @property
     def ratio(self):
