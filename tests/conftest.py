@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from runner.garbage import freeze
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -67,7 +69,7 @@ def has_chip(kind):
 def pytest_runtest_setup(item):
     # As a warm server does. Closing a case collects garbage, which would walk all that the suite has imported.
     gc.collect()
-    gc.freeze()
+    freeze()
     for kind in ("cuda", "npu"):
         if item.get_closest_marker(kind) and not has_chip(kind):
             (pytest.fail if item.config.getoption("--require-chip") else pytest.skip)(f"needs a {kind} device")

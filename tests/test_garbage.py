@@ -10,9 +10,8 @@ class Cycle:
         self.itself = self
 
 
-def test_freezing_for_a_run_keeps_none_of_the_callers_garbage(monkeypatch, request):
+def test_freezing_for_a_run_keeps_none_of_the_callers_garbage(monkeypatch):
     monkeypatch.setattr("runner.garbage._FROZEN_FOR_GOOD._flag", False)
-    request.addfinalizer(gc.freeze)
     gc.unfreeze()
     earlier, held = weakref.ref(Cycle()), Cycle()
     with UndoLog() as undo:
