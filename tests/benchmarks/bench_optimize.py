@@ -41,6 +41,7 @@ HEADS = {
 }
 CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 6, 2
 CHANGING_STEPS = 20
+NOISE_RUNS = 2
 FIRST_CALLS = 3
 """They compile, and capture the graphs."""
 
@@ -179,14 +180,23 @@ def losses_of(model, device, autocast=True):
     return [statistics.mean(window.tolist()) for window in torch.stack(losses).split(WINDOW)]
 
 
+def a_last_bit_apart(model):
+    other = copy.deepcopy(model)
+    for weight in other.parameters():
+        weight.data = weight.detach().nextafter(torch.randn_like(weight) * torch.inf)
+    return other
+
+
 def curve_gap(kind, device):
     model = build(kind, CURVES[kind], device, torch.float32)
     plain, exact = (losses_of(copy.deepcopy(model), device, autocast) for autocast in (True, False))
+    noise = max(widest_gap(losses_of(a_last_bit_apart(model), device), plain) for _ in range(NOISE_RUNS))
     fast = losses_of(api.optimize(model, fuse_from=1, quiet=True), device)
     applied = {entry.op for entry in api.optimization_of(model).applied}
     assert device == "cpu" or applied >= {"linear_cross_entropy", "adamw"}, api.optimization_of(model)
     from_fp32 = f"from fp32: ours {widest_gap(fast, exact):.2f}%, plain {widest_gap(plain, exact):.2f}%"
-    what = f"{kind}, widest gap of loss curves ({plain[0]:.3f} to {plain[-1]:.3f}, ours to {fast[-1]:.3f}; {from_fp32})"
+    ends = f"{plain[0]:.3f} to {plain[-1]:.3f}, ours to {fast[-1]:.3f}"
+    what = f"{kind}, widest gap of loss curves ({ends}; plain runs a last bit apart: {noise:.2f}%; {from_fp32})"
     return Comparison(what, widest_gap(fast, plain), unit="%", target=1)
 
 
