@@ -45,8 +45,9 @@ class RegionalCompiler:
         device.prepare_tracing(registry.undo)
         self._may_fork = backend == "inductor" and builds_ahead(torch.device(device.torch_device))
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
-        # Compiled code must notice a hook that comes after it.
-        changes = dynamo_options("regional", copies - 1) | {"dynamo.skip_nnmodule_hook_guards": False}
+        # Compiled code must notice a hook that comes after it, and a weight that is unfrozen or cast.
+        skipped = ("dynamo.skip_nnmodule_hook_guards", "dynamo.skip_tensor_guards_with_matching_dict_tags")
+        changes = dynamo_options("regional", copies - 1) | dict.fromkeys(skipped, False)
         self._witness, self._options = witness, options.Scoped(changes)
 
     def region(

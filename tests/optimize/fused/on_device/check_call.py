@@ -315,6 +315,14 @@ def test_a_trace_for_export_is_the_plain_models():
     torch.testing.assert_close(torch.jit.trace(model.eval(), ids)(ids.flip(1)), plain(ids.flip(1)))
 
 
+def test_a_weight_that_is_unfrozen_later_gets_its_gradient():
+    pair, ids = with_plain_copy(Gpt(), "aot_eager" if DEVICE == "cpu" else BACKEND), batch()["input_ids"]
+    for trains in (False, True):
+        for each in pair:
+            each.blocks.requires_grad_(trains)
+        assert_same_step(*pair, lambda each: each(ids).sum())
+
+
 def test_a_second_backward_pass_through_compiled_blocks():
     def twice(each):
         (loss := usual(each(ids), ids)).backward(retain_graph=True)
