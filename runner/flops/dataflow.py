@@ -53,6 +53,13 @@ class Made:
     routed: Choice | Routed | None = None
 
 
+def _carries_a_pattern(sources: list[Made | None]) -> bool:
+    for source in sources:  # noqa: SIM110 (a generator takes three times as long)
+        if source and (source.scores or source.routed):
+            return True
+    return False
+
+
 class Dataflow:
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}
@@ -87,7 +94,10 @@ class Dataflow:
         if operator.reads_values:
             self._look_for_unseen_writes(inputs[operator.is_in_place :], sources[operator.is_in_place :], kwargs)
         made = [self._write(output, node, not operator.writes_values) for output in outputs]
-        if made:
+        if not made:
+            return
+        node.gives = outputs[0].numel()
+        if entry or operator.name in routing.CHOOSERS or _carries_a_pattern(sources):
             self._follow_patterns(operator, args, kwargs, inputs, sources, outputs, made)
 
     def _follow_patterns(
@@ -101,7 +111,6 @@ class Dataflow:
         made: list[Made],
     ) -> None:
         node = made[0].node
-        node.gives = outputs[0].numel()
         if node.entry and node.gives and outputs[0].dim() > 1:
             node.operands = {source.node: each.numel() for source, each in zip(sources, inputs, strict=True) if source}
             node.rows = tuple(node.gives // length for length in outputs[0].shape[-2:])

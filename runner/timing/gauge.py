@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from statistics import median
 from time import perf_counter
 
+import numpy
 import torch
 
 from runner.devices.cpu import Cpu
@@ -22,9 +23,9 @@ def read_gauges() -> dict[str, float]:
 @lru_cache(maxsize=1)
 def _reading(second: int) -> dict[str, float]:
     # In float64, which no setting of a run affects.
-    matrix, buffer = (
-        torch.ones(size, dtype=torch.float64, device="cpu") for size in ((SIDE, SIDE), (BYTES_READ // 8,))
-    )
+    matrix = torch.ones(SIDE, SIDE, dtype=torch.float64, device="cpu")
+    # NumPy asks for huge pages. Touching small ones for the first time takes longer than all the samples.
+    buffer = torch.from_numpy(numpy.ones(BYTES_READ // 8))
     works: dict[str, Step] = {
         "compute": partial(torch.mm, matrix, matrix, out=torch.zeros_like(matrix)),
         "memory": buffer.sum,
