@@ -155,7 +155,7 @@ def script(*job):
 
 
 def measure_job(do):
-    for blocks, steps in ((3, 30), (48, 60)):
+    for blocks, steps in ((3, 30), (48, 40)):
         ways = {
             "command": do.verb("measure", "--", *script(blocks, steps)),
             "YAML": do.yaml({"workload": "script", "workload.command": script(blocks, steps)}),
@@ -188,7 +188,7 @@ def improve(do):
 
 def sweep(do):
     settings = eager_run(3) | {"workload.step": "forward", "benchmark.warmup": 2, "benchmark.iters": 10}
-    for points in (2, 20):
+    for points in (2, 12):
         lengths = f"range(16,{16 + points})"
         fixed = {key: value for key, value in settings.items() if key != "workload.seq"}
         ways = {"command": do.verb("-m", *typed(fixed), f"workload.seq={lengths}")}
@@ -209,7 +209,7 @@ def silu_suite(cases):
 
 
 def suite(do):
-    for cases in (2, 30):
+    for cases in (2, 20):
         settings = silu_suite(cases)
         ways, test = do.each_way(settings), {"test_silu.py": TEST.format(settings["workload.shapes"])}
         options = ("-p", "runner.pytest_plugin", "--mfu-dtypes=fp32", "--mfu-device=cpu")
