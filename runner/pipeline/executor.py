@@ -44,7 +44,6 @@ class Job:
     followers: int = 0
     """At least how many workers the command will start after this one."""
     takes_turns: bool = False
-    only_fills_caches: bool = False
 
     def environment(self, defaults: dict[str, str]) -> dict[str, str]:
         """For its process. The user's variables win over `defaults`, and the stages' over both."""
@@ -139,7 +138,6 @@ class Executor:
             progress=self._report_progress,
             pass_turn=self._pass_turn,
             plan=job.plan,
-            only_fills_caches=job.only_fills_caches,
         )
 
     def _run_stages(self) -> None:

@@ -66,8 +66,6 @@ class Run:
     """In a distributed run, the layout's dimension for the name of a process group."""
     plan: Plan | None = None
     """For a stage that hands some of its work to other processes."""
-    only_fills_caches: bool = False
-    """In such a process. The run that started it has found out which cases the device can run."""
     pass_turn: Callable[[str, float], str | None] | None = None
     """Where the points of a sweep take turns: `Seat.pass_turn`, in the command's process."""
 

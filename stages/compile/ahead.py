@@ -76,13 +76,14 @@ class Ahead:
         self.facts = {"cases": len(names), "processes": processes, "seconds": time.perf_counter() - started}
 
     def _job(self, names: list[str], folder: Path) -> Job:
+        """It repeats the earlier stages in full. Even their first call of attention changes the cache's key."""
         run, settings = self._run, self._settings
         assert run.plan
         earlier = {name: stage for name, stage in run.plan.stages.items() if name in (*settings.needs, *settings.after)}
         same = {each.name: getattr(settings, each.name) for each in fields(settings)}
         same |= {"forked_workers": 1, "trace": False, "resolvers": {}}
         plan = replace(run.plan, stages=earlier | {"compile": _CompileOnly(**same, names=names)})
-        return Job(plan, folder, device_index=run.device.index, exported=run.exported, only_fills_caches=True)
+        return Job(plan, folder, device_index=run.device.index, exported=run.exported)
 
     def _fill_cache(self, names: list[str], processes: int) -> None:
         """Whatever fails in those processes fails again in the run, which reports it."""

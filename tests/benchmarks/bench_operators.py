@@ -34,10 +34,10 @@ def overrides(device):
 def our_command(device):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "runner", *overrides(device), f"hydra.run.dir={folder}"]
-        seconds = seconds_of(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
-        cases = json.loads(Path(folder, "result.json").read_text())["cases"]
-    assert len(cases) >= 200 and all(case["status"] == "ok" for case in cases)
-    return seconds, cases
+        seconds = seconds_of(lambda: subprocess.run(command, stdout=subprocess.DEVNULL))
+        result = json.loads(Path(folder, "result.json").read_text())
+    assert len(result["cases"]) >= 200, result["error"]
+    return seconds, result
 
 
 def peer_command(device, works):
@@ -108,13 +108,22 @@ def measure(device):
 
 def compiled(device, name, on_gpu):
     for state, target in [("cold", on_gpu(3)), ("warm", None)][: 2 if COMPILED == "warm" else 1]:
-        ours, cases = our_command(device)
+        ours, result = our_command(device)
+        cases = result["cases"]
+        for stage in result["stages"]:
+            yield Comparison(f"  our {stage['name']} stage, {state}", stage["seconds"])
+        if ahead := result["stages"][2]["facts"].get("compiled_ahead"):
+            yield Comparison(f"  of the compile stage, in {ahead['processes']} processes", ahead["seconds"])
+        failed = [case["name"] for case in cases if case["status"] != "ok"]
+        yield Comparison(f"  cases that were not timed {' '.join(failed[:3])}", len(failed), unit="", target=0)
         peer = peer_command(device, [case["work"] for case in cases])[0]
         yield Comparison(f"whole command, {state}, {described(cases)}", ours, peer, f"{name} loop", target=target)
 
 
 def uncompiled(device, name, on_gpu):
     (first_seconds, first), (second_seconds, second) = our_command(device), our_command(device)
+    first, second = first["cases"], second["cases"]
+    assert all(case["status"] == "ok" for case in first + second)
     ratios = [a["seconds"]["median"] / b["seconds"]["median"] for a, b in zip(first, second, strict=True)]
     apart = 100 * sum(max(ratio, 1 / ratio) > 1.03 for ratio in ratios) / len(ratios)
     yield Comparison("cases on which two runs differ by over 3%", apart, unit="%", target=on_gpu(5))

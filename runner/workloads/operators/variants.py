@@ -35,14 +35,12 @@ class Variant:
     why_not: str | None = None
 
 
-def variants(
-    selected: Selected, step: str, device: Device, chosen: DType, seed: int = 0, *, tries_them: bool = True
-) -> Iterator[Variant]:
-    """`chosen` says how to compute: in TF32, or under autocast. Trying an operator loads its library of kernels."""
+def variants(selected: Selected, step: str, device: Device, chosen: DType, seed: int = 0) -> Iterator[Variant]:
+    """`chosen` says how to compute: in TF32, or under autocast."""
     operator, free_memory = selected.operator, device.free_memory()
     for dtype in selected.dtypes:
         first = OperatorRecipe(operator, selected.shapes[0], _precision(dtype, chosen), step, seed=seed)
-        why_unsupported = cache(partial(_why_unsupported, first, device, chosen)) if tries_them else lambda: None
+        why_unsupported = cache(partial(_why_unsupported, first, device, chosen))
         for layout, shape in product(selected.layouts, selected.shapes):
             recipe = replace(first, shape=shape, layout=layout)
             variant, make = Variant(_name(recipe), recipe), Tensors("meta", recipe.precision.tensors, layout=layout)

@@ -21,8 +21,7 @@ def make_cases(selected: Selected, step: str, run: Run) -> Iterator[Case]:
     if isinstance(operator.candidate, str) and not _is_custom_op(operator.candidate):
         as_function(operator.candidate)
     needs = Needs("kernel", selected.metrics, profile=False, short_budget=True, fused_layers=False)
-    dtype, seed = run.settings.dtype, run.settings.seed
-    for variant in variants(selected, step, run.device, dtype, seed, tries_them=not run.only_fills_caches):
+    for variant in variants(selected, step, run.device, run.settings.dtype, run.settings.seed):
         case = Case(variant.name, variant.recipe, needs=needs)
         case.record.inputs = variant.inputs
         if variant.why_not:
