@@ -17,6 +17,7 @@ PATHS = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "modes_off": "torch.utils._python_dispatch:_disable_current_modes",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "push_mode": "torch._C:_push_on_torch_dispatch_stack",
     "pop_mode": "torch._C:_pop_torch_dispatch_stack",
     "functorch_off": "torch._C:_DisableFuncTorch",

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from runner.optimize.ops.declaration import Declaration
 from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.nodes import is_tensor, name_of, storage, value
+from runner.torch_private import dispatch
 
 # These copy their input where its strides do not suit them.
 COPYING = ("contiguous", "reshape", "flatten", "linear", "matmul")
@@ -56,7 +57,8 @@ class Builder:
 
 
 def _fill_in_value(node: Node, like: Any) -> None:
-    with like.fake_mode, torch.set_grad_enabled(like.requires_grad):
+    # As in Dynamo's own trace. Else torch 2.11 cannot run a frozen `linear` on symbolic sizes.
+    with like.fake_mode, dispatch.python_dispatcher(), torch.set_grad_enabled(like.requires_grad):
         node.meta["example_value"] = nodes.run_node(node, *map_arg((node.args, node.kwargs), value))
 
 

@@ -5,7 +5,7 @@ from unittest.mock import ANY, Mock
 
 import pytest
 import torch
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
 from torch.utils.checkpoint import checkpoint
 
 from runner.optimize.fused import ops
@@ -191,3 +191,13 @@ def test_an_operator_that_we_had_misread_is_passed_over(rewrite, chip):
     chip.wrong["npu_rms_norm_backward"] = lambda grads: (grads[0], 1.01 * grads[1])
     assert not rewrite(by_hand, random(3, 5, 64), random(64))
     assert "differs from the model's code" in rewrite.reasons
+
+
+def test_frozen_projections_are_merged_where_sizes_change(rewrite):
+    def both(x, first, second):
+        return linear(x, first) * linear(x, second)
+
+    weights = [random(16, 32).detach() for _ in range(2)]
+    for x in (random(2, 5, 32), random(3, 7, 32)):
+        assert rewrite(both, x, *weights, backend="aot_eager", dynamic=None) == {"projections"}
+    assert len(rewrite.graphs) == 2 and not rewrite.reasons
