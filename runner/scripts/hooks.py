@@ -135,7 +135,8 @@ class Hooks:
         self.watcher.end_steps_at("optimizer")
 
     def _after_eager_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self.watcher.profiling.optimizers[id(optimizer)] = optimizer
+        if (profiling := self.watcher.profiling).is_wanted:
+            profiling.optimizers[id(optimizer)] = optimizer
         self._after_optimizer(id(optimizer), has_returned=True)
 
     def _after_optimizer(self, optimizer: int, has_returned: bool) -> None:

@@ -61,12 +61,15 @@ class Knowledge:
         """Openers of segments that could not be estimated well."""
         self._sizes: dict[Hashable, Fit] = {}
         self._openers: set[Hashable] = set()
+        self._last_counted_size: object = None
 
     def is_unknown(self, opener: Hashable) -> bool:
         return opener not in self._openers and len(self._openers) < MOST_KINDS
 
     def is_new_size(self, call: Call) -> bool:
         """It is known at once, so that a batch that comes only once can be counted."""
+        if (call.head, call.shapes) == self._last_counted_size:
+            return False
         sizes, terms = self._sizes.get(call.head), size_terms(call.shapes)
         if sizes is None or any(terms == known for known, _ in sizes.points):
             return False
@@ -79,6 +82,7 @@ class Knowledge:
             self._openers.add(segment.opener)
         if segment.calls and segment.opener in self._openers:
             self._sizes.setdefault(segment.opener, Fit()).add(size_terms(segment.calls[0].shapes), 0)
+            self._last_counted_size = segment.opener, segment.calls[0].shapes
 
     def read(self, segment: Segment) -> tuple[Piece, int, int]:
         """With its tokens, and how many of those are padding. A segment that was counted is learnt from."""

@@ -248,9 +248,9 @@ class Watcher:
         was_counted = self.counting.end_step()
         if self._fault:
             raise self._fault
-        self.profiling.stop(
-            keep=not self._is_compiling, name=f"trace_rank{self.rank}.json" if self.rank else "trace.json"
-        )
+        if was_profiled:
+            name = f"trace_rank{self.rank}.json" if self.rank else "trace.json"
+            self.profiling.stop(keep=not self._is_compiling, name=name)
         if self.number == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._classify(step, was_counted, was_profiled)
