@@ -5,14 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runner.config.composer import Composer, composer_apart
-from runner.devices.lock import lock_folder
 from runner.errors import InputError
-from runner.isolation.ledger import Ledger, claim
-from runner.isolation.scripts import ScriptSupervisor
 from runner.optimize.fused import FUSE_FROM
-from runner.pipeline.executor import Executor, Job
-from runner.results.result import Result, result_to_json
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +18,14 @@ Model = TypeVar("Model", bound="nn.Module")
 
 def run(overrides: Sequence[str], folder: Path | str, config_dir: Path | str | None = None) -> dict[str, Any]:
     """Give the content of result.json. Bad settings raise `InputError`; a failed run is a result like any other."""
+    # Each function imports its own, so that `optimize` does not wait for Hydra.
+    from runner.config.composer import Composer
+    from runner.devices.lock import lock_folder
+    from runner.isolation.ledger import Ledger, claim
+    from runner.isolation.scripts import ScriptSupervisor
+    from runner.pipeline.executor import Executor, Job
+    from runner.results.result import Result, result_to_json
+
     composer = Composer(config_dir)
     axes = composer.axes(overrides)
     config = composer.compose([axis.override() for axis in axes])
@@ -58,6 +60,7 @@ def measure(
     config_dir: Path | str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Measure the steps that the block takes. The dict that it gives gets the content of result.json at its end."""
+    from runner.config.composer import composer_apart
     from runner.measuring.block import measure_block
 
     with composer_apart(config_dir) as composer:
