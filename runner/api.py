@@ -1,4 +1,4 @@
-"""Run a pipeline, measure your own code or speed up your own model, from Python."""
+"""Run a pipeline, measure your own code or speed up your own model, from Python. Each imports only what it needs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -78,6 +78,9 @@ def optimize(
     model: Model, *, backend: str = "inductor", fuse_from: int = FUSE_FROM, graphs: bool = True, quiet: bool = False
 ) -> Model:
     """Give the model our kernels and regional compiling, in place. Unless `quiet`, it says what it does on stderr."""
+    from runner.optimize.kernels.toolchain import start_triton
+
+    start_triton()
     from runner.optimize.call.model import Optimization, tell
 
     Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell, graphs)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.accuracy.samples import Sample, coarsest_format, device_of
-from runner.optimize.kernels.ahead import builds_ahead, rehearsal, wait_for_builds
+from runner.optimize.kernels.ahead import awaiting_builds, builds_ahead, rehearsal
 from runner.tensors import tensors_in
 from runner.torch_private import dispatch, modules
 from runner.undo import UndoLog
@@ -40,8 +40,8 @@ def difference(
             expected = _observe(own, call.copied(), weights or {}, device)
             is_random = not torch.equal(before, _random_state(device))
             noise = _distances(_observe(own, _jittered(call, last_bit, device), weights or {}, device), expected)
-        wait_for_builds()
-        found = _observe(fast, call.copied(), weights or {}, device)
+        with awaiting_builds():
+            found = _observe(fast, call.copied(), weights or {}, device)
     if [each.shape for each in found.values()] != [each.shape for each in expected.values()]:
         return "its results have other shapes"
     for name, error in _distances(found, expected).items():

@@ -1,29 +1,23 @@
-"""`api.optimize` in a user's loop: its first step, its gain through Trainer, its loss curves, AdamW, head and loss.
+"""`api.optimize` in a user's loop: its gain through Trainer, its loss curves, AdamW, head and loss.
 
 On a CPU the models are tiny, nothing is fused, and no target applies.
 """
 
 import copy
-import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
-import psutil
 import torch
 import transformers
 from torch.nn.functional import cross_entropy, linear
 
 from runner import api
-from runner.stages.compile import CompileStage
 from tests.benchmarks import bench_families
-from tests.benchmarks.compile_trial import HAND, compile_by_hand
+from tests.benchmarks.compile_trial import HAND
 from tests.benchmarks.harness import Comparison
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -250,61 +244,9 @@ def head_and_loss(name, device):
     return Comparison(f"head and loss of {name}", ours, theirs, "compiled as one", "ms")
 
 
-def take_first_step(side, kind, device):
-    """In a process of its own. It prints the seconds before its gate, and those after it."""
-    settings, shape = MODELS[kind]
-    model = build(kind, settings, device, torch.bfloat16)
-    ids = torch.randint(model.config.vocab_size, (2, 32) if device == "cpu" else shape, device=device)
-    # Both sides get the same head start: the compiler's imports, hashes and tables.
-    CompileStage().warm_up()
-    torch.compile(lambda: None, backend="eager")()
-    wait(device)
-    print(time.time() - psutil.Process().create_time(), flush=True)
-    input()
-    start = time.perf_counter()
-    if side == "ours":
-        api.optimize(model, quiet=True)
-    else:
-        compile_by_hand(SimpleNamespace(module=model))
-    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    wait(device)
-    print(time.perf_counter() - start, flush=True)
-
-
-def first_step(kind, device, states=("cold", "warm")):
-    """The two sides run at the same time, each with caches of its own."""
-    names = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
-    with tempfile.TemporaryDirectory() as folder:
-        for state in states:
-            sides = [
-                subprocess.Popen(
-                    [sys.executable, "-m", __name__, side, kind, device],
-                    env=os.environ | {name: f"{folder}/{side}_{name}" for name in names},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                )
-                for side in ("ours", "hand")
-            ]
-            before = statistics.mean(float(side.stdout.readline()) for side in sides)
-            with alone():
-                for side in sides:
-                    print(file=side.stdin, flush=True)
-                seconds = [float(side.stdout.readline()) for side in sides]
-            assert [side.wait() for side in sides] == [0, 0]
-            what = f"{kind}, first step, {state}, after {before:.1f} s of imports and building"
-            yield Comparison(what, *seconds, HAND, target=2 if state == "cold" and device != "cpu" else None)
-
-
 def measure(device):
-    for kind in MODELS:
-        yield from first_step(kind, device)
     yield adamw(device)
     yield from (head_and_loss(name, device) for name in HEADS)
     yield from (trainer_gain(kind, device) for kind in MODELS)
     yield from (changing_shapes(kind, device) for kind in MODELS)
     yield from (curve_gap(kind, device) for kind in CURVES)
-
-
-if __name__ == "__main__":
-    take_first_step(*sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from runner.optimize.compile.watch import Watcher
 from runner.targets import load_target
 from runner.torch_private import compiler as internals
 from runner.torch_private import optional, options
+from runner.torch_private.intercept import Once
 from runner.undo import UndoLog
 
 Runnable = Callable[..., Any]
@@ -110,14 +112,26 @@ class Compiler:
         """The same when a graph is traced again, as it is at each build of a class defined inside a function."""
         return self._indexes.setdefault((identity, piece), len(self._indexes))
 
-    def rewrite(self, graph: GraphModule) -> None:
-        for graph_pass in self.passes:
-            with self.timeline.phase("trace"):
-                graph_pass(graph)
+    def rewrite(self, graph: GraphModule) -> list[object]:
+        with self.timeline.phase("trace"):
+            return [graph_pass(graph) for graph_pass in self.passes]
 
     def whole_graph(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
-        """A back end for torch.compile."""
-        self.rewrite(graph)
+        """A back end for torch.compile. The passes' checks need kernels, which are built while a draft is compiled."""
+        with self.timeline.phase("trace"):
+            checked = copy.deepcopy(graph) if self.passes else graph
+            drafted = [graph_pass.draft(graph) for graph_pass in self.passes]
+        if all(each is None for each in drafted):
+            self.rewrite(graph)
+            return self._as_it_is(graph, inputs)
+        compile_draft = Once(lambda: self._as_it_is(graph, inputs))
+        # A rewrite that does not compile may fail its check too, and is then left out.
+        with suppress(Exception):
+            compile_draft()
+        compiled: Runnable = compile_draft() if self.rewrite(checked) == drafted else self._as_it_is(checked, inputs)
+        return compiled
+
+    def _as_it_is(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
         index = self.index_of(identity_of(graph))
         return self.as_configured(index, graph, lambda owned: self.compile(index, owned, inputs))
 

@@ -1,7 +1,6 @@
 """What must be done to a model's traced graphs. Whoever compiles the model later finds it here."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -10,8 +9,16 @@ from torch.fx import GraphModule
 from runner.optimize.ops.witness import Witness
 from runner.undo import UndoLog
 
-GraphPass = Callable[[GraphModule], object]
-"""Changes one of Dynamo's graphs in place, before the caches are asked about it."""
+
+class GraphPass(Protocol):
+    """Changes one of Dynamo's graphs in place, before the caches are asked about it."""
+
+    def __call__(self, module: GraphModule) -> object:
+        """Gives what it did."""
+
+    def draft(self, module: GraphModule) -> object | None:
+        """The same without its checks, or None if it did nothing. Equal results mean equal graphs."""
+
 
 _PASSES: WeakKeyDictionary[Any, tuple[GraphPass, ...]] = WeakKeyDictionary()
 _EAGER: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()

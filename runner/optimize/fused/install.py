@@ -62,6 +62,8 @@ class Installer:
     def start_building(self, model: nn.Module) -> None:
         for head in heads_of(model):
             start_building(head, torch.device(self.registry.device.torch_device))
+        if trained := [weight for weight in model.parameters() if weight.requires_grad]:
+            self._adamw.start_building(trained[0].dtype, torch.device(self.registry.device.torch_device))
 
     def fuse_optimizer(self, owns: Callable[[torch.Tensor], bool], undo: UndoLog) -> None:
         """On Ascend, torch_npu has a fused AdamW of its own."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.optimize.fused import NAME
 from runner.optimize.kernels import adamw
+from runner.optimize.kernels.ahead import awaiting_builds, builds_ahead, rehearsal
 from runner.optimize.ops.witness import Witness
 from runner.torch_private import operators, tensors
 from runner.undo import UndoLog
@@ -42,6 +43,13 @@ class AdamWSwap:
             tensors.wrap_fused_adamw(_step, self.patch)
         self.serving.append((self, owns))
         undo.defer("the optimizer's kernel", release)
+
+    @staticmethod
+    def start_building(dtype: torch.dtype, device: torch.device) -> None:
+        if builds_ahead(device) and dtype in DTYPES:
+            with rehearsal():
+                like, steps = torch.empty(1, dtype=dtype, device=device), [torch.empty(1, dtype=torch.float32)]
+                adamw.adamw(like, adamw.table_of(*[[like]] * 4, steps) or (), *[0.5] * len(SETTINGS))
 
     def step(self, original: Callable[..., None], lists: Sequence[Sequence[Tensor]], options: dict[str, Any]) -> bool:
         weights, grads, means, squares, _, steps = lists
@@ -92,6 +100,7 @@ def _agrees(original: Callable[..., None], like: Tensor, options: dict[str, Any]
     original(*theirs, [], steps, **options)
     table = adamw.table_of(*ours, steps)
     assert table
-    adamw.adamw(like, table, *(options[name] for name in SETTINGS))
+    with awaiting_builds():
+        adamw.adamw(like, table, *(options[name] for name in SETTINGS))
     rounding = max(2 * torch.finfo(like.dtype).eps, 1e-4)
     return all(torch.allclose(one[0], other[0], rounding, rounding) for one, other in zip(ours, theirs, strict=True))

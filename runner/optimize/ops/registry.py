@@ -22,7 +22,7 @@ from runner.dtypes import DType
 from runner.errors import InputError
 from runner.optimize.compile.keys import digest
 from runner.optimize.first_use import rehearse
-from runner.optimize.kernels.ahead import builds_ahead, wait_for_builds
+from runner.optimize.kernels.ahead import awaiting_builds, builds_ahead
 from runner.optimize.ops import loading
 from runner.optimize.ops.declaration import NAMESPACE, Example, register
 from runner.optimize.ops.loading import LoadedOp
@@ -101,9 +101,9 @@ class Registry:
         for name, example in examples.items() if builds_ahead(torch.device(self.device.torch_device)) else ():
             with torch.enable_grad():
                 rehearse(self.loaded[name].call, self._sample_of(example))
-        wait_for_builds()
-        for name, example in examples.items():
-            self.check_on(name, example, remember=True)
+        with awaiting_builds():
+            for name, example in examples.items():
+                self.check_on(name, example, remember=True)
 
     def check_on(self, name: str, example: Example, remember: bool = False) -> None:
         """`remember` is for our own ops, all of whose source is known: one pass serves every later run like this."""

@@ -14,6 +14,7 @@ from runner.dtypes import DType
 from runner.errors import first_cause
 from runner.optimize.compile.passes import allow_replays
 from runner.optimize.fused import FUSE_FROM, NAME
+from runner.optimize.kernels.toolchain import wait_for_triton
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.swaps import ModuleSwap, during_steps
 from runner.optimize.ops.witness import Witness
@@ -90,6 +91,7 @@ def why_no_kernels(registry: Registry) -> str | None:
         try:
             from runner.optimize.kernels.trial import launch_trial
 
+            wait_for_triton()
             launch_trial(registry.device.torch_device)
         except Exception as error:
             return f"Triton cannot run a kernel here ({first_cause(error)})"

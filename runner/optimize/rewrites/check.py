@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from runner.optimize.kernels.ahead import rehearsal
+from runner.optimize.kernels.ahead import awaiting_builds, rehearsal
 from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.match import Match, SteppedAsideError
 from runner.optimize.rewrites.nodes import hint, name_of, value
@@ -118,7 +118,8 @@ def _require_agreement(match: Match, added: list[Node], new: list[Node], changes
         inputs = {node: _example(node, match, generator) for node in match.inputs_of([*match.old, *added])}
         inputs |= {node: change(inputs[node]) for node, change in changes.items()}
         expected = _observe(match, match.old, match.outputs, inputs, generator)
-        found = _observe(match, added, new, inputs, generator)
+        with awaiting_builds():
+            found = _observe(match, added, new, inputs, generator)
     allowed = TOLERANCE.get(dtype, FULL_PRECISION_TOLERANCE)
     for ours, theirs in zip(found, expected, strict=True):
         error, size = (torch.linalg.vector_norm(each, dtype=torch.float32).item() for each in (ours - theirs, theirs))

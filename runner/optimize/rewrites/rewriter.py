@@ -1,6 +1,5 @@
 """Tries each rewrite on a graph, and keeps those that are safe and agree with the code that they replace."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from runner.errors import first_cause
 from runner.optimize.fused import NAME
-from runner.optimize.kernels.ahead import builds_ahead, wait_for_builds
+from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.ops.declaration import NAMESPACE, register
 from runner.optimize.ops.registry import Registry, own_source_key
 from runner.optimize.ops.witness import Witness
@@ -23,6 +22,8 @@ from runner.torch_private import MissingNameError, dispatch, options
 
 Check = Callable[[Match, list[Node], list[Node]], None]
 """Takes a match, the nodes that were added for it, and those of them that give its outputs."""
+Outcome = tuple[str, bool]
+"""A rewrite that has matched, and whether it was applied."""
 LAYERS = ("Linear", "Conv1D", "Dropout", "Sequential")
 
 
@@ -37,20 +38,24 @@ class Rewriter:
             register(declared, registry.undo)
         registry.code_keys |= dict.fromkeys((f"{NAMESPACE}::{each.name}" for each in ops.DECLARED), own_source_key())
 
-    def __call__(self, module: GraphModule) -> None:
+    def __call__(self, module: GraphModule) -> list[Outcome]:
         with dispatch.modes_off():
-            if builds_ahead(self._device):
-                self._rewrite(copy.deepcopy(module), Witness(), partial(self._once, self._rehearsed, rehearse))
-                wait_for_builds()
-            self._rewrite(module, self._witness, partial(self._once, self._agreed, require_agreement))
+            return list(self._rewrite(module, self._witness, partial(self._once, self._agreed, require_agreement)))
 
-    def _rewrite(self, module: GraphModule, witness: Witness, check: Check) -> None:
+    def draft(self, module: GraphModule) -> list[Outcome] | None:
+        """Rewrites with no check, and starts to build the kernels. None where they cannot be built ahead."""
+        if not builds_ahead(self._device):
+            return None
+        with dispatch.modes_off():
+            return list(self._rewrite(module, Witness(), partial(self._once, self._rehearsed, rehearse)))
+
+    def _rewrite(self, module: GraphModule, witness: Witness, check: Check) -> Iterator[Outcome]:
         tensors = [value(node) for node in module.graph.nodes if nodes.is_tensor(node)]
         # A subclass, such as a DTensor or a quantised weight, has its own meaning for each operator.
         if any(type(tensor) is not dispatch.FakeTensor or tensor.is_nested for tensor in tensors):
             return
         for call in nodes.named(module.graph.nodes, "tag_activation_checkpoint"):
-            self._rewrite(getattr(module, nodes.source(call).target), witness, check)
+            yield from self._rewrite(getattr(module, nodes.source(call).target), witness, check)
         detach_sizes(module.graph)
         for rewrite in self._rewrites:
             for match in filter(partial(self._is_worth_it, rewrite), _matches(rewrite, module, witness)):
@@ -59,6 +64,7 @@ class Rewriter:
                     witness.pass_over(place, NAME, f"its {rewrite.name} is not rewritten: {reason}")
                 else:
                     witness.expect(place, rewrite.name, NAME, lambda: 0, ran=True)
+                yield rewrite.name, not reason
         module.recompile()
 
     def _is_worth_it(self, rewrite: catalog.Rewrite, match: Match) -> bool:
