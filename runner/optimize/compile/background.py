@@ -1,4 +1,4 @@
-"""Lets C++ kernels build while the next graph compiles. Inductor would wait for each graph's before it goes on."""
+"""Lets kernels build while the next graph compiles. Inductor would wait for each graph's before it goes on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.optimize.compile.timeline import Timeline
 from runner.torch_private import compiler as internals
-from runner.torch_private.intercept import Arguments, Proceed, intercept
+from runner.torch_private.intercept import Arguments, Once, Proceed, intercept
 from runner.undo import UndoLog
 
 
@@ -54,3 +54,36 @@ def building_in_background(timeline: Timeline) -> Iterator[None]:
         yield
     for kernel in started:
         kernel.finish()
+
+
+class _Awaited:
+    """Stands for a Triton kernel among a generated module's globals, until anything of it is read."""
+
+    def __init__(self, wait: Once, scope: dict[str, Any], name: str) -> None:
+        self._parts = wait, scope, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        wait, scope, name = self._parts
+        wait()
+        return getattr(scope[name], attribute)
+
+
+@contextmanager
+def waiting_at_the_end() -> Iterator[None]:
+    """For a GPU's graphs. Their Triton kernels are built and in their places once the block ends."""
+    waits: list[Once] = []
+
+    def put_off(arguments: Arguments, proceed: Proceed) -> None:
+        scope = arguments["scope"]
+        futures = {name: each for name, each in scope.items() if isinstance(each, internals.CodeCacheFuture)}
+        if internals.needs_kernels_at_once() or not all(name.startswith("triton_") for name in futures):
+            proceed()
+            return
+        waits.append(wait := Once(lambda: (scope.update(futures), proceed())))
+        scope.update({name: _Awaited(wait, scope, name) for name in futures})
+
+    with UndoLog() as undo:
+        intercept("building Triton kernels in the background", {"kernel_wait": put_off}, undo)
+        yield
+    for wait in waits:
+        wait()

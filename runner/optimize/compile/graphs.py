@@ -16,6 +16,7 @@ from runner.accuracy.samples import Sample
 from runner.devices.base import Device
 from runner.errors import NoCompilerError, RunError, first_cause, unknown
 from runner.optimize.compile import keys
+from runner.optimize.compile.background import waiting_at_the_end
 from runner.optimize.compile.cache import KEYING, Cache
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.passes import GraphPass
@@ -125,10 +126,12 @@ class Compiler:
             self.rewrite(graph)
             return self._as_it_is(graph, inputs)
         compile_draft = Once(lambda: self._as_it_is(graph, inputs))
-        # A rewrite that does not compile may fail its check too, and is then left out.
-        with suppress(Exception):
-            compile_draft()
-        compiled: Runnable = compile_draft() if self.rewrite(checked) == drafted else self._as_it_is(checked, inputs)
+        with waiting_at_the_end() if __import__("os").environ.get("LATE") else suppress():
+            # A rewrite that does not compile may fail its check too, and is then left out.
+            with suppress(Exception):
+                compile_draft()
+            is_right = self.rewrite(checked) == drafted
+        compiled: Runnable = compile_draft() if is_right else self._as_it_is(checked, inputs)
         return compiled
 
     def _as_it_is(self, graph: GraphModule, inputs: list[Any]) -> Runnable:

@@ -90,7 +90,7 @@ def _load(kernel: Any, build: Build) -> bool:
 
 def _build_all(builds: list[Build]) -> None:
     try:
-        others = []
+        others: list[int] = []
         while len(builds) > 1:
             half = len(builds) // 2
             if other := os.fork():
