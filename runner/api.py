@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.errors import InputError
+from runner.garbage import collections_rare
 from runner.optimize.fused import FUSE_FROM
 
 if TYPE_CHECKING:
@@ -81,9 +82,10 @@ def optimize(
     from runner.optimize.kernels.toolchain import start_triton
 
     start_triton()
-    from runner.optimize.call.model import Optimization, tell
+    with collections_rare():
+        from runner.optimize.call.model import Optimization, tell
 
-    Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell, graphs)
+        Optimization(model, backend, fuse_from, (lambda _: None) if quiet else tell, graphs)
     return model
 
 

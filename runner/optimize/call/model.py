@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
+from runner.garbage import collections_rare
 from runner.optimize.call.regional import NAME, RegionalCompiler
 from runner.optimize.call.switch import CACHES, Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
@@ -113,7 +114,8 @@ class Optimization:
             return False
         if self._device is None or (self._device.type == "cpu" != given.device.type):
             self._device = given.device
-            self._prepare(given.device)
+            with collections_rare():
+                self._prepare(given.device)
         return given.device == self._device
 
     def _prepare(self, where: torch.device) -> None:

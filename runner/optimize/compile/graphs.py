@@ -126,7 +126,7 @@ class Compiler:
             self.rewrite(graph)
             return self._as_it_is(graph, inputs)
         compile_draft = Once(lambda: self._as_it_is(graph, inputs))
-        with waiting_at_the_end() if __import__("os").environ.get("LATE") else suppress():
+        with waiting_at_the_end():
             # A rewrite that does not compile may fail its check too, and is then left out.
             with suppress(Exception):
                 compile_draft()

@@ -102,7 +102,7 @@ def attention_example(
     width = width or WIDTH
     x, gain = _random(device, dtype, TOKENS, width), _random(device, dtype, width)
     weight = _random(device, dtype, (heads[0] + 2 * heads[1]) * head_width, width, spread=width**-0.5)
-    angles = _random(device, dtype, TOKENS // 2, head_width, spread=3).detach()
+    angles = _random(device, dtype, TOKENS // 3, head_width, spread=3).detach()
     cos, sin = angles.cos(), angles.sin()
     return [x, gain, 1e-5, weight, _random(device, dtype, len(weight)), cos, sin, heads[1] * head_width, float8]
 
