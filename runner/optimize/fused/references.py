@@ -1,5 +1,6 @@
 """What the fused ops compute, in plain torch, and small inputs on which each is checked before use."""
 
+from math import gcd
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn.functional import cross_entropy, linear, rms_norm, silu
 
 # Not a multiple of any tile, and more than one.
 TOKENS, WIDTH, HEAD_WIDTH, INNER_WIDTH, CLASSES = 144, 160, 32, 272, 336
+# Triton builds a kernel again for a size that is no multiple of 16.
+POSITIONS = 48
 
 
 def _matmul(x: Tensor, weight: Tensor, float8: bool) -> Tensor:
@@ -102,7 +105,7 @@ def attention_example(
     width = width or WIDTH
     x, gain = _random(device, dtype, TOKENS, width), _random(device, dtype, width)
     weight = _random(device, dtype, (heads[0] + 2 * heads[1]) * head_width, width, spread=width**-0.5)
-    angles = _random(device, dtype, TOKENS // 3, head_width, spread=3).detach()
+    angles = _random(device, dtype, gcd(TOKENS, POSITIONS), head_width, spread=3).detach()
     cos, sin = angles.cos(), angles.sin()
     return [x, gain, 1e-5, weight, _random(device, dtype, len(weight)), cos, sin, heads[1] * head_width, float8]
 
