@@ -6,6 +6,7 @@ its two results lie apart is what rounding, routing and dropout can do, and the 
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,8 +58,9 @@ def difference(
 def rehearse(fast: Callable[..., Any], call: Sample, weights: Mapping[str, Tensor] | None = None) -> None:
     """Start building the kernels that this call needs, where that can be done. `difference` waits for them."""
     device = device_of(call.tensors().values())
-    if builds_ahead(device):
-        with _unnoticed(device), rehearsal():
+    # cuDNN may take seconds over its first attention. The second turn spends them while the kernels are built.
+    for attention in (partial(sdpa_kernel, NOT_CUDNN), nullcontext) if builds_ahead(device) else ():
+        with _unnoticed(device), attention(), rehearsal():
             _observe(fast, call.copied(), weights or {}, device)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from runner.errors import NoCompilerError
-from runner.torch_private import find, find_either, may_change, on_first_use, options, process, serves
+from runner.torch_private import dispatch, find, find_either, may_change, on_first_use, options, process, serves
 from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
@@ -90,6 +90,16 @@ def fork_kernel_workers(most: int, undo: UndoLog) -> None:
         options.write("inductor.compile_threads", threads, undo)
         # They hold this process's files open, the device's among them.
         undo.defer("the kernel workers", shut_down)
+
+
+def autotune_unwatched(undo: UndoLog) -> None:
+    """AOTAutograd watches a graph's first run with a dispatch mode, which autotuning would call thousands of times."""
+
+    def unwatched(arguments: Arguments, proceed: Proceed) -> Any:
+        with dispatch.modes_off():
+            return proceed()
+
+    intercept("autotuning quickly", {"autotune": unwatched}, undo)
 
 
 @serves("compiling without timing the guards")

@@ -38,6 +38,7 @@ CALLS: dict[str, tuple[str, ...]] = {
     "kernel_wait": ("torch._inductor.async_compile:AsyncCompile.wait", "scope"),
     "triton_build": ("torch._inductor.async_compile:AsyncCompile.triton",),
     "cpp_build": ("torch._inductor.async_compile:AsyncCompile.cpp_pybinding",),
+    "autotune": ("torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",),
     "worker_start": ("torch._inductor.async_compile:_async_compile_initializer",),
 }
 

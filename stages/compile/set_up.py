@@ -57,6 +57,8 @@ def compiling(settings: CompileStage, run: Run, folder: Path) -> Iterator[tuple[
     with undo.scope() as stage:
         stage.enter(collections_rare())
         internals.skip_guard_timing(stage)
+        if run.device.kind == "cuda":
+            internals.autotune_unwatched(stage)
         if settings.forked_workers and run.device.compile_workers_may_fork:
             internals.fork_kernel_workers(settings.forked_workers, stage)
         yield Compiler(settings, backend, watcher, cache, partial(write_script, settings, timeline, folder)), is_fresh

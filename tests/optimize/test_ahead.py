@@ -10,10 +10,12 @@ import torch
 import triton
 from torch import nn
 
+from runner.optimize.compile.background import waiting_at_the_end
 from runner.optimize.compile.model import compile_model
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.passes import add_pass
 from runner.optimize.kernels.ahead import BUILD
+from runner.torch_private import find
 from runner.undo import UndoLog
 
 
@@ -28,6 +30,8 @@ def test_each_kernel_is_built_once_by_a_fork_and_a_warm_start_forks_nothing(tmp_
 
 class SineBecomes:
     """A pass whose check accepts only a cosine."""
+
+    can_draft = True
 
     def __init__(self, function):
         self.function = function
@@ -60,3 +64,19 @@ def test_a_draft_runs_only_if_it_passes_its_check(drafted, expected, compiles):
         compiled = compile_model(model, undo, CompileOptions(backend="aot_eager"))
         assert torch.equal(model(x), expected(x))
         assert compiled.record().graphs == compiles
+
+
+def test_inductors_kernels_are_waited_for_at_their_first_use_or_at_the_end():
+    built = []
+
+    def module_with(kernel):
+        scope = {"triton_poi_0": find("torch._inductor.codecache:LambdaFuture")(lambda: built.append(kernel) or kernel)}
+        find("torch._inductor.async_compile:AsyncCompile")().wait(scope)
+        return scope
+
+    with torch._inductor.config.patch(compile_threads=2), waiting_at_the_end():
+        forward, backward = module_with("forward"), module_with("backward")
+        assert not built
+        assert backward["triton_poi_0"].upper() == "BACKWARD"
+    assert built == ["backward", "forward"]
+    assert (forward, backward) == ({"triton_poi_0": "forward"}, {"triton_poi_0": "backward"})

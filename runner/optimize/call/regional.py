@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from runner.accuracy.samples import Sample
 from runner.devices.base import Device
 from runner.errors import first_cause, is_out_of_memory
 from runner.garbage import collections_rare
+from runner.optimize.compile.background import building_in_background
 from runner.optimize.compile.cache import Cache
 from runner.optimize.compile.entry import new_entry
 from runner.optimize.compile.graphs import Compiler, Runnable, load_backend
@@ -63,7 +65,8 @@ class RegionalCompiler:
                 compiler.keep_saved_tensors(undo)
                 if self._may_fork:
                     compiler.fork_kernel_workers(FORKED_WORKERS, undo)
-                compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
+                with building_in_background(self._compiler.timeline):
+                    compiled, chosen = self._compiler.whole_graph(graph, inputs), list[Runnable]()
             fast = replayed(replays, graph, compiled, target) if replays else compiled
 
             def checked_at_first_call(*args: Any) -> Any:
@@ -79,6 +82,16 @@ class RegionalCompiler:
             return checked_at_first_call
 
         return partial(self._options.call, torch.compile(new_entry(path), backend=backend))
+
+
+@contextmanager
+def compiling_quickly() -> Iterator[None]:
+    """Around a region's first call."""
+    with UndoLog() as undo:
+        undo.enter(collections_rare())
+        compiler.skip_guard_timing(undo)
+        compiler.autotune_unwatched(undo)
+        yield
 
 
 def why_not_used(fast: Runnable, own: Runnable, call: Sample, weights: dict[str, Any] | None = None) -> str | None:

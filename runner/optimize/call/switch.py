@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.accuracy.samples import Sample
 from runner.errors import first_cause
-from runner.optimize.call.regional import NAME, why_not_used
+from runner.optimize.call.regional import NAME, compiling_quickly, why_not_used
 from runner.optimize.compile.graphs import Runnable
 from runner.optimize.compile.replays import Replays
 from runner.optimize.first_use import rehearse
@@ -83,8 +83,10 @@ class Switch:
     def _call_compiled(self, function: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         region = self.region
         if region.may_compile and not region.compiled:
-            region.compiled = self.owner.compile(region)
-            region.may_compile = region.compiled is not None
+            with compiling_quickly():
+                region.compiled = self.owner.compile(region)
+                region.may_compile = region.compiled is not None
+                return self._call_compiled(function, args, kwargs)
         if not region.compiled:
             return function(*args, **kwargs)
         try:

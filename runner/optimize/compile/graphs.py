@@ -57,7 +57,8 @@ def load_backend(settings: CompileOptions, device: Device, cache: Cache) -> inte
 
 
 def require_backend(name: str) -> None:
-    if ":" not in name and name not in (known := torch.compiler.list_backends(exclude_tags=())):
+    # Listing them imports them all.
+    if name != "inductor" and ":" not in name and name not in (known := torch.compiler.list_backends(exclude_tags=())):
         raise unknown("compile.backend", name, known)
 
 
@@ -113,19 +114,25 @@ class Compiler:
         """The same when a graph is traced again, as it is at each build of a class defined inside a function."""
         return self._indexes.setdefault((identity, piece), len(self._indexes))
 
+    @property
+    def can_draft(self) -> bool:
+        return bool(self.passes) and all(graph_pass.can_draft for graph_pass in self.passes)
+
+    def draft(self, graph: GraphModule) -> list[object]:
+        with self.timeline.phase("trace"):
+            return [graph_pass.draft(graph) for graph_pass in self.passes]
+
     def rewrite(self, graph: GraphModule) -> list[object]:
         with self.timeline.phase("trace"):
             return [graph_pass(graph) for graph_pass in self.passes]
 
     def whole_graph(self, graph: GraphModule, inputs: list[Any]) -> Runnable:
         """A back end for torch.compile. The passes' checks need kernels, which are built while a draft is compiled."""
-        with self.timeline.phase("trace"):
-            checked = copy.deepcopy(graph) if self.passes else graph
-            drafted = [graph_pass.draft(graph) for graph_pass in self.passes]
-        if all(each is None for each in drafted):
+        if not self.can_draft:
             self.rewrite(graph)
             return self._as_it_is(graph, inputs)
-        compile_draft = Once(lambda: self._as_it_is(graph, inputs))
+        checked = copy.deepcopy(graph)
+        drafted, compile_draft = self.draft(graph), Once(lambda: self._as_it_is(graph, inputs))
         with waiting_at_the_end():
             # A rewrite that does not compile may fail its check too, and is then left out.
             with suppress(Exception):

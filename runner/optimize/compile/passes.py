@@ -13,11 +13,13 @@ from runner.undo import UndoLog
 class GraphPass(Protocol):
     """Changes one of Dynamo's graphs in place, before the caches are asked about it."""
 
+    can_draft: bool
+
     def __call__(self, module: GraphModule) -> object:
         """Gives what it did."""
 
-    def draft(self, module: GraphModule) -> object | None:
-        """The same without its checks, or None if it did nothing. Equal results mean equal graphs."""
+    def draft(self, module: GraphModule) -> object:
+        """The same without its checks, whose kernels it starts to build. Equal results mean equal graphs."""
 
 
 _PASSES: WeakKeyDictionary[Any, tuple[GraphPass, ...]] = WeakKeyDictionary()

@@ -18,8 +18,8 @@ from runner.torch_private.operators import operator_name
 
 def compile_in_pieces(compiler: Compiler, graph: GraphModule, inputs: list[Any]) -> Runnable:
     """A back end for torch.compile. The ops that it cuts at are single kernels already, and run as they are."""
-    for graph_pass in compiler.passes:
-        graph_pass.draft(copy.deepcopy(graph))
+    if compiler.can_draft:
+        compiler.draft(copy.deepcopy(graph))
     compiler.rewrite(graph)
     with compiler.timeline.phase("split"), compiler.timeline.span("graph_split", graph=graph) as call:
         call.result, names = split(graph, compiler.settings.split_ops)

@@ -90,7 +90,9 @@ class _Divider(BlockFinder):
             self.open(model, path, is_model=True)
             return
         inner = {name: child for name, child in model.named_children() if self.holds_blocks(child)}
-        only_wraps = set(model.parameters()) == {weight for child in inner.values() for weight in child.parameters()}
+        # By module, since a head's weight may be tied to one inside.
+        inside = {module for child in inner.values() for module in child.modules()}
+        only_wraps = not any(list(each.parameters(recurse=False)) for each in set(model.modules()) - inside)
         passes_on = only_wraps and _package_of(model) in PACKAGES_OF_WRAPPERS
         (self.regions.wrappers if passes_on else self.regions.heads).append(path)
         for name, child in inner.items():

@@ -24,6 +24,8 @@ from runner.workloads.blocks import blocks_of
 # The gradients are found before a loss scale is known, and would vanish in fp16.
 DTYPES = (torch.bfloat16, torch.float32)
 CHECKED_ROWS, CHECKED_CLASSES = 144, 4 * PADDED_TO
+# The corner's second label. Like -100 it is no multiple of 16, for which Triton would build another kernel.
+IGNORED = 7
 
 
 def heads_of(model: nn.Module) -> list[nn.Linear]:
@@ -116,7 +118,7 @@ def _on_a_corner(x: Tensor, weight: Tensor, bias: Tensor | None, cap: float) -> 
     classes = min(len(weight), CHECKED_CLASSES + len(weight) % PADDED_TO)
     corner = [x[:CHECKED_ROWS], weight[:classes], None if bias is None else bias[:classes]]
     labels = torch.arange(min(len(x), CHECKED_ROWS), device=x.device) * 7 % classes
-    given = (labels, x.new_ones((), dtype=torch.float32), 0, cap)
+    given = (labels, x.new_ones((), dtype=torch.float32), IGNORED, cap)
     ours, plain = (partial(_call, each, *given) for each in (ops.linear_cross_entropy, references.linear_cross_entropy))
     return ours, plain, Sample(corner)
 

@@ -4,6 +4,7 @@ A rehearsal runs the code that launches them, and launches none. Forked processe
 disk lacks, while this one goes on. Threads would not do, since most of a build is Python.
 """
 
+import gc
 import multiprocessing
 import os
 import warnings
@@ -90,6 +91,8 @@ def _load(kernel: Any, build: Build) -> bool:
 
 def _build_all(builds: list[Build]) -> None:
     try:
+        # A collection would copy every page of the job that holds an object.
+        gc.disable()
         others: list[int] = []
         while len(builds) > 1:
             half = len(builds) // 2

@@ -33,6 +33,7 @@ class Rewriter:
     def __init__(self, registry: Registry, witness: Witness, fuse_from: int) -> None:
         self._device, self._witness, self._fuse_from = torch.device(registry.device.torch_device), witness, fuse_from
         self._rewrites = catalog.rewrites_on(self._device)
+        self.can_draft = builds_ahead(self._device)
         self._rehearsed, self._agreed = set[str](), set[str]()
         for declared in ops.DECLARED:
             register(declared, registry.undo)
@@ -42,10 +43,7 @@ class Rewriter:
         with dispatch.modes_off():
             return list(self._rewrite(module, self._witness, partial(self._once, self._agreed, require_agreement)))
 
-    def draft(self, module: GraphModule) -> list[Outcome] | None:
-        """Rewrites with no check, and starts to build the kernels. None where they cannot be built ahead."""
-        if not builds_ahead(self._device):
-            return None
+    def draft(self, module: GraphModule) -> list[Outcome]:
         with dispatch.modes_off():
             return list(self._rewrite(module, Witness(), partial(self._once, self._rehearsed, rehearse)))
 
