@@ -28,7 +28,9 @@ def start_both(folder, state, overrides):
 
 def first_steps(state, ours, hand, target):
     what = f"llama_1b, first step, {state} ({ours.kernel_seconds:.3g} s of ours for the kernels)"
-    return Comparison(what, ours.first_step, hand.first_step, HAND, target=target)
+    yield Comparison(what, ours.first_step, hand.first_step, HAND, target=target)
+    whole = [trial.case["seconds_to_gate"] + trial.first_step for trial in (ours, hand)]
+    yield Comparison(f"llama_1b, first step, {state}, with the imports", *whole, HAND, target=target)
 
 
 def mfu_of(trial, seconds):
@@ -45,13 +47,13 @@ def measure(device, *overrides):
         cold = start_both(Path(name), "cold", overrides)
         for trial in cold:
             trial.open_gate()
-        yield first_steps("cold", *cold, target)
+        yield from first_steps("cold", *cold, target and 2)
         ours, hand = warm = start_both(Path(name), "warm", overrides)
         # The first turn is the warm start.
         for trial in warm * (1 + TURNS):
             trial.open_gate()
             trial.wait_at_gate()
-        yield first_steps("warm", ours, hand, target)
+        yield from first_steps("warm", ours, hand, target)
     ran = {swap["op"] for swap in ours.case["swaps"] if swap["ran"]}
     assert device == "cpu" or ran >= FUSED_OPS, ours.case["not_swapped"]
     assert math.isclose(ours.case["loss"], hand.case["loss"], rel_tol=0.01)

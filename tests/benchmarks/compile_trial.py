@@ -8,9 +8,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+
+import psutil
 
 from runner import api
 from runner.pipeline import Stage
@@ -85,6 +88,7 @@ def pass_gate():
 @dataclass
 class Gate(Stage):
     def run(self, run, folder):
+        run.cases[0].facts["seconds_to_gate"] = time.time() - psutil.Process().create_time()
         pass_gate()
 
 
