@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ def _example(node: Node, match: Match, generator: torch.Generator) -> Any:
     return numbers.as_strided(shape, strides).requires_grad_(fake.requires_grad)
 
 
+def _get_gradients(match: Match) -> list[bool]:
+    """For each output. One that nothing reads gets none in the model, and so takes other kernels."""
+    return [value(node).requires_grad and not {*node.users} <= {*match.old} for node in match.outputs]
+
+
 def _observe(
     match: Match, inner: list[Node], outputs: list[Node], inputs: dict[Node, Any], generator: torch.Generator
 ) -> list[Any]:
@@ -62,7 +68,7 @@ def _observe(
     results = [known[node] for node in outputs]
     del known
     leaves = [each for each in inputs.values() if isinstance(each, Tensor) and each.requires_grad]
-    if not (roots := [each for each, old in zip(results, match.outputs, strict=True) if value(old).requires_grad]):
+    if not (roots := [*compress(results, _get_gradients(match))]):
         return results
     generator.manual_seed(1)
     grads = [each.new_empty(each.shape).normal_(generator=generator) for each in roots]
@@ -94,7 +100,8 @@ def signature_of(match: Match, added: list[Node]) -> str:
     inputs = match.inputs_of(inner)
     number = {node: position for position, node in enumerate([*inputs, *inner])}
     code = [(node.target, map_arg((node.args, node.kwargs), number.__getitem__)) for node in inner]
-    return repr((code, [(value(node), getattr(value(node), "requires_grad", None)) for node in inputs]))
+    kinds = [(value(node), getattr(value(node), "requires_grad", None)) for node in inputs]
+    return repr((code, kinds, _get_gradients(match)))
 
 
 def rehearse(match: Match, added: list[Node], new: list[Node]) -> None:
