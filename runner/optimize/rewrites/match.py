@@ -173,5 +173,15 @@ def detach_sizes(graph: Graph) -> None:
                 node.replace_all_uses_with(same)
             if not node.users:
                 graph.erase_node(node)
+        elif node.target is torch.Size:
+            _spell_out(node)
         elif name_of(node) == "type_as" and nodes.is_cast(node):
             node.op, node.target, node.args, node.kwargs = "call_method", "to", (node.args[0], value(node).dtype), {}
+
+
+def _spell_out(shape: Node) -> None:
+    """A reshape gets the sizes themselves, as it does where they are static."""
+    for user in [each for each in shape.users if name_of(each) in nodes.RESHAPES]:
+        user.args = tuple(shape.args[0] if each is shape else each for each in user.args)
+    if not shape.users:
+        shape.graph.erase_node(shape)
