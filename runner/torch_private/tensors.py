@@ -13,7 +13,6 @@ PATHS = {
     "version": "torch:Tensor._version",
     "sparse_indices": "torch:Tensor._indices",
     "sparse_values": "torch:Tensor._values",
-    "grouped_mm": "torch:_grouped_mm",
     "scaled_mm": "torch:_scaled_mm",
     "int_mm": "torch:_int_mm",
     "foreach_mul_": "torch:_foreach_mul_",

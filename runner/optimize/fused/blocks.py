@@ -151,3 +151,7 @@ def linear_cross_entropy(
         x, weight, labels, ignored, scale, chunks, grad_x, grad_weight, grad_bias, Finish(bias, cap)
     )
     return [losses.sum() * scale, *saved]
+
+
+def scaled_grad(grad: Tensor, factor: Tensor) -> Tensor:
+    return kernels_for(grad.device).scaled(grad.contiguous(), factor)

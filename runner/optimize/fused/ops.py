@@ -43,6 +43,7 @@ _gated_mlp_backward = _declare(
     blocks.gated_mlp_backward,
     flops=lambda _, x, gate, up, down, saved, needs_dw: _work(x, down, 3 + 3 * needs_dw, float8=False),
 )
+_scaled_grad = _declare(blocks.scaled_grad, flops=lambda grad, factor: 0)
 
 
 def _require_first_order() -> None:
@@ -96,7 +97,11 @@ def _mlp_weight_grads(found: list[Tensor]) -> Grads:
 
 def _loss_grads(grad_out: Tensor, saved: list[Tensor], needed: set[str]) -> Grads:
     named = zip(["x", "weight", "bias"], saved, strict=True)
-    return {name: found * grad_out for name, found in named if name in needed}
+    return {
+        name: (torch.mul if name == "bias" else _scaled_grad)(found, grad_out)
+        for name, found in named
+        if name in needed
+    }
 
 
 attention_inputs = _declare(

@@ -14,16 +14,20 @@ LOG2_DENSITY = tl.constexpr(-0.5 * math.log2(2 * math.pi))
 
 
 @triton.jit
-def inverse(x: tl.tensor) -> tl.tensor:
-    """Of a positive number."""
-    # This and exp2 are one instruction each, where exp and a division add checks of range that are not needed here.
-    root = tl.rsqrt(x)
-    return root * root
+def inverse(x: tl.tensor, PTX: tl.constexpr = False) -> tl.tensor:
+    """Of a positive number. With PTX, which only NVIDIA's chips run, of any."""
+    # These and exp2 are one instruction each, where exp and a division add checks of range that are not needed here.
+    if PTX:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        root = tl.rsqrt(x)
+        result = root * root
+    return result
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return inverse(1.0 + tl.exp2(x * -LOG2_E))
+def sigmoid(x: tl.tensor, PTX: tl.constexpr = False) -> tl.tensor:
+    return inverse(1.0 + tl.exp2(x * -LOG2_E), PTX)
 
 
 @triton.jit
@@ -32,32 +36,33 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def share_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
+def share_of(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False) -> tuple[tl.tensor, ...]:
     """For an activation x * share: the share, and the slope of its logarithm."""
     if ACTIVATION == "gelu":
-        share, density, mills_ratio = _normal(x)
-        rise = tl.where(x < 0, inverse(mills_ratio), density * inverse(share))
+        share, density, mills_ratio = _normal(x, PTX)
+        rise = tl.where(x < 0, inverse(mills_ratio, PTX), density * inverse(share, PTX))
     elif ACTIVATION == "gelu_tanh":
         square = tl.minimum(x * x, 1e4)
-        share = sigmoid(x * (LINEAR + CUBIC * square))
-        rise = (1.0 - share) * (LINEAR + 3 * CUBIC * square)
+        share = inverse(1.0 + tl.exp2(x * (square * (-LOG2_E * CUBIC) - LOG2_E * LINEAR)), PTX)
+        steepness = LINEAR + 3 * CUBIC * square
+        rise = steepness - share * steepness
     else:
         STEEPNESS: tl.constexpr = QUICK if ACTIVATION == "quick_gelu" else 1.0
-        share = sigmoid(STEEPNESS * x)
+        share = sigmoid(STEEPNESS * x, PTX)
         rise = (1.0 - share) * STEEPNESS
     return share, rise
 
 
 @triton.jit
-def _normal(x: tl.tensor) -> tuple[tl.tensor, ...]:
+def _normal(x: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The normal distribution to 7.5e-8 (Abramowitz and Stegun, 26.2.17), its density, and its tail over that."""
-    density, t = tl.exp2(x * x * (-0.5 * LOG2_E) + LOG2_DENSITY), inverse(1.0 + 0.2316419 * tl.abs(x))
+    density, t = tl.exp2(x * x * (-0.5 * LOG2_E) + LOG2_DENSITY), inverse(1.0 + 0.2316419 * tl.abs(x), PTX)
     ratio = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     return tl.where(x < 0, density * ratio, 1.0 - density * ratio), density, ratio
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The value and the slope."""
     if ACTIVATION == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
@@ -65,10 +70,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
         positive = tl.where(x < 0, 0.0, x)
         value, slope = positive * positive, 2.0 * positive
     elif ACTIVATION == "gelu":
-        share, density, _ = _normal(x)
+        share, density, _ = _normal(x, PTX)
         value, slope = x * share, share + x * density
     else:
-        share, rise = share_of(x, ACTIVATION)
+        share, rise = share_of(x, ACTIVATION, PTX)
         value = x * share
         slope = share + value * rise
     return value, slope

@@ -5,6 +5,7 @@ runs for each element, takes longer than all the rest of an attention kernel.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ SPREAD = 0x9E3779B9 - 2**32
 def new_draws(shape: Sequence[int], device: torch.device) -> Tensor:
     # Inductor stores what `rand` gives, but would run `randint` anew for each element that reads it.
     return (torch.rand(shape, dtype=torch.float32, device=device).view(torch.int32) * 2 + 1) * SPREAD
+
+
+def matrix_draws(rows: Sequence[int], width: int, device: torch.device) -> list[Tensor]:
+    """Those of the rows and those of the columns, from one kernel."""
+    draws = new_draws([width + prod(rows)], device)
+    return [draws[width:].view(rows), draws[:width]]
 
 
 def threshold_and_boost(probability: float) -> tuple[int, float]:

@@ -31,13 +31,17 @@ TILE_ROWS, STRIP_ROWS = 128, 8
 class Groups(NamedTuple):
     ends: Tensor
     table: Tensor
-    """Of the rows of tiles, as hopper.py reads it."""
+    """Of the rows of tiles, as hopper_tiles.py reads it."""
     tiles: Tensor
 
 
 def new_sums(like: Tensor) -> Tensor:
     """For sums by column, with a strip of rows for each tile."""
     return like.new_empty((STRIP_ROWS * blocks_in(like.shape[0], TILE_ROWS), like.shape[1]), dtype=torch.float32)
+
+
+def stacked(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*weights]) if len(weights) > 1 else weights[0]
 
 
 def _with_slope(activation: str, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,6 +63,14 @@ class Epilogues:
                 result[start:end] = x[start:end] @ each
             return result
         return x @ right + self.product(tail[0], tail[1], (), is_grad) if tail else x @ right
+
+    def linear(self, x: Tensor, weight: Tensor, tail: Sequence[Tensor], added: Sequence[Tensor]) -> Tensor:
+        """`added` is nothing, a residual, or a residual and a bias."""
+        return sum(added, self.product(x, weight, tail, is_grad=False))
+
+    def input_grads(self, grads: Tensor, weights: Sequence[Tensor], tail: Sequence[Tensor]) -> Tensor:
+        """grads @ the weights, one below the other."""
+        return self.product(grads, stacked(weights), tail, is_grad=True)
 
     def weight_grads(self, grads: Tensor, x: Tensor, groups: Groups) -> Tensor:
         return torch.stack([grads[start:end].T @ x[start:end] for start, end in pairwise([0, *groups.ends.tolist()])])

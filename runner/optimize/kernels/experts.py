@@ -36,7 +36,7 @@ def route_kernel(
 def tile_table_kernel(
     ends: tl.tensor, table: tl.tensor, count: tl.tensor, experts: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """The groups of hopper.py, with a program for each expert."""
+    """The groups of hopper_tiles.py, with a program for each expert."""
     expert, every = tl.program_id(0), tl.arange(0, BLOCK)
     starts = tl.load(ends + every - 1, (every > 0) & (every <= expert), 0)
     entry = tl.sum(tl.where(every < expert, tl.cdiv(tl.load(ends + every, every < expert, 0) - starts, ROWS), 0))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from runner.optimize.kernels.launch import tile_at, update_amax
-from runner.optimize.kernels.swiglu import gated_grads
+from runner.optimize.kernels.swiglu import gated_grads, nonzero
 
 # torchao's floor under a tensor's amax.
 LEAST_AMAX = tl.constexpr(1e-12)
@@ -87,7 +87,7 @@ def swiglu_grad_cast_kernel(
         at = row * width + column
         grad_gate, grad_up = gated_grads(
             tl.load(grad_out + at, inside, 0.0),
-            tl.load(gate + at, inside, 0.0),
+            nonzero(tl.load(gate + at, inside, 0.0)),
             tl.load(hidden + at, inside, 0.0),
             True,
             "silu",

@@ -41,9 +41,10 @@ def _part(
     ROWS: tl.constexpr,
 ) -> None:
     """With `grad_merged`, `part` is a gradient and is read. With no `cos`, rows are only copied."""
-    tokens, positions, eps = sizes
+    tokens, positions, eps, offset = sizes
     if weight is not None:
         gain_low, gain_high = _halves(weight, True, HALF, BLOCK)
+        gain_low, gain_high = offset + gain_low, offset + gain_high
     sum_low, sum_high = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(tl.program_id(0) * ROWS, tokens * HEADS, tl.num_programs(0) * ROWS):
         row = first + tl.arange(0, ROWS)[:, None]

@@ -1,9 +1,10 @@
 """LayerNorm or RMSNorm with the residual sum before it. Backward, one pass gives the gradient of every parameter too.
 
     total = x + gate * dropout(branch + branch_bias)
-    normed = norm(total) * weight + bias
+    normed = norm(total) * (offset + weight) + bias
 
 Any part but x may be None. Rows come in groups, each with its own parameters, as AdaLN has them for each sample.
+`strides` has each parameter's step from one group to the next.
 """
 
 import triton
@@ -33,6 +34,8 @@ def norm_kernel(
     threshold: tl.tensor,
     boost: tl.tensor,
     group_rows: tl.tensor,
+    strides: "tl.tuple",
+    offset: tl.tensor,
     eps: tl.tensor,
     CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -40,14 +43,16 @@ def norm_kernel(
 ) -> None:
     """`moments` gets each row's mean and its inverse deviation."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, inside, of_group = row * WIDTH + column, column < WIDTH, tl.program_id(0) // group_rows * WIDTH + column
+    at, inside, group = row * WIDTH + column, column < WIDTH, tl.program_id(0) // group_rows
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if branch is not None:
-        added = tl.load(branch + at, inside, 0.0).to(tl.float32) + _vector(branch_bias, of_group, inside, 0.0)
+        added = tl.load(branch + at, inside, 0.0).to(tl.float32) + _vector(
+            branch_bias, group * strides[0] + column, inside, 0.0
+        )
         if row_draws is not None:
             kept = is_kept(tl.load(row_draws + row), tl.load(column_draws + column, inside), threshold)
             added = tl.where(kept, added * boost, 0.0)
-        rounded = (values + added * _vector(gate, of_group, inside, 1.0)).to(total.dtype.element_ty)
+        rounded = (values + added * _vector(gate, group * strides[1] + column, inside, 1.0)).to(total.dtype.element_ty)
         tl.store(total + at, rounded, inside)
         values = rounded.to(tl.float32)
     mean = 0.0
@@ -55,7 +60,8 @@ def norm_kernel(
         mean = tl.sum(values) / WIDTH
         values = tl.where(inside, values - mean, 0.0)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    result = values * inverse * _vector(weight, of_group, inside, 1.0) + _vector(bias, of_group, inside, 0.0)
+    gains = offset + _vector(weight, group * strides[2] + column, inside, 1.0)
+    result = values * inverse * gains + _vector(bias, group * strides[3] + column, inside, 0.0)
     tl.store(normed + at, result, inside)
     tl.store(moments + 2 * row, mean)
     tl.store(moments + 2 * row + 1, inverse)
@@ -79,6 +85,8 @@ def norm_backward_kernel(
     threshold: tl.tensor,
     boost: tl.tensor,
     group_rows: tl.tensor,
+    strides: "tl.tuple",
+    offset: tl.tensor,
     SUMMED: tl.constexpr,
     CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -90,9 +98,10 @@ def norm_backward_kernel(
     The bits of SUMMED say which, in the order branch_bias, gate, weight, bias.
     """
     group, share, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    inside, of_group = column < WIDTH, group * WIDTH + column
-    gains, gates = _vector(weight, of_group, inside, 1.0), _vector(gate, of_group, inside, 1.0)
-    shifts = _vector(branch_bias, of_group, inside, 0.0)
+    inside = column < WIDTH
+    gains = offset + _vector(weight, group * strides[2] + column, inside, 1.0)
+    gates = _vector(gate, group * strides[1] + column, inside, 1.0)
+    shifts = _vector(branch_bias, group * strides[0] + column, inside, 0.0)
     if row_draws is not None:
         draws = tl.load(column_draws + column, inside)
     of_branch_bias = tl.zeros((BLOCK,), tl.float32)

@@ -12,7 +12,7 @@ from runner.optimize.kernels.cross_entropy import cross_entropy_kernel
 from runner.optimize.kernels.launch import block_for, blocks_in, launch
 from runner.optimize.kernels.rms_norm import rms_norm_backward_kernel, rms_norm_kernel
 from runner.optimize.kernels.rope import rope_kernel
-from runner.optimize.kernels.rows import scale_rows_kernel, sum_rows_kernel
+from runner.optimize.kernels.rows import scale_rows_kernel, sum_rows
 from runner.optimize.kernels.swiglu import swiglu_backward_kernel, swiglu_kernel
 from runner.torch_private import tensors
 
@@ -109,9 +109,7 @@ class Kernels:
             rms_norm_backward_kernel, self.norm_programs,
             grad_out, grad_skip, total, weight, inverse_rms, grad, shares, rows, **self._row_options(width),
         )  # fmt: skip
-        grad_weight = torch.empty_like(weight)
-        launch(sum_rows_kernel, blocks_in(width, 16), shares, grad_weight, *shares.shape, ROWS=256, COLUMNS=16)
-        return grad, grad_weight
+        return grad, sum_rows(shares[None], weight.dtype).view(weight.shape)
 
     def _row_options(self, width: int) -> dict[str, int]:
         block = block_for(width)
@@ -209,6 +207,10 @@ class Kernels:
         tiles, options = self._tiles(x)
         launch(scale_rows_kernel, tiles, x, factors, result, *x.shape, **options)
         return result
+
+    def scaled(self, x: Tensor, factor: Tensor) -> Tensor:
+        """A matrix times a float32 scalar."""
+        return x * factor
 
 
 @cache

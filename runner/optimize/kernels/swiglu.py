@@ -16,25 +16,33 @@ LEAST_GATE = tl.constexpr(2.0**-40)
 
 
 @triton.jit
-def _nonzero(gate: tl.tensor) -> tl.tensor:
+def nonzero(gate: tl.tensor) -> tl.tensor:
+    """As `gated` and `gated_grads` take a gate."""
+    gate = gate.to(tl.float32)
     return tl.where(tl.abs(gate) < LEAST_GATE, LEAST_GATE, gate)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    gate = _nonzero(gate.to(tl.float32))
-    return gate * share_of(gate, ACTIVATION)[0] * up.to(tl.float32)
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr = False) -> tl.tensor:
+    return gate * share_of(gate, ACTIVATION, PTX)[0] * up.to(tl.float32)
 
 
 @triton.jit
 def gated_grads(
-    grad_out: tl.tensor, gate: tl.tensor, kept: tl.tensor, KEPT_HIDDEN: tl.constexpr, ACTIVATION: tl.constexpr
+    grad_out: tl.tensor,
+    gate: tl.tensor,
+    kept: tl.tensor,
+    KEPT_HIDDEN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PTX: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of gate and up. `kept` is `hidden` or `up`."""
-    gate = _nonzero(gate.to(tl.float32))
     grad_out = grad_out.to(tl.float32)
-    share, rise = share_of(gate, ACTIVATION)
-    slope = (gate * inverse(gate * gate) + rise) if KEPT_HIDDEN else share * (1.0 + gate * rise)
+    share, rise = share_of(gate, ACTIVATION, PTX)
+    if KEPT_HIDDEN:
+        slope = (inverse(gate, PTX) if PTX else gate * inverse(gate * gate)) + rise
+    else:
+        slope = share * (1.0 + gate * rise)
     return grad_out * (kept.to(tl.float32) * slope), grad_out * (gate * share)
 
 
@@ -61,7 +69,7 @@ def swiglu_kernel(
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(width, COLUMNS), tl.num_programs(0)):
         row, column, inside = tile_at(tile, rows, width, ROWS, COLUMNS)
         at = row * width + column
-        gates, ups = tl.load(gate + at, inside, 0.0), tl.load(up + at, inside, 0.0)
+        gates, ups = nonzero(tl.load(gate + at, inside, 0.0)), tl.load(up + at, inside, 0.0)
         result = gated(gates, ups, "silu")
         tl.store(hidden + at, result, inside)
         update_amax(amax, result)
@@ -87,7 +95,7 @@ def swiglu_backward_kernel(
         at = row * width + column
         grad_gate, grad_up = gated_grads(
             tl.load(grad_out + at, inside, 0.0),
-            tl.load(gate + at, inside, 0.0),
+            nonzero(tl.load(gate + at, inside, 0.0)),
             tl.load(kept + at, inside, 0.0),
             KEPT_HIDDEN,
             "silu",

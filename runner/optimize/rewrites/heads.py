@@ -11,7 +11,7 @@ from runner.optimize.ops.declaration import Declaration
 from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.match import Builder, Match
 from runner.optimize.rewrites.nodes import name_of, next_step, sizes, source, value
-from runner.optimize.rewrites.norms import Norm, norms_in
+from runner.optimize.rewrites.norms import Norm, norms_in, without_offset
 
 WIDEST_HEAD = 512
 
@@ -76,7 +76,8 @@ def _match(ours: Declaration, merged: Node, query: Rope, key: Rope, values: Node
     is_plain = all(
         each and not (each.is_centred or each.bias) and each.weight and sizes(each.weight) == (width,) for each in norms
     )
-    if any(norms) and not (is_plain and norms[0].eps == norms[1].eps):
+    stored = [without_offset(each.weight) for each in norms if each]
+    if stored and not (is_plain and norms[0].eps == norms[1].eps and stored[0][1] == stored[1][1]):
         return None
     if (
         query[1:3] != key[1:3]
@@ -92,11 +93,11 @@ def _match(ours: Declaration, merged: Node, query: Rope, key: Rope, values: Node
         return None
     for view in reversed(views[1:]):
         last.append(view)
-    weights, outputs = [each.weight for each in norms if each], [query.output, key.output, values]
+    weights, outputs = [weight for weight, _ in stored], [query.output, key.output, values]
 
     def build(add: Builder) -> list[Node]:
-        eps = norms[0].eps if weights else 0.0
-        results = add(ours, merged, heads, value(query.output).dtype, [query.cos, query.sin], weights, eps)
+        numbers = [norms[0].eps, stored[0][1]] if weights else [0.0, 0.0]
+        results = add(ours, merged, heads, value(query.output).dtype, [query.cos, query.sin], weights, numbers)
         return [add(operator.getitem, results, position) for position in range(3)]
 
     return Match(nodes.between([merged, query.cos, query.sin, *weights], outputs), outputs, build, query.examples)

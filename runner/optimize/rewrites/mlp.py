@@ -13,8 +13,12 @@ from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.activations import Activation, activation_between, is_elementwise
 from runner.optimize.rewrites.linears import Linear, input_of, linears_in, old_nodes, operands
 from runner.optimize.rewrites.match import Builder, Match
-from runner.optimize.rewrites.nodes import sizes, value
+from runner.optimize.rewrites.nodes import name_of, sizes, value
+from runner.optimize.rewrites.norms import norms_in
 from runner.optimize.rewrites.ops.linears import mlp
+
+# cuBLAS has tiles for other widths, and shares a deeper matmul more evenly among the processors.
+TILE_COLUMNS, DEEPEST_WITH_RESIDUAL = 256, 4096
 
 
 @dataclass
@@ -23,6 +27,7 @@ class MLP:
     """One or two that the activation reads, and down."""
     activation: Activation
     dropout: float
+    residual: Node | None = None
 
 
 def _fits_our_kernels(found: MLP) -> bool:
@@ -35,11 +40,27 @@ def find_mlps(graph: Graph, takes: Callable[[MLP], bool] = _fits_our_kernels, op
     for output in list(linears):
         if output in linears and (found := _mlp_ending_in(linears[output], linears)) and takes(found):
             examples = {node: make for each in found.layers for node, make in each.examples.items()}
-            yield Match(
-                old_nodes(found.layers, output), [output], partial(_build, op, found), examples, may_be_written=True
-            )
+            old, last = old_nodes(found.layers, output), output
+            if op is mlp and (after := _up_to_the_sum(found.layers[-1])):
+                old, last = [*old, *after], after[-1]
+                found.residual = next(each for each in last.all_input_nodes if each not in old)
+            yield Match(old, [last], partial(_build, op, found), examples, may_be_written=True)
             # A rewrite changes the inputs of the layers after it.
             linears = linears_in(graph)
+
+
+def _up_to_the_sum(down: Linear) -> list[Node]:
+    """The nodes up to a residual sum that the last matmul can take. One that goes into a norm is left to that."""
+    found = [down.output]
+    while len(found[-1].users) == 1 and (len(found) == 1 or nodes.changes_nothing(found[-1])):
+        found += found[-1].users
+    total, width, depth = found[-1], sizes(down.output)[-1], sizes(down.x)[-1]
+    is_ours = down.lora_a or (width % TILE_COLUMNS == 0 and depth <= DEEPEST_WITH_RESIDUAL)
+    if not is_ours or name_of(total) != "add" or total.kwargs or nodes.written_by(total):
+        return []
+    terms = [each for each in total.all_input_nodes if nodes.is_float(each) and value(each).is_contiguous()]
+    is_plain = len(terms) == 2 and len({(sizes(each), value(each).dtype) for each in terms}) == 1
+    return found[1:] if is_plain and all(each.x is not total for each in norms_in(total.graph)) else []
 
 
 def _mlp_ending_in(down: Linear, linears: dict[Node, Linear]) -> MLP | None:
@@ -81,6 +102,10 @@ def _build(op: Declaration, found: MLP, build: Builder) -> list[Node]:
     if activation.gate:
         parts = [[part[1], part[0], part[2]] for part in parts]
     x, last_bias = build.cast(input_of(layers[0]), dtype), parts[1].pop()
+    if found.residual:
+        added = {"residual": found.residual, "last_bias": last_bias}
+        result = build(op, x, *parts, activation.name, dropout=found.dropout, **added)
+        return [build.like_result(result, layers[-1].output)]
     result = build.like_result(build(op, x, *parts, activation.name, dropout=found.dropout), layers[-1].output)
     # As a node of its own, the bias can go into a norm that follows.
     return [build(torch.add, result, last_bias) if last_bias else result]

@@ -142,12 +142,31 @@ def _carried_past(found: Norm, inner: list[Node]) -> list[Node]:
     return [alias]
 
 
+def without_offset(weight: Node | None) -> tuple[Node | None, float]:
+    """A weight as it is stored, and the number that is added to it, as in Gemma's and AdaLN's 1 + weight."""
+    if (
+        weight
+        and name_of(weight) == "add"
+        and len(weight.users) == 1
+        and not (weight.kwargs or nodes.written_by(weight))
+    ):
+        stored, offset = sorted(weight.args, key=is_number)
+        if is_number(offset) and nodes.is_float(stored):
+            return skip(stored, _widens), float(offset)  # type: ignore[arg-type]
+    return weight, 0.0
+
+
+def _widens(node: Any) -> bool:
+    return is_cast(node) and value(node).dtype == torch.float32 and len(node.users) == 1
+
+
 def find_norms(graph: Graph, ours: Declaration) -> Iterator[Match]:
     for found in norms_in(graph):
         width = value(found.x).shape[-1]
         is_by_head = len(sizes(found.x)) > 3 and sizes(found.x)[-1] <= NARROW_ROWS_ARE_HEADS
         if type(width) is not int or width not in WIDTHS or is_by_head or not value(found.x).is_contiguous():
             continue
+        found.weight, offset = without_offset(found.weight)
         inner = nodes.between([found.x, found.weight, found.bias], [found.output])
         is_read_early = any(each < found.output and each not in inner for each in found.x.users)
         residual = None if is_read_early else _residual_of(found.x)
@@ -157,16 +176,16 @@ def find_norms(graph: Graph, ours: Declaration) -> Iterator[Match]:
         before = [linear.x, linear.weight] if linear else [residual.branch]
         inputs = [residual.x, *before, residual.bias, residual.gate, found.weight, found.bias]
         outputs = [found.output, *totals]
-        build = partial(_build, ours, found, residual, len(outputs))
+        build = partial(_build, ours, found, residual, offset, len(outputs))
         yield Match(nodes.between(inputs, outputs), outputs, build, linear.examples if linear else {})
 
 
-def _build(ours: Declaration, found: Norm, residual: Residual, count: int, build: Builder) -> list[Node]:
+def _build(ours: Declaration, found: Norm, residual: Residual, offset: float, count: int, build: Builder) -> list[Node]:
     branch = residual.branch
     if linear := residual.linear:
         operands = [build.cast(each, value(branch).dtype) for each in (linear.x, linear.weight)]
         branch = build(torch.matmul if linear.is_transposed else functional.linear, *operands)
     parameters = [residual.bias, residual.gate, found.weight, found.bias]
-    settings = (value(found.output).dtype, found.eps, found.is_centred)
+    settings = (value(found.output).dtype, found.eps, found.is_centred, offset)
     results = build(ours, residual.x, branch, parameters, *settings, dropout=residual.dropout)
     return [build(operator.getitem, results, position) for position in (1, 0)[:count]]

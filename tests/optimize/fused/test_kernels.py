@@ -40,4 +40,4 @@ def test_kernels_and_fused_models_are_right(device):
 def test_the_hopper_kernels_compile_and_fit_shared_memory():
     script = Path(__file__).with_name("on_device") / "compile_for_hopper.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
-    assert done.stdout.split() == ["fits"] * 9, done.stderr[-4000:]
+    assert done.stdout.split() == ["fits"] * 11, done.stderr[-4000:]

@@ -8,25 +8,27 @@ from torch import Tensor
 from runner.optimize.kernels.heads import split_heads_kernel
 from runner.optimize.kernels.launch import block_for
 from runner.optimize.rewrites.ops import composite, kernel
+from runner.optimize.rewrites.ops.sums import shared_dtype, sum_shares
 
-PROGRAMS = 1024
+# Backward, each program ends with a sum across its warps.
+PROGRAMS, BACKWARD_PROGRAMS = 1024, 528
 # Of half rows, for each program.
 ELEMENTS = 1024
 
 
-def _programs(like: Tensor) -> int:
-    return PROGRAMS if like.is_cuda else 2
+def _programs(like: Tensor, is_backward: bool) -> int:
+    return (BACKWARD_PROGRAMS if is_backward else PROGRAMS) if like.is_cuda else 2
 
 
 def _launch(
-    merged: list[Tensor | None], parts: list[Tensor], tables: list[Tensor], weights: list[Tensor], eps: float
+    merged: list[Tensor | None], parts: list[Tensor], tables: list[Tensor], weights: list[Tensor], numbers: list[float]
 ) -> None:
     (batch, length, heads, width), block = parts[0].shape, block_for(parts[0].shape[3] // 2)
     dense = [
         None if each is None else each.contiguous() for each in (*merged, *parts, *tables, *(weights or (None, None)))
     ]
-    split_heads_kernel[(_programs(parts[0]),)](
-        *dense, (batch * length, tables[0].numel() // width, eps),
+    split_heads_kernel[(_programs(parts[0], merged[1] is not None),)](
+        *dense, (batch * length, tables[0].numel() // width, *numbers),
         HEADS=heads, KEY_HEADS=parts[1].shape[2], HALF=width // 2, BLOCK=block, ROWS=ELEMENTS // block,
     )  # fmt: skip
 
@@ -40,46 +42,52 @@ def _fake(merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], 
 
 @kernel(_fake)
 def split_heads(
-    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], eps: float
+    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], numbers: list[float]
 ) -> list[Tensor]:
     parts = _fake(merged, heads, dtype, tables)
-    _launch([merged, None, None], parts, tables, weights, eps)
+    _launch([merged, None, None], parts, tables, weights, numbers)
     return parts
 
 
 def _fake_grads(grads: list[Tensor], *_: Any) -> list[Tensor]:
     batch, length, _heads, width = grads[2].shape
     merged = grads[2].new_empty((batch, length, sum(each.shape[2] for each in grads) * width))
-    return [merged, merged.new_empty((_programs(merged), 2, width), dtype=torch.float32)]
+    return [merged, merged.new_empty((_programs(merged, True), 2, width), dtype=torch.float32)]
 
 
 @kernel(_fake_grads)
 def split_heads_backward(
-    grads: list[Tensor], merged: Tensor | None, tables: list[Tensor], weights: list[Tensor], eps: float
+    grads: list[Tensor], merged: Tensor | None, tables: list[Tensor], weights: list[Tensor], numbers: list[float]
 ) -> list[Tensor]:
     results = _fake_grads(grads)
-    _launch([merged, *results], grads, tables, weights, eps)
+    _launch([merged, *results], grads, tables, weights, numbers)
     return results
 
 
 class _Heads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, heads: int, dtype: torch.dtype, eps: float, merged: Tensor, *rest: Tensor) -> Any:
+    def forward(ctx: Any, heads: int, dtype: torch.dtype, numbers: list[float], merged: Tensor, *rest: Tensor) -> Any:
         ctx.save_for_backward(merged if rest[2:] else None, *rest)
-        ctx.eps = eps
-        return tuple(split_heads(merged, heads, dtype, list(rest[:2]), list(rest[2:]), eps))
+        ctx.numbers = numbers
+        return tuple(split_heads(merged, heads, dtype, list(rest[:2]), list(rest[2:]), numbers))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         merged, cos, sin, *weights = ctx.saved_tensors
-        grad, sums = split_heads_backward([each.contiguous() for each in grads], merged, [cos, sin], weights, ctx.eps)
-        return None, None, None, grad, None, None, *(sums.sum(0) if weights else ())
+        grad, sums = split_heads_backward(
+            [each.contiguous() for each in grads], merged, [cos, sin], weights, ctx.numbers
+        )
+        of_weights = sum_shares(sums.flatten(1)[None], shared_dtype(weights)).view(2, -1) if weights else ()
+        return None, None, None, grad, None, None, *of_weights
 
 
 @composite
 def rotated_heads(
-    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], eps: float
+    merged: Tensor, heads: int, dtype: torch.dtype, tables: list[Tensor], weights: list[Tensor], numbers: list[float]
 ) -> list[Tensor]:
-    """Queries and keys of (batch, heads, length, width), and the values as they lie in `merged`."""
-    query, key, value = _Heads.apply(heads, dtype, eps, merged, *tables, *weights)
+    """Queries and keys of (batch, heads, length, width), and the values as they lie in `merged`.
+
+    `numbers` are the norms' eps and what is added to their weights.
+    """
+    query, key, value = _Heads.apply(heads, dtype, numbers, merged, *tables, *weights)
     return [query.transpose(1, 2), key.transpose(1, 2), value.flatten(2)]

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.optimize.kernels.dropout import new_draws, threshold_and_boost
+from runner.optimize.kernels.dropout import matrix_draws, threshold_and_boost
 from runner.optimize.kernels.launch import block_for
 from runner.optimize.kernels.norms import norm_backward_kernel, norm_kernel
 from runner.optimize.rewrites.ops import composite, kernel
+from runner.optimize.rewrites.ops.sums import shared_dtype, sum_shares
 
 # Of a row, for each warp.
 ELEMENTS, BACKWARD_ELEMENTS = 1024, 512
@@ -24,6 +25,12 @@ def _row_options(width: int, elements: int) -> dict[str, int]:
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if each is None else each.contiguous() for each in tensors]
+
+
+def _by_group(parameters: list[Tensor | None]) -> tuple[list[Tensor | None], tuple[int, ...]]:
+    """And their strides. AdaLN's are parts of one matrix, and are read where they lie."""
+    rows = [each if each is None or each.stride(1) == 1 else each.contiguous() for each in parameters]
+    return rows, tuple(0 if each is None or len(each) == 1 else each.stride(0) for each in rows)
 
 
 @cache
@@ -45,15 +52,17 @@ def residual_norm(
     parameters: list[Tensor | None],
     draws: list[Tensor],
     dropout: float,
-    eps: float,
     is_centred: bool,
+    offset: float,
+    eps: float,
 ) -> list[Tensor]:
     """Of (groups, rows, width). The result, its rows' moments, and the total if there is a branch."""
     results = normed, moments, *total = _fake(x, branch, dtype)
+    parameters, strides = _by_group(parameters)
     norm_kernel[(x.shape[0] * x.shape[1],)](
-        *_dense(x, branch), total[0] if total else None, normed, moments, *_dense(*parameters),
-        *(draws or (None, None)), *threshold_and_boost(dropout), x.shape[1], eps, CENTRED=is_centred,
-        **_row_options(x.shape[2], ELEMENTS),
+        *_dense(x, branch), total[0] if total else None, normed, moments, *parameters,
+        *(draws or (None, None)), *threshold_and_boost(dropout), x.shape[1], strides, offset, eps,
+        CENTRED=is_centred, **_row_options(x.shape[2], ELEMENTS),
     )  # fmt: skip
     return list(results)
 
@@ -82,12 +91,14 @@ def residual_norm_backward(
     draws: list[Tensor],
     dropout: float,
     is_centred: bool,
+    offset: float,
 ) -> list[Tensor]:
     """The gradient of x, shares of those of the `summed` parameters, and the branch's if it is given a dtype."""
     results = grad_x, sums, *grad_branch = _fake_grads(total, branch_dtype, summed)
+    parameters, strides = _by_group(parameters)
     norm_backward_kernel[sums.shape[:2]](
         *_dense(grad_normed, grad_total, total, moments, branch), grad_x, grad_branch[0] if grad_branch else None, sums,
-        *_dense(*parameters), *(draws or (None, None)), *threshold_and_boost(dropout), total.shape[1],
+        *parameters, *(draws or (None, None)), *threshold_and_boost(dropout), total.shape[1], strides, offset,
         SUMMED=sum(each << bit for bit, each in enumerate(summed)), CENTRED=is_centred,
         STAGES=STAGES if total.shape[2] <= WIDEST_FULLY_STAGED else 2,
         **_row_options(total.shape[2], BACKWARD_ELEMENTS),
@@ -98,14 +109,15 @@ def residual_norm_backward(
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], x: Tensor, branch: Any, *parameters: Any) -> tuple[Tensor, Tensor]:
-        dtype, dropout, eps, is_centred = settings
-        draws = [new_draws(shape, x.device) for shape in (x.shape[:2], x.shape[2:])] if dropout else []
-        normed, moments, *total = residual_norm(x, branch, dtype, list(parameters), draws, dropout, eps, is_centred)
+        dtype, dropout, is_centred, offset, _ = settings
+        draws = matrix_draws(x.shape[:2], x.shape[2], x.device) if dropout else []
+        normed, moments, *total = residual_norm(x, branch, dtype, list(parameters), draws, *settings[1:])
         is_gated = parameters[1] is not None
         ctx.save_for_backward(total[0] if total else x, moments, branch if is_gated else None, *parameters[:3], *draws)
         ctx.set_materialize_grads(False)
+        ctx.sum_dtype = shared_dtype(parameters)
         is_the_same = branch is None or not (dropout or is_gated or branch.dtype != x.dtype)
-        ctx.settings, ctx.branch_dtype = (dropout, is_centred), None if is_the_same else branch.dtype
+        ctx.settings, ctx.branch_dtype = (dropout, is_centred, offset), None if is_the_same else branch.dtype
         return total[0] if total else x, normed
 
     @staticmethod
@@ -116,7 +128,7 @@ class _Norm(torch.autograd.Function):
         grad_x, sums, *grad_branch = residual_norm_backward(
             total, ctx.branch_dtype, summed, grad_normed, grad_total, moments, branch, rest[:3], rest[3:], *ctx.settings
         )
-        found = iter(sums.sum(1).unbind(1))
+        found = iter(sum_shares(sums.flatten(2), ctx.sum_dtype).chunk(sum(summed), 1) if any(summed) else ())
         of_branch = (grad_branch or [grad_x])[0] if ctx.needs_input_grad[2] else None
         return None, grad_x, of_branch, *(next(found) if each else None for each in summed)
 
@@ -129,13 +141,12 @@ def norm(
     dtype: torch.dtype,
     eps: float,
     is_centred: bool,
+    offset: float,
     dropout: float,
 ) -> list[Tensor]:
     """The total and its norm. `parameters` are branch_bias, gate, weight and bias, for all rows or for each sample."""
     width = x.shape[-1]
     groups = x.shape[0] if any(each is not None and each.numel() != width for each in parameters) else 1
     rows = [None if each is None else each.reshape(groups, -1, width) for each in (x, branch)]
-    by_group = [
-        None if each is None else each.reshape(-1, width).expand(groups, width).contiguous() for each in parameters
-    ]
-    return [each.view(x.shape) for each in _Norm.apply((dtype, dropout, eps, is_centred), *rows, *by_group)]
+    by_group = [None if each is None else each.reshape(-1, width).expand(groups, width) for each in parameters]
+    return [each.view(x.shape) for each in _Norm.apply((dtype, dropout, is_centred, offset, eps), *rows, *by_group)]

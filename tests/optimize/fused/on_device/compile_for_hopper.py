@@ -4,7 +4,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from runner.optimize.kernels import hopper
+from runner.optimize.kernels import hopper, hopper_tiles
 from runner.optimize.kernels.cuda import HopperKernels
 from runner.optimize.kernels.portable import Finish
 
@@ -36,6 +36,8 @@ kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty
 kernels.logit_grads(x, x, torch.zeros(256, dtype=torch.int64), -100, torch.empty(256), (), Finish(x[0], 30.0))
 narrow, pair = x.to(torch.float8_e4m3fn), (torch.ones(()), torch.ones(()))
 kernels.gated_matmul(narrow, narrow, narrow, pair, pair)
-kernels.multiply(hopper.ACTIVATED.value, x, [x], (x, x, x[0]), activation="gelu", tail=[x, x])
+kernels.multiply(hopper_tiles.ACTIVATED.value, x, [x], (x, x, x[0]), activation="gelu", tail=[x, x])
 table = torch.empty(2, 3, dtype=torch.int32)
-kernels.multiply(hopper.SLOPED.value, x, [x], (x, x, x.float()), groups=(table, table, 256))
+kernels.multiply(hopper_tiles.SLOPED.value, x, [x], (x, x, x.float()), groups=(table, table, 256))
+kernels.multiply(hopper_tiles.PLAIN_GRADS.value, x, [x, x], (x,), tail=[x, x])
+kernels.weight_grads(x, x, table[0])

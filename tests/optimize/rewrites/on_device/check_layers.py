@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from runner import api
 from runner.flops.counter import count
 from runner.optimize.kernels import epilogues
-from runner.optimize.kernels.dropout import dropout_factors, new_draws
+from runner.optimize.kernels.dropout import dropout_factors, matrix_draws
 from runner.optimize.rewrites.ops.attention import attention
 from runner.optimize.rewrites.ops.experts import experts
-from runner.optimize.rewrites.ops.linears import mlp
+from runner.optimize.rewrites.ops.linears import mlp, projections
 from tests.benchmarks import families
 from tests.optimize.rewrites.rewriting import DEVICE, DTYPE, assert_agree, random, result_and_grads
 
@@ -68,6 +68,17 @@ def test_a_nearly_known_activation_stays(rewrite, activation):
     assert not rewrite(mlp_with(activation), *layers())
 
 
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_the_residual_goes_into_the_last_matmul_or_into_a_norm(rewrite, is_normed):
+    def block(x, up, bias, down, last, residual):
+        total = residual + mlp_with(functional.gelu)(x, up, bias, down, last)
+        return functional.layer_norm(total, (256,)) if is_normed else total
+
+    inputs = [*layers()[:3], random(256, HIDDEN, scale=0.1), random(256), random(3, 50, 256)]
+    assert "mlp" in rewrite(block, *inputs, backend="aot_eager"), rewrite.reasons
+    assert ("residual = l_residual_" in rewrite.graphs[0]) != is_normed and " + " not in rewrite.graphs[0]
+
+
 def test_a_rewrite_steps_aside_for_a_reader_and_for_a_write(rewrite):
     def read_inside(x, up, bias, down, last):
         hidden = linear(x, up, bias).relu()
@@ -102,6 +113,24 @@ def test_autocast_checkpoints_and_changing_shapes(rewrite):
     assert len(rewrite.graphs) == 2 and not rewrite.reasons
 
 
+def test_gpt2s_mlp_with_changing_shapes(rewrite):
+    with torch.device(DEVICE):
+        model, _ = families.text("gpt2", (1, 1), 1, n_embd=WIDTH, n_head=1, vocab_size=8, resid_pdrop=0.0)
+    layer = model.transformer.h[0].mlp.to(DTYPE)
+    for x in (random(3, 50, WIDTH), random(2, 31, WIDTH)):
+        rewrite(layer.forward, x, parameters=[*layer.parameters()], dynamic=None)
+    assert ["mfu_runner.mlp" in each for each in rewrite.graphs] == [True, True], rewrite.reasons
+
+
+def test_experts_with_more_tiles_than_processors(rewrite):
+    """A program then meets groups of several depths, and empty ones."""
+    ends, (grads, x) = [0, 1, 1, 700, 701, 765, 1000, 1000, 1100, 2000], (random(2100, n).detach() for n in (1032, 520))
+    groups = epilogues.Groups(*[torch.tensor(ends, dtype=torch.int32, device=DEVICE)] * 3)
+    members = torch.bucketize(torch.arange(2100, device=DEVICE), groups.ends, right=True)
+    expected = torch.stack([grads[members == each].T @ x[members == each] for each in range(len(ends))])
+    assert_agree([epilogues.epilogues_for(x.device).weight_grads(grads, x, groups)], [expected])
+
+
 def test_dropout_in_an_mlp_and_after_it(rewrite):
     def dropping(x, up, down):
         return functional.dropout(linear(functional.dropout(linear(x, up).relu(), 0.25), down), 0.5)
@@ -126,6 +155,13 @@ def test_experts_with_idle_ones_and_choices_for_other_ranks(rewrite):
 
     found = result_and_grads(lambda x, *rest: experts.overload(x, choices, *rest, "silu"), inputs, inputs)
     assert_agree(found, result_and_grads(every_expert, inputs, inputs))
+
+
+@pytest.mark.parametrize("rank", [12, 72])
+def test_an_adapter_on_a_layer_of_several_tiles(rewrite, rank):
+    inputs = [random(150, WIDTH), *(random(*shape, scale=0.1) for shape in [(600, WIDTH), (rank, WIDTH), (600, rank)])]
+    found = result_and_grads(lambda x, w, a, b: projections.overload(x, [w], [None], [a], [b], [2.0]), inputs, inputs)
+    assert_agree(found, result_and_grads(lambda x, w, a, b: x @ w.T + 2 * x @ a.T @ b.T, inputs, inputs))
 
 
 def with_lora(model):
@@ -178,13 +214,13 @@ def test_a_norm_with_what_surrounds_it(rewrite, code):
     assert rewrite(code, *inputs, *(random(2, 1, WIDTH) for _ in range(3)), backend="aot_eager") == {"norm"}, (
         rewrite.reasons
     )
-    assert "layer_norm" not in rewrite.graphs[0] and "rsqrt" not in rewrite.graphs[0]
+    assert not any(each in rewrite.graphs[0] for each in ("layer_norm", "rsqrt", " 1 + "))
 
 
 def test_dropout_before_a_norm_is_the_same_in_both_passes(rewrite):
     inputs = [random(1, 12, WIDTH), random(1, 12, WIDTH), random(WIDTH)]
     torch.manual_seed(1)
-    factors = dropout_factors(*(new_draws([size], torch.device(DEVICE)) for size in (12, WIDTH)), 0.25).to(DTYPE)
+    factors = dropout_factors(*matrix_draws([12], WIDTH, torch.device(DEVICE)), 0.25).to(DTYPE)
     torch.manual_seed(1)
     ours = rewrite.compile(lambda x, y, bias: functional.layer_norm(x + functional.dropout(y + bias, 0.25), (WIDTH,)))
     expected = result_and_grads(
