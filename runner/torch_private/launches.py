@@ -61,7 +61,6 @@ def take_shortcut(overload: Any, shortcut: Callable[[tuple[Any, ...]], Any], und
     bool(profiler._is_profiler_enabled)
 
     class Shortcut:
-        @torch.compiler.disable
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             if kwargs or has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled:
                 return dispatched(*args, **kwargs)
@@ -72,4 +71,8 @@ def take_shortcut(overload: Any, shortcut: Callable[[tuple[Any, ...]], Any], und
             """The operator's hash is this one's."""
             return hash(dispatched)
 
+    # Dynamo must not trace it, and `torch.compiler.disable` would cost microseconds in each call.
+    skip = find("torch._dynamo.types:FrameAction").SKIP
+    never = find("torch._dynamo.types:FrameExecStrategy")(skip, skip)
+    find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")(Shortcut.__call__.__code__, never)
     undo.set_attribute(overload, "_op", Shortcut())

@@ -1,9 +1,11 @@
 """A tape gives what its kernel gives, and a kernel that a tape cannot repeat gets none."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from runner.optimize.ops.declaration import declaration_of, register
 from runner.optimize.ops.tapes import Tapes
@@ -83,6 +85,52 @@ def test_only_a_call_that_nothing_watches_takes_the_shortcut():
             assert found == 1
             undo.unwind()
             assert op(one) == 2
+
+
+def test_a_launch_from_a_tape_is_the_one_that_triton_makes(monkeypatch):
+    """Through Triton's own launcher, down to stand-ins for its functions in C."""
+    nvidia = pytest.importorskip("triton.backends.nvidia.driver")
+    if not hasattr(nvidia, "make_tensordesc_arg"):
+        pytest.skip("this Triton has no TMA descriptors")
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    launched, launcher = [], object.__new__(nvidia.CudaLauncher)
+    tiles = {"swizzle": 3, "elem_size": 4, "elem_type": 7, "block_size": [4, 4], "fp4_padded": False}
+    signature = {"tiles": "tensordesc<fp32[4, 4]>", "more": ("*fp32", "i32"), "FLAG": "constexpr"}
+    names = ["global_scratch", "profile_scratch"]
+    vars(launcher).update({f"{name}_{what}": 0 for name in names for what in ("size", "align")})
+    vars(launcher).update(launch_cooperative_grid=0, launch_pdl=0, arg_annotations=[], kernel_signature=b"")
+    launcher.launch = nvidia.wrap_handle_tensordesc(lambda *args: launched.append(args), signature, [tiles])
+    fills = SimpleNamespace(fill_tma_descriptor=lambda *args: args, fill_tma_descriptor_tiled=lambda *args: args)
+    driver = SimpleNamespace(utils=fills, get_current_device=lambda: 0, get_current_stream=lambda _: len(launched) % 2)
+    built = SimpleNamespace(run=launcher, function=1, packed_metadata=(4, 1, 0))
+
+    def run(_, *args, grid, warmup, FLAG):
+        launcher(*grid, 1, driver.get_current_stream(0), 1, built.packed_metadata, None, None, None, *args, FLAG)
+        return built
+
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr("triton.JITFunction.run", run)
+    jitted = nvidia.triton.JITFunction(_kernel_signature)
+
+    def kernel(x):
+        jitted[2, 3](TensorDescriptor.from_tensor(x[4:], [4, 4]), (x[1], 5), FLAG=True)
+        return x.new_empty(1)
+
+    def plain(calls):
+        leaves = tree_leaves([list(each) if isinstance(each, torch.Size) else each for each in tree_leaves(calls)])
+        return [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in leaves]
+
+    counting, tapes = counted(kernel)
+    for x in torch.empty(4, 8, 4):
+        launched.clear()
+        kernel(x), kernel(x), tapes(x), tapes(x)
+        assert plain(launched[2:]) == plain(launched[:2])
+    assert counting.runs == 2
+
+
+def _kernel_signature(tiles, more, FLAG):
+    pass
 
 
 @pytest.mark.cuda

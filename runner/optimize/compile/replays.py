@@ -29,7 +29,7 @@ NAME = "graphs"
 FIRST_PATIENCE, PATIENCE_GROWS_BY = 2, 4
 """How many like calls of a block come before its capture."""
 REPLAYS_THAT_PAY = 20
-MOST_DEVICE_TO_HOST = 1.5
+MOST_DEVICE_TO_HOST = 2
 MOST_TIMINGS, MOST_BLOCKS = 64, 4096
 MOST_SHARE_OF_MEMORY = 0.6
 
