@@ -14,6 +14,7 @@ from runner.devices.detect import CLASS_NAMES, device_class
 from runner.dtypes import DType
 from runner.errors import InputError, NoCompilerError, require_range
 from runner.garbage import collections_rare
+from runner.optimize.call.packing import skip_needless_search
 from runner.optimize.call.regional import NAME, RegionalCompiler
 from runner.optimize.call.switch import CACHES, Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
@@ -77,6 +78,7 @@ class Optimization:
             self._regions[region := Region(paths[0], type(members[0]).__name__)] = members
             for member in members:
                 stand_in(member, Switch(member, region, self), self._modules)
+        skip_needless_search(model, self._modules)
         if cached := next(filter(_makes_a_cache, model.modules()), None):
             stand_in(cached, partial(_without_cache, cached, cached.forward), self._modules)
         self.generate: FastGenerate | None = None
