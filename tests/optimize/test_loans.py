@@ -47,6 +47,13 @@ def test_an_input_is_in_use_as_long_as_its_twin():
     assert not buffer.is_in_use()
 
 
+def test_a_lender_that_is_dropped_leaves_torch_as_it_was():
+    before, lender = dict(vars(torch.Tensor)), Lender()
+    assert dict(vars(torch.Tensor)) != before
+    del lender
+    assert dict(vars(torch.Tensor)) == before
+
+
 @pytest.mark.parametrize("exports", [True, False])
 def test_a_tensor_moves_out_before_another_library_gets_its_address(exports):
     before, lender, (loan, memory) = dict(vars(torch.Tensor)), Lender(), new_loan()

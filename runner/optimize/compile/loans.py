@@ -151,15 +151,19 @@ class Lender:
         self.loans: list[Loan] = []
         self.was_exposed = False
         if not self._open:
-            self._watching.unwind()
             storages.watch_addresses(self._before_exposing, self._watching)
         self._open.add(self)
+        weakref.finalize(self, self._stop_if_last)
 
     def close(self) -> None:
         vacate(self.loans)
         self._open.discard(self)
-        if not self._open:
-            self._watching.unwind()
+        self._stop_if_last()
+
+    @classmethod
+    def _stop_if_last(cls) -> None:
+        if not list(cls._open):
+            cls._watching.unwind()
 
     @classmethod
     def _before_exposing(cls, storage: UntypedStorage) -> None:

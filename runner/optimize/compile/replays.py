@@ -88,6 +88,7 @@ class Replays:
             return graph.compiled(*args)
         kind, block = (graph, *[each for each in args if not isinstance(each, Tensor)]), self._blocks.get(weights)
         if not block or block.kind != kind or (block.captured and not block.captured.takes(args)):
+            del block
             if self._chain or len(self._blocks) + len(self._calls) > MOST_BLOCKS:
                 self.drop()
             block = self._blocks[weights] = _Block(kind)
@@ -109,14 +110,17 @@ class Replays:
 
     def drop(self) -> None:
         """A backward pass that is still to come keeps its activations."""
-        if chain := self._chain:
-            chain.close()
-            has_paid = self._replays >= REPLAYS_THAT_PAY * sum(bool(each.captured) for each in self._blocks.values())
+        captured = sum(bool(each.captured) for each in self._blocks.values())
+        self._blocks, self._calls = {}, {}
+        if self._chain:
+            self._chain.close()
+            has_paid = self._replays >= REPLAYS_THAT_PAY * captured
             self._patience = FIRST_PATIENCE if has_paid else self._patience * PATIENCE_GROWS_BY
-            self._may_lend &= not chain.lender.was_exposed
+            self._may_lend &= not self._chain.lender.was_exposed
+            self._chain, self._replays = None, 0
             # When a graph is freed, torch may free cuBLAS's workspace for its stream.
             del self._stream
-        self._blocks, self._calls, self._chain, self._replays = {}, {}, None, 0
+            torch.cuda.empty_cache()
 
     def make_room(self) -> None:
         """For a pass that does not use the graphs, and needs memory of its own."""
