@@ -1,6 +1,7 @@
 """CUDA graphs under `api.optimize`, against the same compiled code without them."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -139,6 +140,29 @@ def test_gradients_accumulate_wherever_the_capture_falls(first_micro_batch):
         return list(model.parameters())
 
     assert_same_without_graphs(run)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("as_views", [False, True])
+def test_ddp_reduces_and_accumulates_as_before(as_views):
+    def run(model):
+        torch.manual_seed(0)
+        wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+        for batch in range(14):
+            updates = batch < 6 or batch % 2
+            with nullcontext() if updates else wrapped.no_sync():
+                wrapped(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+        return list(model.parameters())
+
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert_same_without_graphs(run)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.cuda

@@ -16,6 +16,7 @@ from runner.errors import InputError, NoCompilerError, require_range
 from runner.garbage import collections_rare
 from runner.optimize.call.packing import skip_needless_search
 from runner.optimize.call.regional import NAME, RegionalCompiler
+from runner.optimize.call.state import keep_state_together
 from runner.optimize.call.switch import CACHES, Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
@@ -133,6 +134,8 @@ class Optimization:
         self._registry, self._compiler = registry, None
         has_graphs = self._wants_graphs and where.type == "cuda" and not _moves_weights(model)
         self.replays = Replays(where, self.witness) if has_graphs else None
+        if has_graphs:
+            keep_state_together(_Owned(model), self._process)
         for region, members in self._regions.items():
             region.compiled, region.may_compile = None, not stays_eager(members[0])
 

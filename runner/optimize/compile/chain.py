@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,9 +50,24 @@ class Link:
         )
 
 
+class _Lease:
+    """A stream for one chain, until its last graph is freed.
+
+    cuBLAS has a workspace for each stream. An older torch keeps it for good, and a newer one frees it with any graph.
+    """
+
+    _idle: ClassVar[dict[torch.device, list[torch.cuda.Stream]]] = {}
+
+    def __init__(self, device: torch.device) -> None:
+        idle = self._idle.setdefault(device, [])
+        self.stream = idle.pop() if idle else torch.cuda.Stream(device)
+        weakref.finalize(self, idle.append, self.stream)
+
+
 class Chain:
-    def __init__(self, stream: torch.cuda.Stream, may_lend: bool) -> None:
-        self.stream, self._pool, self._may_lend = stream, torch.cuda.graph_pool_handle(), may_lend
+    def __init__(self, device: torch.device, may_lend: bool) -> None:
+        self._lease, self._pool, self._may_lend = _Lease(device), torch.cuda.graph_pool_handle(), may_lend
+        self.stream = self._lease.stream
         self.lender = Lender()
         self.links: list[Link] = []
         self.waiting: weakref.WeakSet[object] = weakref.WeakSet()
@@ -77,7 +92,7 @@ class Chain:
         self._owned = [buffer for buffer in self._owned if buffer not in overwrites]
         for buffer in overwrites:
             buffer.disown()
-        with _capturing(self.stream, self._pool) as graph:
+        with _capturing(self._lease, self._pool) as graph:
             statics = [
                 _within(place, each) if place else each.new_empty_strided(each.shape, each.stride())
                 for place, each in zip(found, given, strict=True)
@@ -136,11 +151,9 @@ class Chain:
 
     def _occupy(self) -> None:
         """Take the pool's free blocks, so that torch's count of allocated memory holds all that the graphs use."""
-        ours = [each for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) == self._pool]
-        sizes = [block["size"] for each in ours for block in each["blocks"] if block["state"] == "inactive"]
-        with warnings.catch_warnings(action="ignore"), _capturing(self.stream, self._pool) as empty_graph:
-            large = sorted((size for size in sizes if size > SMALL_POOLS_BLOCK), reverse=True)
-            self._filling = empty_graph, [torch.empty(n, dtype=torch.uint8, device=self.stream.device) for n in large]
+        sizes = free_blocks(lambda segment: tuple(segment["segment_pool_id"]) == self._pool)
+        with warnings.catch_warnings(action="ignore"), _capturing(self._lease, self._pool) as empty_graph:
+            self._filling = empty_graph, [torch.empty(n, dtype=torch.uint8, device=self.stream.device) for n in sizes]
 
     def _find(self, tensor: Tensor) -> tuple[Buffer, int] | None:
         for buffer in self._owned:
@@ -150,6 +163,13 @@ class Chain:
         return None
 
 
+def free_blocks(wanted: Callable[[dict[str, Any]], bool]) -> list[int]:
+    """The sizes of the large ones in those segments. Asked for in this order, each is served by a block of its size."""
+    blocks = [block for segment in torch.cuda.memory_snapshot() if wanted(segment) for block in segment["blocks"]]
+    sizes = [block["size"] for block in blocks if block["state"] == "inactive" and block["size"] > SMALL_POOLS_BLOCK]
+    return sorted(sizes, reverse=True)
+
+
 def _within(place: tuple[Buffer, int], like: Tensor) -> Tensor:
     buffer, offset = place
     assert buffer.owner is not None
@@ -157,10 +177,11 @@ def _within(place: tuple[Buffer, int], like: Tensor) -> Tensor:
 
 
 @contextmanager
-def _capturing(stream: torch.cuda.Stream, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+def _capturing(lease: _Lease, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
     """`torch.cuda.graph` would wait for the device and empty the allocator's cache for each block."""
     graph = torch.cuda.CUDAGraph()
-    with on_stream(stream):
+    vars(graph)["lease"] = lease
+    with on_stream(lease.stream):
         # A data loader's thread may pin memory meanwhile.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ NAME = "graphs"
 FIRST_PATIENCE, PATIENCE_GROWS_BY = 2, 4
 """How many like calls of a block come before its capture."""
 REPLAYS_THAT_PAY = 20
-MOST_DEVICE_TO_HOST = 2
+MOST_DEVICE_TO_HOST = 3
 MOST_TIMINGS, MOST_BLOCKS = 64, 4096
 MOST_SHARE_OF_MEMORY = 0.6
 
@@ -102,7 +102,7 @@ class Replays:
                 return graph.compiled(*args)
             if not self._is_worthwhile(graph, args, known):
                 return graph.compiled(*args)
-            self._chain = self._chain or Chain(self._stream, self._may_lend)
+            assert self._chain
             block.captured = Captured(graph.compiled, args, self._chain)
             self._witness.expect(graph.target, "CUDA graphs", NAME, lambda: 1, ran=True)
         self._replays += 1
@@ -118,22 +118,12 @@ class Replays:
             self._patience = FIRST_PATIENCE if has_paid else self._patience * PATIENCE_GROWS_BY
             self._may_lend &= not self._chain.lender.was_exposed
             self._chain, self._replays = None, 0
-            # When a graph is freed, torch may free cuBLAS's workspace for its stream.
-            del self._stream
             torch.cuda.empty_cache()
 
     def make_room(self) -> None:
         """For a pass that does not use the graphs, and needs memory of its own."""
         if self._chain:
             self.drop()
-
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._device)
-
-    @cached_property
-    def _checks_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._device)
 
     def _may_replay(self) -> bool:
         """Checkpointing means to free the activations, and graphs that share memory must share a stream."""
@@ -148,32 +138,40 @@ class Replays:
             known.timings[-1][2].synchronize()
             on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
             if on_device < MOST_DEVICE_TO_HOST * min(seconds for seconds, _, _ in known.timings):
-                reason = self._why_no_room() or why_not_capturable(graph.compiled, args, self._stream)
-                if reason := reason or _why_wrong(graph.compiled, args, self._checks_stream):
+                if reason := why_no_room(self._device) or _why_not(graph.compiled, args, self._device):
                     self._witness.pass_over(graph.target, NAME, reason)
+                else:
+                    self._chain = self._chain or Chain(self._device, self._may_lend)
+                    # This gives the stream its workspaces, which must not lie where an activation does.
+                    why_not_capturable(graph.compiled, args, self._chain.stream)
                 known.is_worthwhile = not reason
                 # The activations move into the pool, and their old memory would lie idle.
                 torch.cuda.empty_cache()
         return bool(known.is_worthwhile)
 
-    def _why_no_room(self) -> str | None:
-        room = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
-        is_tight = torch.cuda.max_memory_allocated(self._device) > MOST_SHARE_OF_MEMORY * room
-        return f"the step takes over {MOST_SHARE_OF_MEMORY:.0%} of the memory, and they need more" if is_tight else None
+
+def why_no_room(device: torch.device) -> str | None:
+    room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    is_tight = torch.cuda.max_memory_allocated(device) > MOST_SHARE_OF_MEMORY * room
+    return f"the step takes over {MOST_SHARE_OF_MEMORY:.0%} of the memory, and they need more" if is_tight else None
 
 
-def _why_wrong(compiled: Runnable, args: Sequence[Any], stream: torch.cuda.Stream) -> str | None:
-    """Graphs of the block alone, since a chain of several runs only as a whole."""
-    captured = Captured(compiled, args, Chain(stream, may_lend=False))
+def _why_not(compiled: Runnable, args: Sequence[Any], device: torch.device) -> str | None:
+    """Tries graphs of the block alone, since a chain of several runs only as a whole."""
+    with closing(Chain(device, may_lend=False)) as chain:
+        if reason := why_not_capturable(compiled, args, chain.stream):
+            return reason
+        found = _difference(Captured(compiled, args, chain), compiled, args)
+    return found and f"at their first use they were wrong: {found}"
 
+
+def _difference(captured: Captured, compiled: Runnable, args: Sequence[Any]) -> str | None:
     def with_weights(function: Runnable, *others: Any) -> Any:
         return function(*(args[at] if at in captured.weights else each for at, each in enumerate(others)))
 
     call = Sample.as_called([None if at in captured.weights else each for at, each in enumerate(args)])
     weights = {f"argument {at}": args[at] for at in captured.weights}
-    with closing(captured.chain):
-        found = difference(partial(with_weights, captured), partial(with_weights, compiled), call, weights)
-    return found and f"at their first use they were wrong: {found}"
+    return difference(partial(with_weights, captured), partial(with_weights, compiled), call, weights)
 
 
 def _timed(compiled: Runnable, args: Sequence[Any], known: _Call) -> Any:
