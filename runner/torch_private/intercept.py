@@ -33,6 +33,7 @@ CALLS: dict[str, tuple[str, ...]] = {
     "inductor_loaded": ("torch._inductor.codecache:FxGraphCache.cache_hit_post_compile", "graph"),
     "find_entry": ("torch._inductor.codecache:GuardedCache.find_guarded_entry", "cls", "key"),
     "inductor_run": ("torch._inductor.compile_fx:fx_codegen_and_compile", "gm"),
+    "inductor_ready": ("torch._inductor.output_code:maybe_realign_inputs", "compiled_graph"),
     "graph_call": ("torch._inductor.output_code:CompiledFxGraph.__call__",),
     "kernel_load": ("torch._inductor.codecache:CppCodeCache._load_library", "path"),
     "kernel_wait": ("torch._inductor.async_compile:AsyncCompile.wait", "scope"),

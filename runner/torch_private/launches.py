@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from runner.torch_private import MissingNameError, dispatch, find, process, serves
+from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
 QUICK_LAUNCHES = "quick launches of our kernels"
@@ -17,7 +18,48 @@ QUICK_LAUNCHES = "quick launches of our kernels"
 def can_tape() -> bool:
     for name in ("TorchDispatchMode", "push_mode", "pop_mode"):
         find(dispatch.PATHS[name])
-    return True
+    return all(each() for each in (reinterpreter, check_layout, watchers))
+
+
+@cache
+def reinterpreter() -> Any:
+    """Of a tensor, a shape, strides and a further offset. Its result is no view to autograd."""
+    return find("torch._C:_dynamo.guards._reinterpret_tensor")
+
+
+@cache
+def check_layout() -> Any:
+    """Of a tensor, a shape and strides. It raises an AssertionError."""
+    return find("torch._C:_dynamo.guards.assert_size_stride")
+
+
+@cache
+def watchers() -> Callable[[], object]:
+    """Gives what tells whether autograd, autocast, a mode or the profiler must see a call."""
+    modes, function_modes, profiler = process.dispatch_modes, process.function_modes, torch.autograd.profiler
+    has_autocast, has_grad = dispatch.is_any_autocast_enabled, torch.is_grad_enabled
+    bool(profiler._is_profiler_enabled)
+    return lambda: has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled
+
+
+def wrap_generated_code(wrap: Callable[[Any], Any], undo: UndoLog) -> None:
+    """Of each graph that Inductor compiles or loads meanwhile. Its function empties its list of arguments."""
+
+    def before_aligning(arguments: Arguments, proceed: Proceed) -> Any:
+        graph = arguments["compiled_graph"]
+        graph.current_callable = wrap(graph.current_callable)
+        return proceed()
+
+    intercept(QUICK_LAUNCHES, {"inductor_ready": before_aligning}, undo)
+
+
+def is_inductors_kernel(value: object) -> bool:
+    return type(value).__name__ == "CachingAutotuner" and hasattr(value, "launchers")
+
+
+def launcher_of(kernel: Any) -> Any:
+    """Of its arguments and a stream, once it has run. None where its `run` does more than call that."""
+    return kernel.launchers[0] if len(kernel.launchers) == 1 and not getattr(kernel, "triton_interpret", True) else None
 
 
 def mode_calling(handle: Callable[..., Any]) -> object:
@@ -55,14 +97,11 @@ def _empty_on_cuda() -> Any:
 @serves(QUICK_LAUNCHES)
 def take_shortcut(overload: Any, shortcut: Callable[[tuple[Any, ...]], Any], undo: UndoLog) -> None:
     """A call that nothing watches tries `shortcut` before the dispatcher. It gives None for what it cannot take."""
-    dispatched, profiler = overload._op, torch.autograd.profiler
-    modes, function_modes = process.dispatch_modes, process.function_modes
-    has_autocast, has_grad = dispatch.is_any_autocast_enabled, torch.is_grad_enabled
-    bool(profiler._is_profiler_enabled)
+    dispatched, is_watched = overload._op, watchers()
 
     class Shortcut:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if kwargs or has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled:
+            if kwargs or is_watched():
                 return dispatched(*args, **kwargs)
             result = shortcut(args)
             return dispatched(*args) if result is None else result

@@ -1,5 +1,6 @@
 """A tape gives what its kernel gives, and a kernel that a tape cannot repeat gets none."""
 
+import ctypes
 import weakref
 from types import SimpleNamespace
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from runner import api
+from runner.optimize.compile import taping
 from runner.optimize.ops.declaration import declaration_of, register
 from runner.optimize.ops.tapes import Tapes
 from runner.torch_private import launches
@@ -129,6 +132,60 @@ def test_a_launch_from_a_tape_is_the_one_that_triton_makes(monkeypatch):
     assert counting.runs == 2
 
 
+GENERATED = """
+def call(args):
+    rows, x, weight = args
+    args.clear()
+    buffer = empty_strided_cuda((rows, 3), (3, 1), torch.float32)
+    extern_kernels.mm(x, reinterpret_tensor(weight, (4, 3), (1, 4), 0), out=buffer)
+    del x
+    doubling.run(buffer, 3 * rows, stream=get_raw_stream(0))
+    return (reinterpret_tensor(buffer, (3, rows), (1, 3), 0), weight, rows, None)
+"""
+
+
+class CachingAutotuner:
+    """As Inductor's: its launcher also takes addresses."""
+
+    def __init__(self):
+        self.runs, self.triton_interpret, self.launchers = 0, False, [self.launch]
+
+    def launch(self, address, count, stream):
+        values = (ctypes.c_float * count).from_address(address)
+        values[:] = [2 * each for each in values]
+
+    def run(self, tensor, count, stream):
+        self.runs += 1
+        self.launch(tensor.data_ptr(), count, stream)
+
+
+def generated(source=GENERATED):
+    scope = {"torch": torch, "extern_kernels": torch, "doubling": CachingAutotuner(), "get_raw_stream": int}
+    scope["empty_strided_cuda"] = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+    exec(source, scope | {"reinterpret_tensor": launches.reinterpreter()}, found := {})
+    return found["call"], scope["doubling"]
+
+
+@torch.no_grad()
+def test_generated_code_runs_from_a_tape_for_each_size():
+    call, kernel = generated()
+    taped = taping.TapedCode(call, "cpu")
+    for rows in (2, 5) * 4:
+        args = [rows, x := torch.randn(rows, 4), weight := torch.randn(3, 4)]
+        result, same, *rest = taped(args)
+        torch.testing.assert_close(result, 2 * weight @ x.T)
+        assert (same is weight, rest, args, result._base) == (True, [rows, None], [], None)
+    assert kernel.runs == 2 * 2
+    for other in (torch.randn(4, 5).T, torch.randn(21)[1:].view(5, 4)):
+        torch.testing.assert_close(taped([5, other, weight])[0], 2 * weight @ other.T)
+    assert kernel.runs == 2 * 2 + 2
+
+
+def test_generated_code_that_does_anything_else_gets_no_tape():
+    others = [GENERATED.replace("del x", line) for line in ("cpp_fused_0(x)", "torch.cuda.Stream()", "print(x)")]
+    assert [taping.is_understood(generated(each)[0]) for each in (GENERATED, *others)] == [True, False, False, False]
+
+
 def _kernel_signature(tiles, more, FLAG):
     pass
 
@@ -161,3 +218,41 @@ def test_our_kernels_give_the_same_bits_from_their_tapes():
                     if turn > 1:
                         patch.delattr("triton.JITFunction.run")
                     assert torch.equal(op(*args)[0], expected[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_blocks_give_the_same_gradients_from_their_tapes(kind, monkeypatch):
+    """With dropout, padding and lengths that change and come again."""
+    import transformers
+
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 3, "vocab_size": 512}
+    if kind == "qwen3_moe":
+        sizes |= {"num_key_value_heads": 2, "head_dim": 64, "moe_intermediate_size": 256, "num_experts": 8}
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(kind, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    record = api.optimization_of(api.optimize(model, fuse_from=1, graphs=False, quiet=True))
+    taped, codes = taping.TapedCode.__call__, set()
+
+    def noted(code, args):
+        codes.add(code)
+        return taped(code, args)
+
+    def grads(length, call):
+        monkeypatch.setattr(taping.TapedCode, "__call__", call)
+        torch.manual_seed(length)
+        ids, mask = torch.randint(512, (2, length), device="cuda"), torch.ones(2, length, device="cuda")
+        mask[0, -9:] = 0
+        loss = model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    try:
+        for length in (192, 200, 136, 200):
+            grads(length, noted)
+            for found, expected in zip(grads(length, noted), grads(length, lambda c, args: c._call(args)), strict=True):
+                # Atomic sums come in any order.
+                assert (found - expected).float().norm() <= 2**-7 * expected.float().norm()
+    finally:
+        record.undo()
+    assert sum(any(code._tapes.values()) for code in codes) >= 4

@@ -22,6 +22,7 @@ from runner.optimize.compile.model import dynamo_options
 from runner.optimize.compile.options import CompileOptions
 from runner.optimize.compile.passes import GraphPass
 from runner.optimize.compile.replays import Replays, replayed
+from runner.optimize.compile.taping import tape_generated_code
 from runner.optimize.compile.timeline import Timeline
 from runner.optimize.compile.watch import Watcher
 from runner.optimize.first_use import difference
@@ -45,6 +46,7 @@ class RegionalCompiler:
         cache = Cache(registry.undo, lambda: (device.name, __name__, sorted(keys.items())), keyed_operators=keys)
         loaded = load_backend(settings, device, cache)
         device.prepare_tracing(registry.undo)
+        self._is_on_gpu = device.kind == "cuda"
         self._may_fork = backend == "inductor" and builds_ahead(torch.device(device.torch_device))
         self._compiler = Compiler(settings, loaded, Watcher(Timeline(), None), cache, passes=passes)
         # Compiled code must notice a hook that comes after it, and a weight that is unfrozen or cast.
@@ -63,6 +65,8 @@ class RegionalCompiler:
             with UndoLog() as undo:
                 undo.enter(collections_rare())
                 compiler.keep_saved_tensors(undo)
+                if self._is_on_gpu:
+                    tape_generated_code(undo)
                 if self._may_fork:
                     compiler.fork_kernel_workers(FORKED_WORKERS, undo)
                 with building_in_background(self._compiler.timeline):

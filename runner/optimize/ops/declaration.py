@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runner.devices.detect import CLASS_NAMES
 from runner.errors import InputError, RunError, require_choice
-from runner.optimize.ops.tapes import Tapes
+from runner.optimize.ops.tapes import INLINED, Tapes
 from runner.torch_private import dispatch, launches
 from runner.torch_private.operators import arguments_of, open_library
 from runner.undo import UndoLog
@@ -170,6 +170,7 @@ def _register(declared: Declaration, undo: UndoLog) -> None:
     torch.library.register_fake(qualified, declared.fake, lib=library)
     if tapes:
         launches.take_shortcut(declared.overload, play_tape, undo)
+        undo.set_item(INLINED, qualified, on_gpu)
     if declared.backward or declared.reference:
         gradient = _Gradient(declared)
         torch.library.register_autograd(qualified, gradient.backward, setup_context=gradient.save, lib=library)
