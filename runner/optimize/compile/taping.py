@@ -6,7 +6,7 @@ leaves only the allocations and the launches, those inside our own ops included.
 
 import dis
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -28,7 +28,7 @@ OTHER_STREAMS = {"Stream", "Event", "stream", "set_stream"}
 
 def tape_generated_code(undo: UndoLog) -> None:
     if launches.can_tape():
-        launches.wrap_generated_code(lambda call: TapedCode(call) if is_understood(call) else call, undo)
+        launches.wrap_generated_code(TapedCode, undo)
 
 
 def is_understood(call: Any) -> bool:
@@ -54,12 +54,20 @@ class TapedCode:
         key = (self._device(), *[args[at] for at in self._numbers])
         if (tape := self._tapes.get(key)) and (result := tape(args)) is not None:
             return result
-        if not (self._tapes.wants(key) and self._takes(args)):
+        if not self._tapes.wants(key):
+            return self._call(args)
+        if not (self._is_understood and self._takes(args)):
+            self._tapes[key] = None
             return self._call(args)
         # The arguments stay alive, so that nothing new gets one's address.
         recorder, _held = Recorder(args), list(args)
         recorder.guard_layouts()
         return self._tapes.record(key, recorder, partial(self._seen_by(recorder), args))
+
+    @cached_property
+    def _is_understood(self) -> bool:
+        """Asked after a call, since the kernels may be built in the background until then."""
+        return is_understood(self._call)
 
     def _takes(self, args: list[Any]) -> bool:
         tensors = [each for each in args if type(each) not in (int, float, bool)]
