@@ -99,3 +99,10 @@ def test_whole_blocks_keep_t5s_layers_together():
     blocks = [paths for paths in groups if type(model.get_submodule(paths[0])).__name__ == "T5Block"]
     # The first of each stack also holds the table of position biases.
     assert list(map(len, blocks)) == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_tied_head_gives_the_rotary_table_no_graph(is_tied):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=8, tie_word_embeddings=is_tied))
+    assert copies_by_type(model) == {"Embedding": [1], "LlamaDecoderLayer": [2], "LlamaRMSNorm": [1]}
