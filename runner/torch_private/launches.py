@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.torch_private import MissingNameError, dispatch, find, process, serves
+from runner.torch_private import MissingNameError, dispatch, find, process, serves, taps
 from runner.torch_private.intercept import Arguments, Proceed, intercept
 from runner.undo import UndoLog
 
@@ -35,11 +35,14 @@ def check_layout() -> Any:
 
 @cache
 def watchers() -> Callable[[], object]:
-    """Gives what tells whether autograd, autocast, a mode or the profiler must see a call."""
+    """Gives what tells whether autograd, autocast, a mode, the profiler or the count of a job must see a call."""
     modes, function_modes, profiler = process.dispatch_modes, process.function_modes, torch.autograd.profiler
     has_autocast, has_grad = dispatch.is_any_autocast_enabled, torch.is_grad_enabled
+    is_counted = taps.spare_key_watcher()
     bool(profiler._is_profiler_enabled)
-    return lambda: has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled
+    return lambda: (
+        has_grad() or modes() or function_modes() or has_autocast() or profiler._is_profiler_enabled or is_counted()
+    )
 
 
 def wrap_generated_code(wrap: Callable[[Any], Any], undo: UndoLog) -> None:

@@ -154,6 +154,12 @@ def spare_key() -> Any:
     return key
 
 
+@serves("counting a job's step", otherwise=lambda: False)
+def spare_key_watcher() -> Callable[[], bool]:
+    """Gives the function that tells whether this thread's operators are being counted."""
+    return partial(find(PATHS["is_key_included"]), spare_key())
+
+
 class SpareKernels:
     """On a thread that includes the key, `kernel` gets each operator but those that `passes`. Keep the instance.
 
