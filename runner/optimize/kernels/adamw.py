@@ -7,6 +7,7 @@ fill a large GPU. This one reads them from a table.
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 
 import torch
 import triton
@@ -78,15 +79,14 @@ def adamw_kernel(
 
 def table_of(*columns: Sequence[Tensor]) -> tuple[int, ...] | None:
     """Of the weights, gradients, means, squares and steps. None where the kernel cannot take them."""
-    table: list[int] = []
-    dtype = columns[0][0].dtype
-    for *four, step in zip(*columns, strict=True):
-        addresses = [each.data_ptr() for each in four]
-        is_dense = all(each.is_contiguous() and each.dtype == dtype for each in four)
-        if not is_dense or math.gcd(*addresses) % ALIGNMENT.value or step.dtype != torch.float32:
-            return None
-        table += (*addresses, step.data_ptr(), four[0].numel())
-    return tuple(table)
+    *four, steps = columns
+    every = [each for column in four for each in column]
+    addresses = [list(map(Tensor.data_ptr, column)) for column in columns]
+    is_dense = all(map(Tensor.is_contiguous, every)) and len({each.dtype for each in every}) == 1
+    is_aligned = not math.gcd(*chain.from_iterable(addresses[:-1])) % ALIGNMENT.value
+    if not (is_dense and is_aligned and {each.dtype for each in steps} == {torch.float32}):
+        return None
+    return tuple(chain.from_iterable(zip(*addresses, map(Tensor.numel, four[0]), strict=True)))
 
 
 def adamw(
