@@ -18,7 +18,7 @@ LISTS = (*CONTAINERS, nn.Sequential)
 # Matmuls, attention on any device, and the collectives whose results are no larger than their inputs.
 KEPT_BY_SELECTIVE = re.compile(
     r"aten::(mm|addmm|_scaled_mm|_grouped_mm|_scaled_dot_product_\w+)|npu::npu_fusion_attention\w*|flex_attention"
-    r"|_c10d_functional::(reduce_scatter_tensor|all_to_all_single)"
+    r"|mfu_runner::flash_attention|_c10d_functional::(reduce_scatter_tensor|all_to_all_single)"
 )
 
 

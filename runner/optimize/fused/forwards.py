@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama
 
 from runner.optimize import llama
 from runner.optimize.fused import ops
+from runner.optimize.fused.attention import with_our_kernels
 from runner.optimize.fused.head import for_matmul
 from runner.torch_private.tensors import unsafe_view
 
@@ -62,7 +63,7 @@ def forward_as(fused: Any, self: Any, hidden_states: Tensor, *args: Any, **kwarg
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(
         attention.config._attn_implementation, modeling_llama.eager_attention_forward
     )
-    attended, _ = attend(
+    attended, _ = with_our_kernels(attend)(
         attention, *heads, kwargs.get("attention_mask"),
         dropout=attention.attention_dropout if attention.training else 0.0, scaling=attention.scaling,
         **_window(self, fused.attention_kind), **{name: value for name, value in kwargs.items() if name not in own},

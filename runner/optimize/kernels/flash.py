@@ -1,5 +1,7 @@
 """Starts the attention kernels. Tensors are (batch, heads, length, width), with any strides that TMA can follow."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +29,14 @@ class Tilings(NamedTuple):
     key_grad: Tiling
     splits_key_grad: bool = False
     """Whether keys and values each get a launch, since the registers cannot hold both sums."""
+
+
+class Grads(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    deltas: Tensor
+    scores: Tensor | None
 
 
 TILINGS = {
@@ -64,6 +74,11 @@ def summarise(mask: Tensor, queries: int, keys: int) -> Tensor:
         *_parts(summary, mask, queries, keys), mask.stride(), mask.shape[1], queries, keys,
     )  # fmt: skip
     return summary
+
+
+def by_position(like: Tensor, heads: int, length: int, width: int) -> Tensor:
+    """Heads side by side in memory, as the linear layers around attention want them."""
+    return like.new_empty((like.shape[0], length, heads, width)).transpose(1, 2)
 
 
 def _tiles(tensor: Tensor | None, rows: int, columns: int | None = None) -> TensorDescriptor | None:
@@ -105,23 +120,30 @@ class Flash:
         tiling = self.tilings.forward
         self._launch(kernels.attention_kernel, tiling, _tiles(out, tiling.queries), tops, log_totals, sinks)
 
-    def query_grad(
-        self, out: Tensor, grad_out: Tensor, grad_query: Tensor, grad_scores: Tensor | None, *by_row: Tensor
-    ) -> None:
-        """`by_row` is the tops, the log totals, and the deltas to fill."""
-        tiling = self.tilings.query_grad
-        tiled = [_tiles(each, tiling.queries) for each in (out, grad_out, grad_query)]
-        scores = _tiles(grad_scores, tiling.queries, tiling.keys)
+    def backward(self, out: Tensor, grad_out: Tensor, grads: Grads, tops: Tensor, log_totals: Tensor) -> None:
+        tiling, by_row = self.tilings.query_grad, (tops, log_totals, grads.deltas)
+        tiled = [_tiles(each, tiling.queries) for each in (out, grad_out, grads.query)]
+        scores = _tiles(grads.scores, tiling.queries, tiling.keys)
         self._launch(kernels.attention_query_grad_kernel, tiling, *tiled, scores, *by_row)
-
-    def key_grad(self, grad_out: Tensor, grad_key: Tensor, grad_value: Tensor, *by_row: Tensor) -> None:
         tiling = self.tilings.key_grad
-        grads, keys, values = (
-            _tiles(grad_out, tiling.queries),
-            *(_tiles(each, tiling.keys) for each in (grad_key, grad_value)),
-        )
-        for wanted in [(keys, None), (None, values)] if self.tilings.splits_key_grad else [(keys, values)]:
-            self._launch(kernels.attention_key_grad_kernel, tiling, grads, *wanted, *by_row)
+        with self.by_group(grads, 1) as partial:
+            keys, values = (_tiles(each, tiling.keys) for each in partial)
+            for wanted in [(keys, None), (None, values)] if self.tilings.splits_key_grad else [(keys, values)]:
+                self._launch(
+                    kernels.attention_key_grad_kernel, tiling, _tiles(grad_out, tiling.queries), *wanted, *by_row
+                )
+
+    @contextmanager
+    def by_group(self, grads: Grads, group: int) -> Iterator[list[Tensor]]:
+        """Gradients of keys and values to fill for each `group` of the queries' heads. They are then summed."""
+        whole, count = [grads.key, grads.value], self.heads // group
+        if count == self.key.shape[1]:
+            yield whole
+            return
+        partial = [by_position(each, count, *each.shape[2:]) for each in whole]
+        yield partial
+        for terms, total in zip(partial, whole, strict=True):
+            torch.sum(terms.unflatten(1, (total.shape[1], -1)), 2, out=total)
 
     def _launch(self, kernel: Any, tiling: Tiling, *own: object) -> None:
         by_key = kernel is kernels.attention_key_grad_kernel

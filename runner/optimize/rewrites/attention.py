@@ -1,4 +1,4 @@
-"""Attention that torch would run slowly: with a mask, a bias or dropout, or written as plain matmuls."""
+"""Attention that our kernels run faster than torch does, as `scaled_dot_product_attention` or as plain matmuls."""
 
 import math
 from collections.abc import Iterator
@@ -18,9 +18,16 @@ from runner.optimize.rewrites.match import Builder, Match, SteppedAsideError
 from runner.optimize.rewrites.nodes import arguments, is_number, name_of, sizes, source, value
 
 WIDEST_HEAD = 256
-WIDEST_AS_FAST_AS_CUDNN = 64
+WIDEST_FASTER_THAN_CUDNN = 128
+# Fewer queries leave half of each job idle.
+LEAST_QUERIES = 65
 VIEWS = (*nodes.RESHAPES, "transpose", "permute", "getitem", "split", "chunk", "unbind")
 SMALL_INPUTS = partial(Tensor.mul_, other=0.5)
+
+
+def beats_cudnn(queries: int, width: int) -> bool:
+    """Whether our kernels do on plain attention."""
+    return queries >= LEAST_QUERIES and width <= WIDEST_FASTER_THAN_CUDNN and width % 8 == 0
 
 
 @dataclass
@@ -47,9 +54,11 @@ class Attention:
 
     @property
     def needs_our_kernels(self) -> bool:
-        """Otherwise cuDNN's are faster. Its three gradients would have to be copied into a packed one."""
-        spares_a_copy = self.packed and sizes(self.query)[3] <= WIDEST_AS_FAST_AS_CUDNN
-        return bool(self.mask or self.dropout or self.cap or self.sinks or spares_a_copy)
+        """Otherwise torch's are as fast."""
+        queries, width = sizes(self.query)[-2:]
+        # torch's three gradients would have to be copied into a packed one.
+        is_faster = sizes(self.value)[-1] == width and beats_cudnn(LEAST_QUERIES if self.packed else queries, width)
+        return bool(self.mask or self.dropout or self.cap or self.sinks or is_faster)
 
     def by_our_kernels(self, ours: Declaration, build: Builder, dtype: torch.dtype) -> Node:
         heads = (

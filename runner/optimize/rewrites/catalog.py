@@ -1,7 +1,7 @@
 """Which rewrites each chip gets. A chip's own kernels are imported only for it."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -25,12 +25,17 @@ class Rewrite(NamedTuple):
     """How many times over its largest tensor counts towards `fuse_from`. It is more where few launches are added."""
 
 
+@cache
+def has_hopper_kernels(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and Version(triton.__version__).release >= LEAST_TRITON
+
+
 def rewrites_on(device: torch.device) -> list[Rewrite]:
     """In their order."""
     if device.type == "npu":
         return on_ascend()
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    if is_hopper and Version(triton.__version__).release >= LEAST_TRITON:
+    if has_hopper_kernels(device):
         return on_hopper()
     return _by_torch() if device.type == "cuda" else []
 

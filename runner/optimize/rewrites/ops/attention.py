@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runner.flops.formulas.pairs import Attention, mask_pairs, visible_pairs
 from runner.optimize.kernels.dropout import new_draws, threshold_and_boost
-from runner.optimize.kernels.flash import Flash, new_summary, summarise
+from runner.optimize.kernels.flash import Flash, Grads, by_position, new_summary, summarise
 from runner.optimize.kernels.launch import blocks_in, for_tma
 from runner.optimize.rewrites.ops import composite, kernel
 
@@ -22,14 +22,18 @@ def _apart(heads: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     return query, key, value
 
 
-def _by_position(query: Tensor, length: int, width: int) -> Tensor:
-    """Heads side by side in memory, as the linear layers around attention want them."""
-    return query.new_empty((query.shape[0], length, query.shape[1], width)).transpose(1, 2)
+def _flash(heads: Sequence[Tensor], *settings: Any, deterministic: bool = False) -> Flash:
+    """The Gluon kernels add up a gradient in any order, and do not run in Triton's interpreter."""
+    if deterministic or not heads[0].is_cuda:
+        return Flash(*_apart(heads), *settings)
+    from runner.optimize.kernels.hopper_flash import HopperFlash
+
+    return HopperFlash(*_apart(heads), *settings)
 
 
 def _results(query: Tensor, value: Tensor) -> list[Tensor]:
     by_row = [query.new_empty(query.shape[:3], dtype=torch.float32) for _ in range(2)]
-    return [_by_position(query, query.shape[2], value.shape[3]), *by_row]
+    return [by_position(query, query.shape[1], query.shape[2], value.shape[3]), *by_row]
 
 
 def _fake(heads: list[Tensor], mask: Tensor | None, *_: Any) -> list[Tensor]:
@@ -37,9 +41,9 @@ def _fake(heads: list[Tensor], mask: Tensor | None, *_: Any) -> list[Tensor]:
     return [*_results(query, value), *([] if mask is None else [new_summary(mask, query.shape[2], key.shape[2])])]
 
 
-def _fake_grads(needs_dbias: bool, grad_out: Tensor, heads: list[Tensor], *_: Any) -> list[Tensor]:
+def _fake_grads(needs_dbias: bool, deterministic: bool, grad_out: Tensor, heads: list[Tensor], *_: Any) -> list[Tensor]:
     query, key, _value = _apart(heads)
-    grads = [each.new_empty(each.shape) if len(heads) == 1 else _by_position(query, *each.shape[2:]) for each in heads]
+    grads = [each.new_empty(each.shape) if len(heads) == 1 else by_position(each, *each.shape[1:]) for each in heads]
     deltas = query.new_empty(query.shape[:3], dtype=torch.float32)
     return [*grads, deltas, query.new_empty((*query.shape[:3], blocks_in(key.shape[2], 8) * 8 if needs_dbias else 0))]
 
@@ -69,13 +73,14 @@ def flash_attention(
     query, key, value = _apart(heads)
     summary = None if mask is None else summarise(mask, query.shape[2], key.shape[2])
     out, tops, log_totals = _results(query, value)
-    Flash(query, key, value, mask, causal, scale, cap, dropout, draws, summary).forward(out, tops, log_totals, sinks)
+    _flash(heads, mask, causal, scale, cap, dropout, draws, summary).forward(out, tops, log_totals, sinks)
     return [out, tops, log_totals, *([] if summary is None else [summary])]
 
 
-@kernel(_fake_grads, lambda needs_dbias, grad_out, *rest: _pairs(*rest).backward())
+@kernel(_fake_grads, lambda needs_dbias, deterministic, grad_out, *rest: _pairs(*rest).backward())
 def flash_attention_backward(
     needs_dbias: bool,
+    deterministic: bool,
     grad_out: Tensor,
     heads: list[Tensor],
     mask: Tensor | None,
@@ -86,14 +91,13 @@ def flash_attention_backward(
     draws: list[Tensor],
     saved: list[Tensor],
 ) -> list[Tensor]:
-    """The gradients for each head of the queries. Then the deltas and the bias's gradient, both without the boost."""
+    """The gradients of `heads`. Then the deltas and the bias's gradient, both without the boost."""
     out, tops, log_totals, *summary = saved
-    *grads, deltas, grad_scores = _fake_grads(needs_dbias, out, heads)
-    grad_query, grad_key, grad_value = _apart(grads)
-    flash = Flash(*_apart(heads), mask, causal, scale, cap, dropout, draws, summary[0] if summary else None)
-    grad_out, by_row = for_tma(grad_out), (tops, log_totals, deltas)
-    flash.query_grad(out, grad_out, grad_query, grad_scores if needs_dbias else None, *by_row)
-    flash.key_grad(grad_out, grad_key, grad_value, *by_row)
+    *grads, deltas, grad_scores = _fake_grads(needs_dbias, deterministic, out, heads)
+    settings = (mask, causal, scale, cap, dropout, draws, summary[0] if summary else None)
+    flash = _flash(heads, *settings, deterministic=deterministic)
+    wanted = Grads(*_apart(grads), deltas, grad_scores if needs_dbias else None)
+    flash.backward(out, for_tma(grad_out), wanted, tops, log_totals)
     return [*grads, deltas, grad_scores]
 
 
@@ -115,17 +119,21 @@ class _Flash(torch.autograd.Function):
         return saved[0]
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         (mask, sinks, *rest), (_, needs_dbias, needs_dsinks) = ctx.saved_tensors, ctx.needs_input_grad[:3]
         heads, draws, saved = rest[: ctx.ends[0]], rest[ctx.ends[0] : ctx.ends[1]], rest[ctx.ends[1] :]
         *grads, deltas, scores = flash_attention_backward(
-            needs_dbias, grad_out, heads, mask, *ctx.settings, draws, saved
+            needs_dbias,
+            torch.are_deterministic_algorithms_enabled(),
+            grad_out,
+            heads,
+            mask,
+            *ctx.settings,
+            draws,
+            saved,
         )
-        (query, key, _), (_, boost) = _apart(heads), threshold_and_boost(ctx.settings[-1])
-        if key.shape[1] != query.shape[1]:
-            grads[1:] = [
-                each.transpose(1, 2).unflatten(2, (key.shape[1], -1)).sum(3).transpose(1, 2) for each in grads[1:]
-            ]
+        (_, key, _), (_, boost) = _apart(heads), threshold_and_boost(ctx.settings[-1])
         grad_bias = grad_sinks = None
         if needs_dbias:
             scores = sum_of_batch(scores) if mask.shape[0] == 1 else scores

@@ -2,7 +2,6 @@
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from runner.devices.cpu import Cpu
 from runner.optimize.decoding.loop import LoopDecoder
@@ -10,14 +9,10 @@ from runner.optimize.decoding.structure import read_stack
 from runner.optimize.decoding.tiles import Chip
 from runner.optimize.decoding.triton_operators import TritonOperators
 from tests.optimize.decoding.models import quantise, tiny
+from tests.optimize.no_driver import NoDriver
 
 # As little shared memory as a GeForce has.
 CHIP = Chip(132, 99 * 1024)
-
-
-class NoDriver:
-    def __getattr__(self, name):
-        return lambda *_: GPUTarget("cuda", 90, 32) if name == "get_current_target" else 0
 
 
 def compile_only(kernel, *arguments, warmup, **options):

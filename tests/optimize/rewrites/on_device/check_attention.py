@@ -131,3 +131,31 @@ def test_heads_from_one_layer_get_one_gradient(rewrite):
 
     assert rewrite(packed, random(2, 40, 96), backend="aot_eager") == {"attention"}, rewrite.reasons
     assert "permute" not in rewrite.graphs[0]
+
+
+@pytest.mark.parametrize("width", WIDTHS[:2])
+def test_causal_attention_with_shared_keys(rewrite, width):
+    def causal(*given):
+        return joined(attend(*given, is_causal=True, enable_gqa=True))
+
+    assert rewrite(causal, *heads(2, width=width, key_heads=1)) == {"attention"}, rewrite.reasons
+
+
+def test_a_few_queries_stay_with_torch(rewrite):
+    query, key, value = heads()
+    assert not rewrite(lambda *given: joined(attend(*given)), query[:, :, :3], key, value)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter runs one program at a time")
+def test_gradients_repeat_exactly_where_torch_is_to_be_deterministic(rewrite):
+    inputs = heads(16, 4096, key_heads=4)
+    compiled = rewrite.compile(lambda *given: joined(attend(*given, enable_gqa=True)), backend="aot_eager")
+    usual = [result_and_grads(compiled, inputs, inputs) for _ in range(3)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *later = (result_and_grads(compiled, inputs, inputs) for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert rewrite.applied == {"attention"}
+    assert all(all(map(torch.equal, first, each)) for each in later)
+    assert_agree(first, usual[-1])
