@@ -69,8 +69,8 @@ def t5(layers):
     return text("t5", (16, 512), layers, "Seq2SeqLM", num_decoder_layers=layers, **sizes)
 
 
-def vit(layers):
-    model = from_config("ImageClassification", "vit", num_hidden_layers=layers, num_labels=1000)
+def vision(model_type, layers):
+    model = from_config("ImageClassification", model_type, num_hidden_layers=layers, num_labels=1000)
     images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
     return model, {"pixel_values": images, "labels": torch.randint(1000, (128,))}
 
@@ -99,13 +99,14 @@ QWEN3 = sized(2048, 6144, 16, 8, 151936, head_dim=128, tie_word_embeddings=True)
 GEMMA3 = sized(1152, 6912, 4, 1, 262144, head_dim=256, sliding_window=512)
 MIXTRAL = sized(1024, 3584, 16, 4, 32000, num_local_experts=8, num_experts_per_tok=2)
 QWEN3_MOE = sized(2048, 6144, 32, 4, 151936, head_dim=128, moe_intermediate_size=768, num_experts=128)
+PYTHIA = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "vocab_size": 50304}
 
 FAMILIES = {
     "llama_1b": (16, partial(text, "llama", (4, 4096), **LLAMA_1B)),
     "llama_8b_8l": (8, partial(text, "llama", (2, 4096), hidden_size=4096, intermediate_size=14336, **LLAMA)),
     "qwen3_1_7b": (28, partial(text, "qwen3", (4, 2048), **QWEN3)),
     "lora": (16, lora),
-    "vit": (12, vit),
+    "vit": (12, partial(vision, "vit")),
     "bert": (12, partial(text, "bert", (64, 512), task="MaskedLM")),
     "dit": (28, dit),
     "gpt2": (12, partial(text, "gpt2", (16, 1024))),
@@ -113,10 +114,12 @@ FAMILIES = {
     "mixtral_small": (12, partial(text, "mixtral", (4, 2048), **MIXTRAL)),
     "qwen3_moe_4l": (4, partial(text, "qwen3_moe", (4, 2048), num_experts_per_tok=8, norm_topk_prob=True, **QWEN3_MOE)),
     "t5": (12, t5),
-    # Nothing was tuned on these three.
     "whisper": (12, whisper),
     "modernbert": (22, partial(text, "modernbert", (16, 2048), task="MaskedLM")),
+    # Nothing was tuned on these three.
     "olmoe_4l": (4, partial(text, "olmoe", (4, 2048), intermediate_size=1024)),
+    "pythia_410m": (24, partial(text, "gpt_neox", (8, 2048), **PYTHIA)),
+    "dinov2": (12, partial(vision, "dinov2")),
 }
 """The number of layers, and what builds the model and its inputs from that number."""
 
