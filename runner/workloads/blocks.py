@@ -84,7 +84,8 @@ def _selective_policy(context: object, op: Any, *args: Any, **kwargs: Any) -> Ch
 
 @cache
 def _is_kept(op: Any) -> bool:
-    return bool(KEPT_BY_SELECTIVE.fullmatch(op.name().partition(".")[0]))
+    """Compiled code gives a matmul the buffer to write to, and uses that buffer again."""
+    return bool(KEPT_BY_SELECTIVE.fullmatch(op.name().partition(".")[0])) and not op.name().endswith("out")
 
 
 def unwrapped(block: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ from runner.dtypes import DType
 from runner.errors import InputError
 from runner.timing.memory import peak_memory
 from runner.undo import UndoLog
+from runner.workloads.blocks import checkpoint_blocks
 from runner.workloads.hf.recipe import HfRecipe
 from runner.workloads.hf.settings import HfModel
 from runner.workloads.recipe import BuildOptions
@@ -88,3 +89,18 @@ def test_lora_trains_only_its_adapters(run_here):
 def test_bad_settings_are_named(run_here, overrides):
     with pytest.raises(InputError, match=r"workload\.(checkpointing|accumulation|clip_norm|step)"):
         run_here(*(f"workload.{each}" for each in overrides.split()))
+
+
+def test_selective_checkpointing_keeps_no_buffer_that_is_used_again():
+    class Reuses(torch.nn.Linear):
+        """As Inductor's code does."""
+
+        def forward(self, x):
+            with torch.no_grad():
+                scale = torch.mm(x, self.weight, out=torch.empty_like(x)).mul_(2)
+            return super().forward(x) * scale
+
+    plain = torch.nn.Sequential(Reuses(4, 4), Reuses(4, 4))
+    checkpoint_blocks(model := copy.deepcopy(plain), selective=True)
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), [*each.parameters()]) for each in (model, plain)))
