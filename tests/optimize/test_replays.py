@@ -91,7 +91,7 @@ def train(model, unusual, keeps):
 
     def loss_of(rows=32, **options):
         states = model(torch.randn(rows, WIDTH, device="cuda", requires_grad=True), **options)
-        if step in keeps:
+        if step in keeps and torch.is_grad_enabled():
             kept.extend(state[1:].detach() for state in states)
             states[2].register_hook(kept.append)
         return states[-1].square().mean() + states[1].mean()

@@ -368,7 +368,8 @@ def test_wrong_kernels_leave_the_models_own_code(monkeypatch):
     right = blocks._dense
     monkeypatch.setattr(blocks, "_dense", lambda first, *rest: right(first * 1.01, *rest))
     pair = with_plain_copy(build())
-    assert_same_step(*pair, **batch())
+    # At sizes that another test has used, the right kernels would run from their tapes.
+    assert_same_step(*pair, **batch(length=13))
     assert applied(pair[0]) == {"torch.compile"}
 
 
