@@ -33,7 +33,7 @@ HEADS = {
     "BERT": (32768, 768, 30522, True, None),
     "Gemma 2": (4096, 2304, 256000, False, 30.0),
 }
-CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 6, 2
+CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 20, 2
 CHANGING_STEPS = 20
 NOISE_RUNS = 2
 FIRST_CALLS = 3
@@ -177,7 +177,7 @@ def losses_of(model, device, autocast=True):
 def a_last_bit_apart(model):
     other = copy.deepcopy(model)
     for weight in other.parameters():
-        weight.data = weight.detach().nextafter(torch.randn_like(weight) * torch.inf)
+        weight.data = weight.detach().nextafter(torch.full_like(weight, torch.inf).copysign(torch.randn_like(weight)))
     return other
 
 
