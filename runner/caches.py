@@ -41,7 +41,12 @@ def in_use(folder: Path) -> Iterator[None]:
     """Make the folder if need be, and keep it from eviction. Any number of runs may use it at once."""
     with ExitStack() as held:
         while True:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            try:
+                folder.mkdir(mode=0o700, exist_ok=True)
+            except FileExistsError:
+                # mkdir finds the folder, and then looks again. It may be evicted between the two.
+                if folder.is_symlink():
+                    raise
             with suppress(FileNotFoundError):  # evicted just now
                 held.enter_context(_locked(folder, exclusive=False))
                 break

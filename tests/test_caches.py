@@ -84,3 +84,19 @@ def test_only_the_newest_files_are_kept(tmp_path):
         os.utime(tmp_path / name, (0, 100 - age))
     caches.keep_newest_files(tmp_path, 2)
     assert {file.name for file in tmp_path.iterdir()} == {"a", "c"}
+
+
+def test_a_folder_that_is_evicted_while_it_is_made_is_made_again(tmp_path, monkeypatch):
+    (folder := tmp_path / "key-0").mkdir()
+    make = os.mkdir
+
+    def find_it_then_lose_it(path, *args):
+        monkeypatch.undo()
+        try:
+            make(path, *args)
+        finally:
+            folder.rmdir()
+
+    monkeypatch.setattr(os, "mkdir", find_it_then_lose_it)
+    with caches.in_use(folder):
+        assert folder.is_dir()
