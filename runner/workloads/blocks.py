@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks. Checkpointing, sharding, fusing and regional compiling all work on them."""
+"""Finds a model's repeated blocks and its heads. Checkpointing, sharding, fusing and compiling all work on them."""
 
 import re
 from collections import Counter
@@ -62,6 +62,22 @@ class BlockFinder:
 def blocks_of(model: object) -> list[nn.Module]:
     """The outermost modules that repeat, and the other layers with weights in the model's lists."""
     return list(BlockFinder().outermost(model)) if isinstance(model, nn.Module) else []
+
+
+def heads_of(model: nn.Module) -> list[nn.Linear]:
+    """The linear layers outside the blocks that give a logit for each token of a vocabulary."""
+    # In a Sequential, the table and the head are themselves listed as blocks.
+    in_blocks = {module for block in blocks_of(model) for module in block.modules() if module is not block}
+    outside: list[Any] = [module for module in model.modules() if module not in in_blocks]
+    tables = [each for each in outside if isinstance(each, nn.Embedding) and each.num_embeddings > each.embedding_dim]
+    named = {getattr(module, "lm_head", None) for module in outside}
+    sizes = {table.num_embeddings for table in tables}
+    return [each for each in outside if is_linear(each) and (each in named or each.out_features in sizes)]
+
+
+def is_linear(module: nn.Module) -> bool:
+    """FSDP2 gives a module a subclass."""
+    return type(module).forward is nn.Linear.forward
 
 
 def checkpoint_blocks(model: object, *, selective: bool = False) -> None:

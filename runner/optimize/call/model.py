@@ -20,7 +20,7 @@ from runner.optimize.call.state import keep_state_together
 from runner.optimize.call.switch import CACHES, Compiled, Region, Switch
 from runner.optimize.compile.graphs import Runnable, require_backend
 from runner.optimize.compile.passes import passes_of, stays_eager
-from runner.optimize.compile.regions import find_regions
+from runner.optimize.compile.regions import ROOT, find_regions
 from runner.optimize.compile.replays import Replays
 from runner.optimize.ops.registry import Registry
 from runner.optimize.ops.witness import Witness
@@ -28,7 +28,7 @@ from runner.optimize.providers.fused import installer_for
 from runner.optimize.stand_ins import stand_in
 from runner.results.records import NotSwapped, Swapped
 from runner.undo import UndoLog
-from runner.workloads.blocks import has_weights, unwrapped
+from runner.workloads.blocks import CONTAINERS, has_weights, heads_of, unwrapped
 
 if TYPE_CHECKING:
     from runner.optimize.decoding.hf_generate import FastGenerate
@@ -138,6 +138,8 @@ class Optimization:
             keep_state_together(_Owned(model), self._process)
         for region, members in self._regions.items():
             region.compiled, region.may_compile = None, not stays_eager(members[0])
+        if not any(region.may_compile for region in self._regions):
+            self.witness.pass_over(type(model).__name__, NAME, "its head must stay eager for the fused loss")
 
     def compile(self, region: Region) -> Compiled | None:
         try:
@@ -157,11 +159,21 @@ class Optimization:
 
 
 def _groups_of(model: nn.Module, whole_blocks: bool) -> list[list[str]]:
-    if not (regions := find_regions(model, whole_blocks=whole_blocks)):
-        return [[""]]
-    return [paths for paths in regions.groups if _is_worth_compiling(model.get_submodule(paths[0]), len(paths))] or [
-        [""]
-    ]
+    regions = find_regions(model, whole_blocks=whole_blocks)
+    groups = regions.groups if regions else []
+    groups = [paths for paths in groups if _is_worth_compiling(model.get_submodule(paths[0]), len(paths))]
+    # A fused head keeps the whole model eager. Its parts are compiled then, and otherwise traced with it.
+    return groups or [[ROOT], *([path] for path in _beside_heads(model, set(heads_of(model))))]
+
+
+def _beside_heads(model: nn.Module, heads: set[nn.Module]) -> list[str]:
+    """The largest parts that hold no head and no list of layers, as a list may be run many times."""
+    found: list[str] = []
+    for path, module in model.named_modules() if heads else ():
+        is_divided = any(each in heads or isinstance(each, CONTAINERS) for each in module.modules())
+        if not is_divided and _is_worth_compiling(module, 1) and not path.startswith(tuple(f"{p}." for p in found)):
+            found.append(path)
+    return found
 
 
 def _is_worth_compiling(module: nn.Module, copies: int) -> bool:

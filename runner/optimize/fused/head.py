@@ -12,35 +12,21 @@ from runner.accuracy.samples import Sample
 from runner.optimize.first_use import difference, rehearse
 from runner.optimize.fused import NAME, ops, references
 from runner.optimize.fused.blocks import PADDED_TO
-from runner.optimize.fused.logits import Formula, lazy_logits
+from runner.optimize.fused.formula import Formula
+from runner.optimize.fused.logits import lazy_logits
 from runner.optimize.kernels.ahead import builds_ahead
 from runner.optimize.kernels.launch import holds_data
 from runner.optimize.ops.declaration import declaration_of
 from runner.optimize.ops.witness import Witness
 from runner.tensors import autocast_dtype, without_autocast
 from runner.torch_private.modules import is_transforming
-from runner.workloads.blocks import blocks_of
+from runner.workloads.blocks import is_linear
 
 # The gradients are found before a loss scale is known, and would vanish in fp16.
 DTYPES = (torch.bfloat16, torch.float32)
 CHECKED_ROWS, CHECKED_CLASSES = 144, 4 * PADDED_TO
 # The corner's second label. Like -100 it is no multiple of 16, for which Triton would build another kernel.
 IGNORED = 7
-
-
-def heads_of(model: nn.Module) -> list[nn.Linear]:
-    """The linear layers outside the blocks that give a logit for each token of a vocabulary."""
-    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
-    outside: list[Any] = [module for module in model.modules() if module not in in_blocks]
-    tables = [each for each in outside if isinstance(each, nn.Embedding) and each.num_embeddings > each.embedding_dim]
-    named = {getattr(module, "lm_head", None) for module in outside}
-    sizes = {table.num_embeddings for table in tables}
-    return [each for each in outside if _is_linear(each) and (each in named or each.out_features in sizes)]
-
-
-def _is_linear(module: nn.Module) -> bool:
-    """FSDP2 gives a module a subclass."""
-    return type(module).forward is nn.Linear.forward
 
 
 def for_matmul(tensor: Tensor, *, copy: bool = False) -> Tensor:
@@ -72,7 +58,7 @@ class FusedHead:
             return False
         if hidden.dim() < 2 or hidden.numel() * head.out_features < self.fuse_from * head.in_features:
             return False
-        is_plain = _is_linear(head) and type(hidden) is Tensor and type(head.weight) in (Tensor, nn.Parameter)
+        is_plain = is_linear(head) and type(hidden) is Tensor and type(head.weight) in (Tensor, nn.Parameter)
         if not is_plain or hidden.is_nested or hidden.shape[-1] != head.in_features:
             self.witness.pass_over(self.target, NAME, "its head is sharded or quantised")
             return False

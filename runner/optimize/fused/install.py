@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.optimize.compile.passes import add_pass, keep_eager
 from runner.optimize.fused import NAME, ops
-from runner.optimize.fused.head import FusedHead, forward_through, heads_of, start_building
+from runner.optimize.fused.head import FusedHead, forward_through, start_building
 from runner.optimize.fused.optimizer import AdamWSwap
 from runner.optimize.ops.declaration import declaration_of
 from runner.optimize.ops.registry import Registry
@@ -18,6 +18,7 @@ from runner.optimize.rewrites.rewriter import Rewriter
 from runner.optimize.stand_ins import is_patched
 from runner.torch_private import tensors
 from runner.undo import UndoLog
+from runner.workloads.blocks import heads_of
 
 Place = Callable[[nn.Module, Callable[..., Any]], None]
 """Makes a function of a module and its arguments that module's forward."""

@@ -1,11 +1,10 @@
 """Logits that are computed only if something reads them.
 
-A head returns `LazyLogits`. Views, casts, scaling and soft-capping give more of them, and `cross_entropy` of one runs
-the fused loss on the head's input. Any other use computes them, and from then on they act as the model's own would.
-So no model's code has to be recognised, and the loss may as well stand in the user's training loop.
+A head returns `LazyLogits`. Views, casts, a choice of tokens, a bias, scaling and soft-capping give more of them, and
+`cross_entropy` of one runs the fused loss on the head's input. Any other use computes them, and from then on they act
+as the model's own would. So no model's code has to be recognised, and the loss may as well stand in the user's loop.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,73 +16,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runner.optimize.fused.formula import Formula, as_positions, run_on_meta
 from runner.tensors import autocast_dtype, without_autocast
 from runner.torch_private import dispatch, tensors
 
 aten = torch.ops.aten
 
-Loss = Callable[["Formula", Tensor, int, str], Tensor | None]
+Loss = Callable[[Formula, Tensor, int, str], Tensor | None]
 """Given the labels, the ignored one and the reduction. None leaves the loss to torch."""
 # They reach the data by no operator.
 RAW_READS = {
     "__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__", "data_ptr", "numpy",
     "share_memory_", "storage", "tolist", "untyped_storage",
 }  # fmt: skip
-RESHAPES = (aten.view.default, aten.reshape.default)
-COPIES = (aten.clone.default, aten.alias.default)
-SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
-
-
-@dataclass(frozen=True)
-class Formula:
-    """outer * tanh(inner * (rows(hidden) @ weight.T + bias)), with no tanh where `outer` is None."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    axis: int
-    """That of the classes."""
-    rows: tuple[Callable[[Tensor], Tensor], ...] = ()
-    """What was done to the logits' other axes, as it would be done to `hidden`."""
-    inner: float = 1.0
-    outer: float | None = None
-    is_followed: bool = True
-    """Whether the gradient is this formula's. After `detach` or a user's own autograd Function it is not."""
-
-    def after(self, op: Any, logits: Tensor, *args: Any, **kwargs: Any) -> "Formula | None":
-        """None where the result is no longer of this form."""
-        if op in COPIES:
-            return self
-        if op is tensors.to_copy:
-            is_cast = kwargs.get("device", logits.device) == logits.device
-            return self if is_cast and kwargs.get("dtype") in (None, torch.float32, self.hidden.dtype) else None
-        if op in SCALINGS and type(args[0]) in (int, float) and 0 < args[0] < math.inf:
-            factor = args[0] ** SCALINGS[op]
-            return replace(self, outer=self.outer * factor) if self.outer else replace(self, inner=self.inner * factor)
-        if op is aten.tanh.default and not self.outer:
-            return replace(self, outer=1.0)
-        if op in RESHAPES or op is tensors.unsafe_view:
-            shape = torch.empty(logits.shape, device="meta").view(args[0]).shape
-            keeps_classes = self.axis == logits.dim() - 1 and shape[-1:] == logits.shape[-1:]
-            return self._with_rows(lambda x: x.reshape(*shape[:-1], -1), len(shape) - 1) if keeps_classes else None
-        if op is aten.slice.Tensor and args:
-            if args[0] % logits.dim() != self.axis:
-                return self._with_rows(lambda x: op(x, *args), self.axis)
-            return self if op(_like(logits), *args).shape == logits.shape else None
-        if op in (aten.transpose.int, aten.permute.default):
-            marked = torch.empty([2 if axis == self.axis else 1 for axis in range(logits.dim())], device="meta")
-            return self._with_rows(lambda x: op(x, *args), op(marked, *args).shape.index(2))
-        return None
-
-    def _with_rows(self, change: Callable[[Tensor], Tensor], axis: int) -> "Formula":
-        return replace(self, rows=(*self.rows, change), axis=axis)
-
-    def inputs(self) -> Tensor:
-        """The head's input, with a row for each label."""
-        hidden = self.hidden
-        for change in self.rows:
-            hidden = change(hidden)
-        return hidden.movedim(self.axis, -1).flatten(0, -2)
+ADDITIONS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
 
 
 class _WouldRead(Exception):
@@ -149,6 +95,12 @@ class LazyLogits(Tensor):
         self.value.family.read()
         return self.value.get()
 
+    def then(self, formula: Formula, op: Any, *args: Any, **kwargs: Any) -> "LazyLogits":
+        """The result of `op`, which `formula` describes. Nothing may change `args` later."""
+        source = self.value
+        value = _Value(source.family, lambda: op(source.get(), *args, **kwargs))
+        return LazyLogits.of(run_on_meta(op, self, *args, **kwargs), self.device, value, formula)
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -156,6 +108,8 @@ class LazyLogits(Tensor):
         with tensors.without_subclass_functions():
             if func is functional.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
+            if func in ADDITIONS and len(args) == 2 and not kwargs and (biased := _biased(*args)) is not None:
+                return biased
             if name in RAW_READS and isinstance(args[0], cls):
                 return func(args[0].read().detach().requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
             # The fused loss has no gradient of the logits to show. FSDP2's hook only wants to know the time.
@@ -173,21 +127,13 @@ class LazyLogits(Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and first.is_unread:
             is_detached = func is aten.detach.default
-            formula = first.formula if is_detached else first.formula.after(func, first, *args[1:], **kwargs)
-            if formula:
-                source, rest = first.value, args[1:]
-                like = func(_like(first), *rest, **{key: kwargs[key] for key in kwargs.keys() - {"device"}})
-                value = _Value(source.family, lambda: func(source.get(), *rest, **kwargs))
+            rest = (as_positions(first, args[1]),) if func is aten.index.Tensor else args[1:]
+            if formula := first.formula if is_detached else first.formula.after(func, first, *rest, **kwargs):
                 is_followed = formula.is_followed and torch.is_grad_enabled() and not is_detached
-                return cls.of(like, first.device, value, replace(formula, is_followed=is_followed))
+                return first.then(replace(formula, is_followed=is_followed), func, *rest, **kwargs)
         real_args, real_kwargs = dispatch.tree_map(lambda x: x.read() if isinstance(x, cls) else x, (args, kwargs))
         result = func(*real_args, **real_kwargs)
         return first if isinstance(first, cls) and result is real_args[0] else result
-
-
-def _like(logits: Tensor) -> Tensor:
-    nothing = torch.empty(2**40, dtype=logits.dtype, device="meta")
-    return nothing.as_strided(logits.shape, logits.stride(), logits.storage_offset())
 
 
 def _is_fsdps(hook: object) -> bool:
@@ -224,6 +170,29 @@ class _Head(torch.autograd.Function):
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with without_autocast(hidden.device):
         return functional.linear(hidden, weight, bias)
+
+
+def _biased(one: Any, other: Any) -> Tensor | None:
+    """Above autograd, where the formula's bias gets a gradient."""
+    logits, bias = (one, other) if isinstance(one, LazyLogits) else (other, one)
+    if not logits.is_unread or not (formula := logits.formula.plus(bias, logits)):
+        return None
+    is_followed = formula.is_followed and torch.is_grad_enabled()
+    result: Tensor = _Biased.apply(logits, bias.clone(), replace(formula, is_followed=is_followed))
+    return result
+
+
+class _Biased(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits, bias: Tensor, formula: Formula) -> Tensor:
+        ctx.set_materialize_grads(False)
+        with dispatch.modes_off():
+            return logits.then(formula, aten.add.Tensor, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Autograd sums a gradient over the axes that were broadcast.
+        return grad, grad, None
 
 
 class _After(torch.autograd.Function):

@@ -195,13 +195,17 @@ def test_trainer_with_accumulation_over_uneven_labels(tmp_path):
         ("gemma2", "CausalLM", {"head_dim": 8, "num_key_value_heads": 1, "final_logit_softcapping": 0.7}),
         ("cohere", "CausalLM", {"logit_scale": 0.3, "eos_token_id": 2}),
         ("bert", "MaskedLM", {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}),
+        ("esm", "MaskedLM", {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "pad_token_id": 1}),
+        ("bart", "Seq2SeqLM", {"dropout": 0, "decoder_layers": 2, "decoder_attention_heads": 2}),
         ("t5", "Seq2SeqLM", {"d_ff": 24, "num_decoder_layers": 2, "dropout_rate": 0, "decoder_start_token_id": 0}),
     ],
 )
 def test_capped_scaled_biased_and_encoder_decoder_heads(kind, auto, settings):
     model = build(kind, getattr(transformers, f"AutoModelFor{auto}"), **settings)
-    if (bias := model.get_output_embeddings().bias) is not None:
-        nn.init.normal_(bias)
+    # ESM and BART add theirs after the head.
+    for name, bias in model.state_dict().items():
+        if name.endswith("bias") and bias.numel() == CLASSES:
+            nn.init.normal_(bias)
     pair = with_plain_copy(model)
     # The blocks are not the point, and take long to trace.
     with torch.compiler.set_stance("force_eager" if DEVICE == "cpu" else "default"):
@@ -251,6 +255,9 @@ FUSED = {
     "transposed": lambda logits, labels: cross_entropy(logits.transpose(1, 2), labels, reduction="sum"),
     "ignoring": lambda logits, labels: usual(logits / 0.7, labels, ignore_index=int(labels[0, 0])),
     "capped": lambda logits, labels: usual(3 * (logits * 0.5).tanh(), labels),
+    "answers only": lambda logits, labels: cross_entropy(logits[labels > 20], labels[labels > 20]),
+    "last token": lambda logits, labels: cross_entropy(logits[:, -1], labels[:, -1]),
+    "some banned": lambda logits, labels: usual(logits + (torch.arange(CLASSES, device=DEVICE) > 1).log(), labels),
     "read after": lambda logits, labels: usual(logits, labels) + logits.logsumexp(-1).square().mean(),
 }
 NOT_FUSED = {
@@ -284,6 +291,24 @@ def test_a_batch_with_no_label_leaves_the_weights_finite(reduction):
         found.append([loss, *(weight.grad for weight in each.parameters())])
     torch.testing.assert_close(*found, equal_nan=True)
     assert "linear_cross_entropy" in applied(pair[0])
+
+
+def test_a_layer_with_no_copy_is_compiled_beside_the_fused_loss():
+    """ALBERT calls one layer many times."""
+    model = build("albert", transformers.AutoModelForMaskedLM, embedding_size=8)
+    assert_same_step(*with_plain_copy(model), **batch())
+    assert {(each.target, each.op) for each in api.optimization_of(model).applied} >= {
+        ("AlbertLayer", "torch.compile"),
+        ("AlbertForMaskedLM", "linear_cross_entropy"),
+    }
+    assert reasons(model) == ""
+
+
+def test_a_model_that_stays_eager_for_its_head_says_so():
+    model, ids = nn.Sequential(nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)).to(DEVICE), batch()["input_ids"]
+    assert_same_step(*with_plain_copy(model), lambda each: usual(each(ids), ids))
+    assert applied(model) == {"linear_cross_entropy"}
+    assert "its head" in reasons(model)
 
 
 def test_a_vision_language_model_makes_no_cache_in_training():
