@@ -50,12 +50,12 @@ def dit(layers):
     return DiT(layers), {"latents": latents, "noise": noise, "step": step, "label": label}
 
 
-def from_config(task, model_type, **settings):
+def from_config(task, model_type, dtype=torch.bfloat16, **settings):
     import transformers
 
     config = transformers.AutoConfig.for_model(model_type, **settings)
     config.use_cache = False
-    return getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=torch.bfloat16)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=dtype)
 
 
 def text(model_type, shape, layers, task="CausalLM", **settings):
@@ -70,9 +70,10 @@ def t5(layers):
 
 
 def vision(model_type, layers):
-    model = from_config("ImageClassification", model_type, num_hidden_layers=layers, num_labels=1000)
+    # In bf16, an older torch's trunc_normal_ sets 0.2% of the weights to -2.
+    model = from_config("ImageClassification", model_type, torch.float32, num_hidden_layers=layers, num_labels=1000)
     images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
-    return model, {"pixel_values": images, "labels": torch.randint(1000, (128,))}
+    return model.bfloat16(), {"pixel_values": images, "labels": torch.randint(1000, (128,))}
 
 
 def lora(layers):

@@ -59,7 +59,7 @@ class Rewriter:
             for match in filter(partial(self._is_worth_it, rewrite), _matches(rewrite, module, witness)):
                 place = _place_of(match.outputs[0])
                 if reason := _apply(match, check):
-                    witness.pass_over(place, NAME, f"its {rewrite.name} is not rewritten: {reason}")
+                    witness.pass_over(place, NAME, f"the {rewrite.name} rewrite does not apply: {reason}")
                 else:
                     witness.expect(place, rewrite.name, NAME, lambda: 0, ran=True)
                 yield rewrite.name, not reason
