@@ -10,7 +10,7 @@ from runner.masking import Secrets
 from runner.report.spreadsheet import write_csv
 from runner.results.files import RESULT, SUMMARY, Folder, RunFiles
 from runner.results.manifests import PointSummary, Summary
-from runner.results.provenance import changed_files
+from runner.results.provenance import OURS, changed_files
 from runner.results.reader import read_run
 from runner.results.result import CaseResult, Error, Result
 from runner.results.store import write_json, write_text
@@ -29,6 +29,7 @@ COLUMNS = (
 class Row:
     point: Point
     result: Result
+    """Only its outcome, cases, device and our version, since a sweep holds a row for each point."""
     is_changed: bool = False
     """Whether it loaded another version of a file than the earlier points. `result.error` names the file."""
 
@@ -59,7 +60,9 @@ def read_row(sweep_folder: Path, point: Point, sources: dict[str, str | None], p
         result.error = Error(message)
     else:
         sources |= result.sources
-    return Row(point, result, is_changed=bool(changed))
+    version = {OURS: result.versions.get(OURS)}
+    kept = Result(status=result.status, error=result.error, cases=result.cases, device=result.device, versions=version)
+    return Row(point, kept, is_changed=bool(changed))
 
 
 def write_summary(folder: Path, grid: Grid, rows: Sequence[Row]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import pytest
 from rich.console import Console
@@ -226,3 +227,14 @@ def test_a_point_that_an_earlier_version_measured_is_not_ranked(tmp_path):
     )
     edit(sweep / "0/result.json", lambda result: result.update(started="1", versions={"mfu-runner": "8"}))
     assert headlines(sweep) == ["1 point of 3 came from mfu-runner 8", "x=2 is the best point", "x matters: 1.50x"]
+
+
+def test_a_row_takes_no_more_memory_for_a_larger_config_or_environment(tmp_path):
+    write_sweep(tmp_path, {"seed": ["0"]}, lambda seed: [case("step", five(0.001))])
+    (file,) = tmp_path.glob("*/result.json")
+    point = Point(0, file.parent.name, [], {})
+    before = len(pickle.dumps(read_row(tmp_path, point, {})))
+    entries = {f"name{index}": "value" for index in range(100)}
+    for section in ("config", "environment", "versions", "sources"):
+        edit(file, lambda result, section=section: result.setdefault(section, {}).update(entries))
+    assert len(pickle.dumps(read_row(tmp_path, point, {}))) == before
