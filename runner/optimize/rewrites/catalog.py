@@ -9,7 +9,17 @@ import triton
 from packaging.version import Version
 from torch.fx import Graph
 
-from runner.optimize.rewrites import attention, dropout, embeddings, experts, heads, mlp, norms, projections
+from runner.optimize.rewrites import (
+    attention,
+    dropout,
+    embeddings,
+    experts,
+    heads,
+    layer_scale,
+    mlp,
+    norms,
+    projections,
+)
 from runner.optimize.rewrites.match import Match
 
 BF16, HALF, ANY = (torch.bfloat16,), (torch.bfloat16, torch.float16), (torch.bfloat16, torch.float16, torch.float32)
@@ -51,6 +61,8 @@ def on_hopper() -> list[Rewrite]:
 
     return [
         Rewrite("experts", experts.find_experts, BF16),
+        # In fp16, a weight times a small factor would underflow.
+        Rewrite("layer_scale", layer_scale.find_layer_scales, BF16, worth=2),
         Rewrite("mlp", mlp.find_mlps, BF16),
         Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
         Rewrite("rope", partial(heads.find_heads, ours=rotated_heads), HALF),

@@ -79,6 +79,30 @@ def test_the_residual_goes_into_the_last_matmul_or_into_a_norm(rewrite, is_norme
     assert ("residual = l_residual_" in rewrite.graphs[0]) != is_normed and " + " not in rewrite.graphs[0]
 
 
+def scaled_layer(x, weight, bias, factors):
+    return x + factors * functional.dropout(linear(x, weight, bias), 0.0)
+
+
+@pytest.mark.parametrize("shape", [(WIDTH,), (1, 1, WIDTH)])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_layer_scale_goes_into_the_weight(rewrite, shape, is_mixed):
+    shapes = [(3, 50, WIDTH), (WIDTH, WIDTH), (WIDTH,), shape]
+    inputs = [random(*each, scale=0.3, dtype=torch.float32 if is_mixed else DTYPE) for each in shapes]
+    # Training starts from factors as small as these.
+    inputs[3].data[..., :8] *= 1e-6
+    code = torch.autocast(DEVICE, torch.bfloat16, enabled=is_mixed)(scaled_layer)
+    assert rewrite(code, *inputs, backend="aot_eager", rounding=0.03 if is_mixed else None) == {"layer_scale"}
+
+
+def test_layer_scale_stays_where_the_weight_would_cost_more(rewrite):
+    x, weight, bias, factors = random(3, 50, WIDTH), random(WIDTH, WIDTH, scale=0.1), random(WIDTH), random(WIDTH)
+    assert not rewrite(scaled_layer, x, weight.detach(), bias, factors)
+    assert not rewrite(scaled_layer, random(3, 5, WIDTH), weight, bias, factors)
+    assert not rewrite(scaled_layer, x, weight, bias, random(3, 1, WIDTH))
+    assert not rewrite(lambda *given: linear(*given[:3]) * given[3], x, weight[:1], bias[:1], factors)
+    assert not rewrite.reasons
+
+
 def test_a_rewrite_steps_aside_for_a_reader_and_for_a_write(rewrite):
     def read_inside(x, up, bias, down, last):
         hidden = linear(x, up, bias).relu()
