@@ -203,7 +203,7 @@ def test_our_kernels_give_the_same_bits_from_their_tapes():
 
         heads, x = list(new(2, 200, 3, 4, 64).permute(2, 0, 3, 1, 4)), new(384, 256)
         choices = torch.rand(384, 4, device="cuda").topk(2).indices
-        yield attention.flash_attention, (heads, new(2, 1, 200, 200) > -1, False, 0.1, None, 0.0, [], None)
+        yield attention.flash_attention, (heads, [], new(2, 1, 200, 200) > -1, False, 0.1, None, 0.0, [], None)
         yield linears.activated_matmul, (x, [new(512, 256)], [], new(512), "gelu", [], 0.0)
         parameters = [None, None, x[:1], None]
         yield norms.residual_norm, (x[None], new(1, 384, 256), x.dtype, parameters, [], 0.0, True, 0.0, 1e-5)

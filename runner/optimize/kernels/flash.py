@@ -31,6 +31,21 @@ class Tilings(NamedTuple):
     """Whether keys and values each get a launch, since the registers cannot hold both sums."""
 
 
+class Layout(NamedTuple):
+    """Where the heads lie in one tensor of (batch, length, all heads, width)."""
+
+    first_query: int
+    first_key: int
+    first_value: int
+    heads: int
+    key_heads: int
+    step: int
+
+    def apart(self, packed: Tensor) -> list[Tensor]:
+        parts = zip(self[:3], (self.heads, self.key_heads, self.key_heads), strict=True)
+        return [packed[:, :, first : first + self.step * count : self.step].transpose(1, 2) for first, count in parts]
+
+
 class Grads(NamedTuple):
     query: Tensor
     key: Tensor

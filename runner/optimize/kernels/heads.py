@@ -24,6 +24,15 @@ def _store_halves(
 
 
 @triton.jit
+def _turned(pairs: tl.tuple, cos: tl.tuple, sin: tl.tuple, BACKWARD: tl.constexpr) -> tl.tuple:
+    low, high = pairs
+    if BACKWARD:
+        return low * cos[0] + high * sin[1], high * cos[1] - low * sin[0]
+    else:  # noqa: RET505
+        return low * cos[0] - high * sin[0], high * cos[1] + low * sin[1]
+
+
+@triton.jit
 def _part(
     merged: tl.tensor,
     part: tl.tensor,
@@ -55,8 +64,8 @@ def _part(
         if grad_merged is not None:
             grad_low, grad_high = _halves(part + in_part, inside, HALF, BLOCK)
         if cos is not None:
-            cos_low, cos_high = _halves(cos + token % positions * (2 * HALF), inside, HALF, BLOCK)
-            sin_low, sin_high = _halves(sin + token % positions * (2 * HALF), inside, HALF, BLOCK)
+            cosines = _halves(cos + token % positions * (2 * HALF), inside, HALF, BLOCK)
+            sines = _halves(sin + token % positions * (2 * HALF), inside, HALF, BLOCK)
         if weight is not None:
             inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
             low, high = low * inverse, high * inverse
@@ -64,14 +73,11 @@ def _part(
             if weight is not None:
                 low, high = low * gain_low, high * gain_high
             if cos is not None:
-                low, high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+                low, high = _turned((low, high), cosines, sines, False)
             _store_halves(part + in_part, inside, low, high, HALF)
         else:
             if cos is not None:
-                grad_low, grad_high = (
-                    grad_low * cos_low + grad_high * sin_high,
-                    grad_high * cos_high - grad_low * sin_low,
-                )
+                grad_low, grad_high = _turned((grad_low, grad_high), cosines, sines, True)
             if weight is not None:
                 sum_low, sum_high = sum_low + grad_low * low, sum_high + grad_high * high
                 grad_low, grad_high = grad_low * gain_low, grad_high * gain_high
@@ -109,3 +115,52 @@ def split_heads_kernel(
     _part(
         merged, value, grad_merged, None, sums, None, None, sizes, HEADS + KEY_HEADS, KEY_HEADS, ALL, HALF, BLOCK, ROWS
     )
+
+
+@triton.jit
+def _pairs(
+    row_starts: tl.tensor, inside: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr, NEIGHBOURS: tl.constexpr
+) -> tl.tuple:
+    if NEIGHBOURS:
+        column = tl.arange(0, 2 * BLOCK)[None, :]
+        rows = tl.load(row_starts + column, inside & (column < 2 * HALF), 0.0).to(tl.float32)
+        return tl.split(rows.reshape(rows.shape[0], BLOCK, 2))
+    else:  # noqa: RET505
+        return _halves(row_starts, inside, HALF, BLOCK)
+
+
+@triton.jit(do_not_specialize=["tokens", "positions"])
+def rotate_in_place_kernel(
+    packed: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    FIRST_QUERY: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:
+    """RoPE of the first 2 * HALF columns of each query and key. It touches nothing else."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = row // (HEADS + KEY_HEADS), row % (HEADS + KEY_HEADS)
+    head = tl.where(head < HEADS, FIRST_QUERY + head * STEP, FIRST_KEY + (head - HEADS) * STEP)
+    starts, inside = packed + (token.to(tl.int64) * (HEADS + 2 * KEY_HEADS) + head) * WIDTH, token < tokens
+    angles = (token % positions).to(tl.int64) * (2 * HALF)
+    cosines = _pairs(cos + angles, inside, HALF, BLOCK, NEIGHBOURS)
+    sines = _pairs(sin + angles, inside, HALF, BLOCK, NEIGHBOURS)
+    low, high = _turned(_pairs(starts, inside, HALF, BLOCK, NEIGHBOURS), cosines, sines, BACKWARD)
+    # Triton may give an element to several threads. Each must have read it before any writes it.
+    tl.debug_barrier()
+    if NEIGHBOURS:
+        column = tl.arange(0, 2 * BLOCK)[None, :]
+        tl.store(starts + column, tl.join(low, high).reshape(ROWS, 2 * BLOCK), inside & (column < 2 * HALF))
+    else:
+        _store_halves(starts, inside, low, high, HALF)

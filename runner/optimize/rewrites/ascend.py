@@ -68,7 +68,7 @@ def find_ropes(graph: Graph) -> Iterator[Match]:
     for found in ropes_in(graph):
         (batch, heads, _, width), inputs = sizes(found.x), found[:3]
         is_small = max(batch, heads) < ROTARY_MUL_LIMIT and width <= WIDEST_ROTARY_HEAD
-        if is_small and len({value(each).dtype for each in inputs}) == 1:
+        if is_small and len({value(each).dtype for each in found[:4]}) == 1 and not found.pairs_neighbours:
             build = partial(_build, rope, inputs, found.output)
             yield Match(nodes.between(inputs, [found.output]), [found.output], build, found.examples)
 

@@ -4,7 +4,6 @@ torch_npu's own SDPA uses that operator too. But it computes every tile under a 
 matmuls for any other. With no mask it needs no help.
 """
 
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +24,8 @@ MOST_HEADS = 256
 
 
 class AscendAttention(Attention):
+    can_be_packed = False
+
     @property
     def fits_our_kernels(self) -> bool:
         if self.cap or self.causal or not super().fits_our_kernels:
@@ -39,11 +40,7 @@ class AscendAttention(Attention):
         # torch_npu returns one, which CANN leaves unfilled.
         if self.mask and value(self.mask).requires_grad:
             raise SteppedAsideError("npu_fusion_attention gives no gradient for a bias")
-        heads = [self.query, self.key, self.value]
-        if self.packed:
-            apart = build("permute", build("unflatten", self.packed, -1, (3, -1, sizes(self.query)[3])), 2, 0, 3, 1, 4)
-            heads = [build(operator.getitem, apart, position) for position in range(3)]
-        given = [*(build.cast(each, dtype) for each in heads), self.mask, self.sinks]
+        given = [*(build.cast(each, dtype) for each in (self.query, self.key, self.value)), self.mask, self.sinks]
         return build(ours, *given, _is_given(self.mask), self.scale, dropout=self.dropout)
 
 

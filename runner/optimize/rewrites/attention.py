@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,14 +14,15 @@ from torch.nn import functional
 from runner.flops.work import HIDES
 from runner.optimize.ops.declaration import Declaration
 from runner.optimize.rewrites import nodes
+from runner.optimize.rewrites.heads import ropes_in
 from runner.optimize.rewrites.match import Builder, Match, SteppedAsideError
 from runner.optimize.rewrites.nodes import arguments, is_number, name_of, sizes, source, value
+from runner.optimize.rewrites.packed_heads import Packed, packed_in
 
 WIDEST_HEAD = 256
 WIDEST_FASTER_THAN_CUDNN = 128
 # Fewer queries leave half of each job idle.
 LEAST_QUERIES = 65
-VIEWS = (*nodes.RESHAPES, "transpose", "permute", "getitem", "split", "chunk", "unbind")
 SMALL_INPUTS = partial(Tensor.mul_, other=0.5)
 
 
@@ -42,7 +43,8 @@ class Attention:
     causal: bool = False
     dropout: float = 0.0
     sinks: Node | None = None
-    packed: Node | None = None
+    packed: Packed | None = None
+    can_be_packed: ClassVar[bool] = True
 
     @property
     def fits_our_kernels(self) -> bool:
@@ -61,16 +63,19 @@ class Attention:
         return bool(self.mask or self.dropout or self.cap or self.sinks or is_faster)
 
     def by_our_kernels(self, ours: Declaration, build: Builder, dtype: torch.dtype) -> Node:
-        heads = (
-            [build("unflatten", self.packed, -1, (3, -1, sizes(self.query)[3]))]
-            if self.packed
-            else [self.query, self.key, self.value]
-        )
+        heads, options = [self.query, self.key, self.value], dict[str, Any](dropout=self.dropout)
+        if packed := self.packed:
+            heads, options["layout"] = [build("unflatten", packed.rows, -1, (-1, sizes(self.query)[3]))], packed.layout
+            if rope := packed.rope:
+                options |= {"cos": rope.cos, "sin": rope.sin, "pairs_neighbours": rope.pairs_neighbours}
         heads = [build.cast(each, dtype) for each in heads]
-        return build(ours, heads, self.mask, self.sinks, self.causal, self.scale, self.cap, dropout=self.dropout)
+        return build(ours, heads, self.mask, self.sinks, self.causal, self.scale, self.cap, **options)
 
 
-def find_masked_attention(graph: Graph, ours: Declaration, kind: type[Attention] = Attention) -> Iterator[Match]:
+def find_masked_attention(
+    graph: Graph, ours: Declaration, kind: type[Attention] = Attention, with_rope: bool = False
+) -> Iterator[Match]:
+    ropes = {each.output: each for each in ropes_in(graph)} if with_rope else {}
     for node in nodes.named(graph.nodes, "scaled_dot_product_attention"):
         given = arguments(node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None)
         query, mask, dropout = given["query"], given["attn_mask"], given["dropout_p"]
@@ -83,34 +88,17 @@ def find_masked_attention(graph: Graph, ours: Declaration, kind: type[Attention]
         found = kind(query, keys, values, float(scale), None, mask, given["is_causal"], float(dropout))
         if not found.fits_our_kernels or type(value(query).shape[3]) is not int:
             continue
-        found.packed = _packed(node, query, keys, values)
-        if found.needs_our_kernels:
-            heads = [found.packed] if found.packed else [query, keys, values]
-            old = nodes.between([*heads, mask], [node])
-            yield Match(old, [node], partial(_call_ours, ours, found, node), dict.fromkeys(heads, SMALL_INPUTS))
-
-
-def _packed(attended: Node, *heads: Node) -> Node | None:
-    """A linear layer's result that is queries, keys and values side by side, and that nothing else reads."""
-    batch, count, length, width = sizes(heads[0])
-    whole, strides = (batch, length, 3 * count * width), (3 * length * count * width, width, 3 * count * width, 1)
-    packed = heads[0]
-    while not (nodes.is_tensor(packed) and sizes(packed) == whole):
-        if name_of(packed) not in VIEWS:
-            return None
-        packed = source(packed)
-    inner = nodes.between([packed], heads)
-    for position, each in enumerate(heads):
-        offset = nodes.hint(value(each).storage_offset()) - nodes.hint(value(packed).storage_offset())
-        steps = [
-            nodes.hint(step) if size > 1 else usual
-            for size, step, usual in zip(sizes(each), value(each).stride(), strides, strict=True)
-        ]
-        is_view = nodes.storage(each) is nodes.storage(packed) and sizes(each) == sizes(heads[0])
-        if not is_view or (offset, *steps) != (position * count * width, *strides):
-            return None
-    is_closed = all(name_of(each) in VIEWS and {*each.users} <= {*inner, attended} for each in inner)
-    return packed if is_closed and value(packed).is_contiguous() else None
+        inputs = [query, keys, values]
+        packed = packed_in(inputs, ropes) if kind.can_be_packed else None
+        inner = nodes.between([*packed.inputs, mask], [node]) if packed else []
+        if packed and all(user in inner for each in inner[:-1] for user in each.users):
+            found.packed, inputs = packed, packed.inputs
+        rope = found.packed and found.packed.rope
+        if found.needs_our_kernels and bool(rope) == with_rope:
+            examples = dict.fromkeys(inputs, SMALL_INPUTS) | (rope.examples if rope else {})
+            yield Match(
+                nodes.between([*inputs, mask], [node]), [node], partial(_call_ours, ours, found, node), examples
+            )
 
 
 def _call_ours(ours: Declaration, found: Attention, old: Node, build: Builder) -> list[Node]:

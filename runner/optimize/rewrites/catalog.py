@@ -65,6 +65,7 @@ def on_hopper() -> list[Rewrite]:
         Rewrite("layer_scale", layer_scale.find_layer_scales, BF16, worth=2),
         Rewrite("mlp", mlp.find_mlps, BF16),
         Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
+        Rewrite("rotary_attention", partial(attention.find_masked_attention, ours=ours, with_rope=True), HALF, worth=4),
         Rewrite("rope", partial(heads.find_heads, ours=rotated_heads), HALF),
         Rewrite("attention", partial(attention.find_masked_attention, ours=ours), HALF, worth=4),
         Rewrite("attention", partial(attention.find_plain_attention, ours=ours), HALF),

@@ -14,6 +14,7 @@ from runner.optimize.rewrites.nodes import name_of, next_step, sizes, source, va
 from runner.optimize.rewrites.norms import Norm, norms_in, without_offset
 
 WIDEST_HEAD = 512
+STEPS = ("getitem", "chunk", "neg", "cat", "stack", "flatten", "mul", "add")
 
 
 class Rope(NamedTuple):
@@ -21,6 +22,12 @@ class Rope(NamedTuple):
     cos: Node
     sin: Node
     output: Node
+    pairs_neighbours: bool
+    """Otherwise each column of the first half turns with one of the second."""
+
+    @property
+    def turn(self) -> tuple[Node, Node, bool]:
+        return self.cos, self.sin, self.pairs_neighbours
 
     @property
     def examples(self) -> dict[Node, Any]:
@@ -28,18 +35,21 @@ class Rope(NamedTuple):
 
 
 def ropes_in(graph: Graph) -> Iterator[Rope]:
-    """x * cos + cat(-second half, first half) * sin, by head. The check tells whether the halves are in that order."""
-    for swapped in nodes.named(graph.nodes, "cat"):
-        (turned, sin), parts = next_step(swapped, "mul"), source(swapped)
+    """x * cos + (-second, first) * sin, by head. The check tells whether the parts are in that order."""
+    for swapped in nodes.named(graph.nodes, "cat", "stack"):
+        parts, pairs_neighbours = source(swapped), name_of(swapped) == "stack"
+        turned, sin = next_step(next_step(swapped, "flatten")[0] if pairs_neighbours else swapped, "mul")
         output, straight = next_step(turned, "add")
         if name_of(straight) != "mul" or len(parts) != 2 or [*map(name_of, parts)] != ["neg", "getitem"]:
             continue
         x = source(source(parts[1])) if name_of(source(parts[1])) == "chunk" else source(parts[1])
-        cos: Any = next((each for each in straight.args if each is not x), None)
-        if x in straight.args and _are_tables(x, cos, sin):
-            inner = nodes.between([x, cos, sin], [output])
-            if all(name_of(each) in ("getitem", "chunk", "neg", "cat", "mul", "add") for each in inner):
-                yield Rope(x, cos, sin, output)
+        # Each term may have its own cast.
+        x = x if x in straight.args else nodes.skip(x, nodes.is_cast)
+        others: list[Any] = [each for each in straight.args if x not in (each, nodes.skip(each, nodes.is_cast))]
+        if len(others) == 1 and _are_tables(x, others[0], sin):
+            inner = nodes.between([x, others[0], sin], [output])
+            if all(name_of(each) in STEPS or nodes.is_cast(each) for each in inner):
+                yield Rope(x, others[0], sin, output, pairs_neighbours)
 
 
 def _are_tables(x: Node, *tables: Any) -> bool:
@@ -61,7 +71,7 @@ def find_heads(graph: Graph, ours: Declaration) -> Iterator[Match]:
     for rope in ropes_in(graph):
         norm = norms.get(part := nodes.skip(rope.x, lambda each: each not in norms and _is_view(each)))
         part = nodes.skip(norm.x, _is_view) if norm else part
-        if name_of(part) == "getitem" and name_of(source(part)) == "split":
+        if name_of(part) == "getitem" and name_of(source(part)) == "split" and not rope.pairs_neighbours:
             by_split.setdefault(source(part), {})[part.args[1]] = rope, norm
     for split, found in by_split.items():
         values = [each for each in split.users if each.args[1] == 2]
@@ -80,7 +90,7 @@ def _match(ours: Declaration, merged: Node, query: Rope, key: Rope, values: Node
     if stored and not (is_plain and norms[0].eps == norms[1].eps and stored[0][1] == stored[1][1]):
         return None
     if (
-        query[1:3] != key[1:3]
+        query.turn != key.turn
         or sizes(merged) != (batch, length, (heads + 2 * key_heads) * width)
         or width > WIDEST_HEAD
     ):

@@ -103,7 +103,7 @@ def linears_in(graph: Graph) -> dict[Node, Linear]:
 
 
 def input_of(linear: Linear) -> Node:
-    x: Node = nodes.skip(linear.x, nodes.changes_nothing)
+    x: Node = nodes.skip(linear.x, lambda each: nodes.changes_nothing(each) and len(each.users) == 1)
     return x
 
 

@@ -11,12 +11,13 @@ DECLARED: list[Declaration] = []
 
 
 def kernel(
-    fake: Function, flops: Function | None = None, tags: tuple[torch.Tag, ...] = ()
+    fake: Function, flops: Function | None = None, tags: tuple[torch.Tag, ...] = (), writes: tuple[str, ...] = ()
 ) -> Callable[[Function], Function]:
     """An op that the compiler does not look into. It has no gradient, and depends on its arguments alone."""
 
     def declared(function: Function) -> Function:
-        op = declare(function.__name__, kernels={ANY_DEVICE: function}, fake=fake, flops=flops or _no_work)
+        kernels, schema = {ANY_DEVICE: function}, torch.library.infer_schema(function, mutates_args=writes)
+        op = declare(function.__name__, kernels=kernels, fake=fake, flops=flops or _no_work, schema=schema)
         DECLARED.append(declaration_of(op))  # type: ignore[arg-type]
         DECLARED[-1].tags = tags
         return taped(op)

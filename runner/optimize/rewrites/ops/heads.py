@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.optimize.kernels.heads import split_heads_kernel
-from runner.optimize.kernels.launch import block_for
+from runner.optimize.kernels.flash import Layout
+from runner.optimize.kernels.heads import rotate_in_place_kernel, split_heads_kernel
+from runner.optimize.kernels.launch import block_for, blocks_in
 from runner.optimize.rewrites.ops import composite, kernel
 from runner.optimize.rewrites.ops.sums import shared_dtype, sum_shares
 
@@ -62,6 +63,19 @@ def split_heads_backward(
     results = _fake_grads(grads)
     _launch([merged, *results], grads, tables, weights, numbers)
     return results
+
+
+@kernel(lambda *_: None, writes=("packed",))
+def rotate_in_place(
+    packed: Tensor, layout: list[int], cos: Tensor, sin: Tensor, pairs_neighbours: bool, is_backward: bool
+) -> None:
+    """`packed` is contiguous."""
+    where, tokens, half = Layout(*layout), packed.shape[0] * packed.shape[1], cos.shape[-1] // 2
+    rows = max(ELEMENTS // block_for(half), 1)
+    rotate_in_place_kernel[(blocks_in(tokens * (where.heads + where.key_heads), rows),)](
+        packed, cos.contiguous(), sin.contiguous(), tokens, cos.numel() // (2 * half), *where[:2], *where[3:],
+        packed.shape[3], half, block_for(half), rows, pairs_neighbours, is_backward,
+    )  # fmt: skip
 
 
 class _Heads(torch.autograd.Function):

@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
+from torch.nn.functional import linear, softmax
 from torch.nn.functional import scaled_dot_product_attention as attend
-from torch.nn.functional import softmax
+from torch.utils.checkpoint import checkpoint
 
 from runner.optimize.kernels.dropout import dropout_factors, new_draws
 from runner.optimize.rewrites.ops.attention import attention
@@ -131,6 +132,103 @@ def test_heads_from_one_layer_get_one_gradient(rewrite):
 
     assert rewrite(packed, random(2, 40, 96), backend="aot_eager") == {"attention"}, rewrite.reasons
     assert "permute" not in rewrite.graphs[0]
+
+
+HEAD = 32
+# Each takes (batch, length, 6 heads, width) apart.
+LAYOUTS = {
+    "in turn": lambda rows: rows.split(2, 2),
+    "keys first": lambda rows: (rows[:, :, 4:], rows[:, :, :2], rows[:, :, 2:4]),
+    "by head": lambda rows: rows.unflatten(2, (2, 3)).unbind(3),
+    "shared keys": lambda rows: rows.split([4, 1, 1], 2),
+}
+
+
+def by_halves(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+def by_neighbours(x):
+    return torch.stack((-x[..., 1::2], x[..., 0::2]), dim=-1).flatten(-2)
+
+
+def rotary_layer(x, weight, cos, sin, layout="in turn", turn=by_halves, peek=False):
+    def rotated(head):
+        part, rest = head[..., : cos.shape[-1]], head[..., cos.shape[-1] :]
+        return torch.cat([(part.float() * cos + turn(part.float()) * sin).to(head.dtype), rest], -1)
+
+    rows = linear(x, weight)
+    query, key, value = (each.transpose(1, 2) for each in LAYOUTS[layout](rows.unflatten(-1, (6, HEAD))))
+    query, key = (query, key) if turn is None else (rotated(query), rotated(key))
+    result = joined(attend(query, key, value, is_causal=True, enable_gqa=layout == "shared keys"))
+    return result + rows[..., :1] if peek else result
+
+
+def rotary_inputs(columns=HEAD, tables=1, length=70):
+    """The two halves of the tables differ, so that a kernel cannot take one for the other."""
+    cos, sin = torch.rand(2, tables, 1, length, columns, device=DEVICE)
+    return random(2, length, 24), random(6 * HEAD, 24, scale=0.2), cos, sin
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_heads_in_any_order_get_one_gradient(rewrite, layout):
+    assert rewrite(rotary_layer, *rotary_inputs(), layout, None, backend="aot_eager") == {"attention"}, rewrite.reasons
+    assert "layout = " in rewrite.graphs[0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "turn", "columns", "tables"),
+    [
+        ("in turn", by_halves, HEAD, 2),
+        ("by head", by_halves, 8, 1),
+        ("shared keys", by_halves, 24, 1),
+        ("keys first", by_neighbours, 12, 2),
+    ],
+)
+def test_rope_turns_packed_heads_where_they_lie(rewrite, layout, turn, columns, tables):
+    for backend in ("eager", "aot_eager"):
+        applied = rewrite(rotary_layer, *rotary_inputs(columns, tables), layout, turn, backend=backend)
+        assert applied == {"rotary_attention"}, rewrite.reasons
+
+
+def test_inductor_copies_nothing_for_rope_and_a_checkpoint_turns_once(rewrite):
+    from torch._inductor.utils import run_and_get_code
+
+    def recomputed(*given):
+        return checkpoint(rotary_layer, *given, use_reentrant=False)
+
+    for code, turns in [(rotary_layer, 2), (recomputed, 3)]:
+        with torch.compiler.config.patch(force_disable_caches=True):
+            _, sources = run_and_get_code(rewrite, code, *rotary_inputs(), backend="inductor")
+        generated = "".join(sources)
+        assert generated.count("rotate_in_place.default(") == turns, rewrite.reasons
+        assert "_fused_" not in generated
+
+
+def test_rope_with_changing_shapes_and_autocast(rewrite):
+    # The interpreter has no matmul of bf16.
+    code = torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE != "cpu")(rotary_layer)
+    compiled = rewrite.compile(code, backend="aot_eager", dynamic=None)
+    for length in (70, 81, 93):
+        x, weight, *tables = rotary_inputs(8, length=length)
+        inputs = [each.detach().float().requires_grad_() for each in (x, weight)]
+        assert_agree(*(result_and_grads(each, [*inputs, *tables], inputs) for each in (compiled, code)))
+    assert ["cos = " in each for each in rewrite.graphs] == [True, True], rewrite.reasons
+    assert rewrite.applied == {"rotary_attention"}
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_rope_overwrites_nothing_that_other_code_can_read(rewrite, backend):
+    def given_rows(rows, cos, sin):
+        query, key, value = (each.transpose(1, 2) for each in rows.unflatten(-1, (6, HEAD)).split(2, 2))
+        return joined(attend(*(each * cos + by_halves(each) * sin for each in (query, key)), value))
+
+    x, weight, *tables = rotary_inputs()
+    before = (rows := random(2, 70, 6 * HEAD)).clone()
+    rewrite(rotary_layer, x, weight, *tables, "in turn", by_halves, True, backend=backend)
+    rewrite(given_rows, rows, *(each.to(DTYPE) for each in tables), backend=backend)
+    assert rewrite.applied == {"rotary_attention"} and torch.equal(rows, before)
 
 
 @pytest.mark.parametrize("width", WIDTHS[:2])

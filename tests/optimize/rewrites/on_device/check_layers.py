@@ -198,8 +198,12 @@ def with_lora(model):
 SMALL = families.sized(64, 128, 2, 1, 128, head_dim=32)
 MODELS = {
     "gemma3_text": ({**SMALL, "sliding_window": 8}, {"attention", "mlp", "projections", "norm", "rope"}),
-    "mixtral": ({**SMALL, "num_local_experts": 2}, {"experts", "projections", "norm", "rope"}),
-    "llama": (SMALL, {"mlp", "projections", "norm", "rope"}),
+    # Heads this wide stay with torch's attention.
+    "mixtral": ({**SMALL, "num_local_experts": 2, "head_dim": 136}, {"experts", "projections", "norm", "rope"}),
+    "llama": (SMALL, {"mlp", "projections", "norm", "rotary_attention"}),
+    "gpt_neox": (SMALL, {"mlp", "norm", "rotary_attention"}),
+    "phi3": ({**SMALL, "pad_token_id": 0}, {"mlp", "norm", "rotary_attention"}),
+    "cohere": (SMALL, {"mlp", "projections", "rotary_attention"}),
 }
 
 
@@ -288,4 +292,5 @@ def test_the_counter_knows_the_work_of_our_operators(rewrite):
     choices, weights = torch.randint(3, (10, 2), device=DEVICE), (random(10, 2), random(3, 128, 64), random(3, 64, 64))
     assert flops(experts, random(10, 64), choices, *weights, "silu") == 6 * 20 * 3 * 64 * 64
     window = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).tril().triu(-1)
-    assert flops(attention, [random(1, 8, 3, 2, 16)], window, None, False, 1.0, None, 0.0) == 12 * 2 * 15 * 16
+    packed, layout = [random(1, 8, 6, 16)], [0, 2, 4, 2, 2, 1]
+    assert flops(attention, packed, window, None, False, 1.0, None, 0.0, layout) == 12 * 2 * 15 * 16
