@@ -9,8 +9,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner import api
+from runner.optimize.compile import replays
+from runner.optimize.compile.replays import graphs_pay
 
-WIDTH = 64
+WIDTH, STEPS = 64, 21
+
+
+@pytest.fixture(autouse=True)
+def _whatever_the_timing(monkeypatch):
+    """Other processes on the card would change the choice."""
+    monkeypatch.setattr(replays, "graphs_pay", lambda *_: True)
 
 
 class Block(nn.Module):
@@ -97,8 +105,8 @@ def train(model, unusual, keeps):
         return states[-1].square().mean() + states[1].mean()
 
     torch.manual_seed(0)
-    for step in range(16):
-        (unusual if step in (4, 15) else plain)(loss_of, model)
+    for step in range(STEPS):
+        (unusual if step in (5, STEPS - 1) else plain)(loss_of, model)
         optimizer.step()
         kept.extend(weight.grad for weight in model.parameters() if step in keeps)
         optimizer.zero_grad()
@@ -116,11 +124,42 @@ def assert_same_without_graphs(run):
     assert "record_stream" not in vars(torch.Tensor)
 
 
+def test_graphs_that_cost_memory_need_a_slower_host():
+    assert [graphs_pay(device, 1.0, 10, 100) for device in (1.0, 2.0, 4.0)] == [True, True, False]
+    assert [graphs_pay(device, 1.0, 100, 100) for device in (1.0, 2.0, 4.0)] == [True, False, False]
+
+
+@pytest.mark.cuda
+def test_a_block_is_timed_once_the_allocator_has_its_memory(monkeypatch):
+    allocations, asked, timed = [], [], replays._timed
+
+    def counted(*given):
+        before = torch.cuda.memory_stats()["num_device_alloc"]
+        outputs = timed(*given)
+        allocations.append(torch.cuda.memory_stats()["num_device_alloc"] - before)
+        return outputs
+
+    monkeypatch.setattr(replays, "_timed", counted)
+    monkeypatch.setattr(replays, "graphs_pay", lambda *given: asked.append(given))
+    model, rows = api.optimize(Stack().cuda(), quiet=True), 2**16
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(5):
+        model(torch.randn(rows, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    api.optimization_of(model).undo()
+    [(*_, grad_bytes, activation_bytes)] = asked
+    assert min(allocations) == 0
+    assert grad_bytes == sum(each.nbytes for each in model.blocks[0].parameters())
+    # The hidden values and the result, in fp32.
+    assert activation_bytes >= 4 * rows * (256 + WIDTH)
+
+
 LOOPS = [accumulating, interleaved, retaining, evaluating, resized, recomputing, skipping_backward, partial_backward]
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("keeps", [range(16), (3, 13), ()], ids=["always", "twice", "never"])
+@pytest.mark.parametrize("keeps", [range(STEPS), (4, 18), ()], ids=["always", "twice", "never"])
 @pytest.mark.parametrize("unusual", LOOPS)
 def test_graphs_change_no_result(unusual, keeps):
     assert_same_without_graphs(lambda model: train(model, unusual, keeps))
@@ -179,8 +218,8 @@ def test_a_gradient_that_another_stream_reads_is_not_overwritten():
             weight.grad = None
 
         torch.manual_seed(0)
-        for step in range(16):
-            if step == 4:
+        for step in range(STEPS):
+            if step == 5:
                 model.blocks[-1].up.weight.register_post_accumulate_grad_hook(offload)
             model(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
             model.zero_grad()
@@ -193,9 +232,9 @@ def test_a_gradient_that_another_stream_reads_is_not_overwritten():
 @pytest.mark.cuda
 def test_a_plain_loop_copies_no_result():
     model, addresses = api.optimize(Stack().cuda(), quiet=True), set()
-    for step in range(6):
+    for step in range(7):
         model(torch.randn(32, WIDTH, device="cuda", requires_grad=True))[-1].square().mean().backward()
-        addresses |= {weight.grad.data_ptr() for weight in model.parameters() if step >= 2}
+        addresses |= {weight.grad.data_ptr() for weight in model.parameters() if step >= 3}
         model.zero_grad()
     links = api.optimization_of(model).replays._chain.links
     lent = [loan.lent is not None for link in links for loan in link.loans]

@@ -26,10 +26,10 @@ from runner.tensors import tensors_in
 from runner.torch_private import operators, storages, tensors
 
 NAME = "graphs"
-FIRST_PATIENCE, PATIENCE_GROWS_BY = 2, 4
-"""How many like calls of a block come before its capture."""
+FIRST_PATIENCE, PATIENCE_GROWS_BY = 3, 4
+"""How many like calls of a block come before its capture. The last is timed: the first two wait for cudaMalloc."""
 REPLAYS_THAT_PAY = 20
-MOST_DEVICE_TO_HOST = 3
+MOST_DEVICE_TO_HOST, MOST_WHERE_MEMORY_GROWS = 3, 1.5
 MOST_TIMINGS, MOST_BLOCKS = 64, 4096
 MOST_SHARE_OF_MEMORY = 0.6
 
@@ -59,6 +59,7 @@ class _Call:
     """What is known of a graph at certain sizes."""
 
     timings: list[tuple[float, torch.cuda.Event, torch.cuda.Event]] = field(default_factory=list)
+    activation_bytes: int = 0
     is_worthwhile: bool | None = None
 
 
@@ -137,7 +138,9 @@ class Replays:
                 return False
             known.timings[-1][2].synchronize()
             on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
-            if on_device < MOST_DEVICE_TO_HOST * min(seconds for seconds, _, _ in known.timings):
+            on_host = min(seconds for seconds, _, _ in known.timings)
+            grad_bytes = sum(each.nbytes for each in args if isinstance(each, nn.Parameter) and each.requires_grad)
+            if graphs_pay(on_device, on_host, grad_bytes, known.activation_bytes):
                 if reason := why_no_room(self._device) or _why_not(graph.compiled, args, self._device):
                     self._witness.pass_over(graph.target, NAME, reason)
                 else:
@@ -148,6 +151,12 @@ class Replays:
                 # The activations move into the pool, and their old memory would lie idle.
                 torch.cuda.empty_cache()
         return bool(known.is_worthwhile)
+
+
+def graphs_pay(on_device: float, on_host: float, grad_bytes: int, activation_bytes: int) -> bool:
+    """Of a block's forward pass. Where its gradients are large, as an MoE's, the pool outgrows the activations."""
+    memory_grows = 2 * grad_bytes > activation_bytes
+    return on_device < on_host * (MOST_WHERE_MEMORY_GROWS if memory_grows else MOST_DEVICE_TO_HOST)
 
 
 def why_no_room(device: torch.device) -> str | None:
@@ -178,10 +187,12 @@ def _timed(compiled: Runnable, args: Sequence[Any], known: _Call) -> Any:
     if known.is_worthwhile is not None or len(known.timings) >= MOST_TIMINGS:
         return compiled(*args)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    allocated = torch.cuda.memory_allocated()
     start.record()
     began = time.perf_counter()
     outputs = compiled(*args)
     seconds = time.perf_counter() - began
     end.record()
     known.timings.append((seconds, start, end))
+    known.activation_bytes = max(known.activation_bytes, torch.cuda.memory_allocated() - allocated)
     return outputs
