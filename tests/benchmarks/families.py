@@ -69,11 +69,16 @@ def t5(layers):
     return text("t5", (16, 512), layers, "Seq2SeqLM", num_decoder_layers=layers, **sizes)
 
 
-def vision(model_type, layers):
+def vision(model_type, layers, **settings):
     # In bf16, an older torch's trunc_normal_ sets 0.2% of the weights to -2.
-    model = from_config("ImageClassification", model_type, torch.float32, num_hidden_layers=layers, num_labels=1000)
+    settings = {"num_hidden_layers": layers, "num_labels": 1000, **settings}
+    model = from_config("ImageClassification", model_type, torch.float32, **settings)
     images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
     return model.bfloat16(), {"pixel_values": images, "labels": torch.randint(1000, (128,))}
+
+
+def siglip(layers):
+    return vision("siglip", layers, vision_config={"num_hidden_layers": layers, "vision_use_head": False})
 
 
 def lora(layers):
@@ -117,10 +122,12 @@ FAMILIES = {
     "t5": (12, t5),
     "whisper": (12, whisper),
     "modernbert": (22, partial(text, "modernbert", (16, 2048), task="MaskedLM")),
-    # Nothing was tuned on these three.
-    "olmoe_4l": (4, partial(text, "olmoe", (4, 2048), intermediate_size=1024)),
     "pythia_410m": (24, partial(text, "gpt_neox", (8, 2048), **PYTHIA)),
     "dinov2": (12, partial(vision, "dinov2")),
+    # No kernel or rewrite was tuned on these three.
+    "olmoe_4l": (4, partial(text, "olmoe", (4, 2048), intermediate_size=1024)),
+    "starcoder2_8l": (8, partial(text, "starcoder2", (4, 2048))),
+    "siglip": (12, siglip),
 }
 """The number of layers, and what builds the model and its inputs from that number."""
 
