@@ -36,7 +36,7 @@ HEADS = {
 CURVE_STEPS, WINDOW, TIMED_STEPS, SETTLING_STEPS = 300, 20, 20, 2
 CHANGING_STEPS = 20
 NOISE_RUNS = 2
-FIRST_CALLS = 3
+FIRST_CALLS = 4
 """They compile, and capture the graphs."""
 
 alone = nullcontext
