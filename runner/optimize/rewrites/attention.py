@@ -78,13 +78,14 @@ def find_masked_attention(
     ropes = {each.output: each for each in ropes_in(graph)} if with_rope else {}
     for node in nodes.named(graph.nodes, "scaled_dot_product_attention"):
         given = arguments(node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None)
-        query, mask, dropout = given["query"], given["attn_mask"], given["dropout_p"]
+        query, keys, values = (nodes.skip(given[name], _is_needless_copy) for name in ("query", "key", "value"))
+        mask, dropout = given["attn_mask"], given["dropout_p"]
         scale = sizes(query)[-1] ** -0.5 if given["scale"] is None else given["scale"]
         if not (
             is_number(scale) and scale > 0 and is_number(dropout) and dropout < 1 and type(given["is_causal"]) is bool
         ):
             continue
-        keys, values = _without_repeats(given["key"], given["value"])
+        keys, values = _without_repeats(keys, values)
         found = kind(query, keys, values, float(scale), None, mask, given["is_causal"], float(dropout))
         if not found.fits_our_kernels or type(value(query).shape[3]) is not int:
             continue
@@ -99,6 +100,10 @@ def find_masked_attention(
             yield Match(
                 nodes.between([*inputs, mask], [node]), [node], partial(_call_ours, ours, found, node), examples
             )
+
+
+def _is_needless_copy(node: Node) -> bool:
+    return name_of(node) == "contiguous" and len(node.users) == 1 and nodes.hint(value(source(node)).stride(-1)) == 1
 
 
 def _call_ours(ours: Declaration, found: Attention, old: Node, build: Builder) -> list[Node]:

@@ -19,6 +19,8 @@ from runner.optimize.rewrites import (
     mlp,
     norms,
     projections,
+    query_scale,
+    transposed,
 )
 from runner.optimize.rewrites.match import Match
 
@@ -60,10 +62,12 @@ def on_hopper() -> list[Rewrite]:
     from runner.optimize.rewrites.ops.norms import norm
 
     return [
+        Rewrite("transposed_input", transposed.find_transposed_inputs, HALF, worth=2),
         Rewrite("experts", experts.find_experts, BF16),
         # In fp16, a weight times a small factor would underflow.
         Rewrite("layer_scale", layer_scale.find_layer_scales, BF16, worth=2),
         Rewrite("mlp", mlp.find_mlps, BF16),
+        Rewrite("query_scale", query_scale.find_scaled_queries, HALF, worth=4),
         Rewrite("projections", partial(projections.find_projections, with_adapters=True), BF16, worth=2),
         Rewrite("rotary_attention", partial(attention.find_masked_attention, ours=ours, with_rope=True), HALF, worth=4),
         Rewrite("rope", partial(heads.find_heads, ours=rotated_heads), HALF),

@@ -40,6 +40,15 @@ class Builder:
         _fill_in_value(node, value(self.like))
         return node
 
+    def again(self, old: list[Node], replaced: dict[Node, Node]) -> dict[Node, Node]:
+        """Repeats these nodes on other inputs. Gives each one's copy."""
+        new = dict(replaced)
+        for node in old:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda each: new.get(each, each))
+            new[node] = self(node.target, *args, **kwargs)
+            new[node].meta = node.meta | {"example_value": value(new[node])}
+        return new
+
     def cast(self, node: Any, dtype: torch.dtype) -> Any:
         return node if node is None or value(node).dtype == dtype else self("to", node, dtype)
 

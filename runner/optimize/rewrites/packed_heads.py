@@ -60,7 +60,7 @@ def packed_in(heads: list[Node], ropes: Mapping[Node, Rope]) -> Packed | None:
 
 def _rope_giving(head: Node, ropes: Mapping[Node, Rope]) -> Rope | None:
     """Of all its columns, or of the first. The check tells whether the others are passed on."""
-    head = nodes.skip(head, nodes.is_cast, lambda each: name_of(each) == "contiguous")
+    head = nodes.skip(head, nodes.is_cast)
     if name_of(head) == "cat" and len(source(head)) == 2 and name_of(source(head)[1]) in VIEWS:
         head = nodes.skip(source(head)[0], nodes.is_cast)
     return ropes.get(head)

@@ -134,6 +134,26 @@ def test_heads_from_one_layer_get_one_gradient(rewrite):
     assert "permute" not in rewrite.graphs[0]
 
 
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_scaled_and_copied_heads_are_read_where_they_lie(rewrite, scale):
+    def layer(x, *weights):
+        query, key, value = (linear(x, each) for each in weights)
+        split = [each.view(2, 70, 2, 16).transpose(1, 2).contiguous() for each in (0.3 * query, key, value)]
+        return joined(attend(*split, scale=scale))
+
+    applied = rewrite(layer, random(2, 70, 32), *(random(32, 32, scale=0.3) for _ in range(3)), backend="aot_eager")
+    assert applied == {"query_scale", "projections", "attention"}, rewrite.reasons
+    assert "layout = " in rewrite.graphs[0]
+
+
+def test_scaled_queries_that_are_the_keys_too_keep_their_scale(rewrite):
+    def layer(x, value):
+        scaled = 0.3 * x
+        return joined(attend(scaled, scaled, value) + attend(other := x * 0.5, key=other, value=value))
+
+    assert rewrite(layer, *heads()[:2]) == {"attention"}, rewrite.reasons
+
+
 HEAD = 32
 # Each takes (batch, length, 6 heads, width) apart.
 LAYOUTS = {

@@ -245,6 +245,27 @@ def test_a_norm_with_what_surrounds_it(rewrite, code):
     assert not any(each in rewrite.graphs[0] for each in ("layer_norm", "rsqrt", " 1 + "))
 
 
+def after_a_convolution(x, up, bias, down, last, writes=False):
+    total = x + mlp_with(functional.gelu)(functional.layer_norm(x, (WIDTH,)), up, bias, down, last)
+    if writes:
+        total.contiguous().zero_()
+    return total
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_transposed_input_is_rewritten_and_its_result_keeps_its_strides(rewrite, dynamic):
+    inputs = [random(3, WIDTH, 50).mT, *layers()[1:]]
+    for each in inputs[1:]:
+        torch._dynamo.mark_static(each)
+    applied = rewrite(after_a_convolution, *inputs, backend="aot_eager", dynamic=dynamic)
+    assert applied == {"transposed_input", "norm", "mlp"}, rewrite.reasons
+    assert rewrite.compile(after_a_convolution)(*inputs).stride() == after_a_convolution(*inputs).stride()
+
+
+def test_a_transposed_input_stays_where_a_write_could_tell(rewrite):
+    assert "transposed_input" not in rewrite(after_a_convolution, random(3, WIDTH, 50).mT, *layers()[1:], True)
+
+
 def test_dropout_before_a_norm_is_the_same_in_both_passes(rewrite):
     inputs = [random(1, 12, WIDTH), random(1, 12, WIDTH), random(WIDTH)]
     torch.manual_seed(1)
