@@ -124,9 +124,11 @@ def assert_same_without_graphs(run):
     assert "record_stream" not in vars(torch.Tensor)
 
 
-def test_graphs_that_cost_memory_need_a_slower_host():
-    assert [graphs_pay(device, 1.0, 10, 100) for device in (1.0, 2.0, 4.0)] == [True, True, False]
-    assert [graphs_pay(device, 1.0, 100, 100) for device in (1.0, 2.0, 4.0)] == [True, False, False]
+@pytest.mark.parametrize(
+    ("grad_bytes", "follows_graphs", "longest"), [(10, False, 2), (10, True, 4), (100, False, 1), (100, True, 1)]
+)
+def test_graphs_that_cost_memory_need_a_slower_host(grad_bytes, follows_graphs, longest):
+    assert max(each for each in (1, 2, 4, 8) if graphs_pay(each, 1.0, grad_bytes, 100, follows_graphs)) == longest
 
 
 @pytest.mark.cuda
@@ -148,7 +150,7 @@ def test_a_block_is_timed_once_the_allocator_has_its_memory(monkeypatch):
         optimizer.step()
         optimizer.zero_grad()
     api.optimization_of(model).undo()
-    [(*_, grad_bytes, activation_bytes)] = asked
+    [(_, _, grad_bytes, activation_bytes, _)] = asked
     assert min(allocations) == 0
     assert grad_bytes == sum(each.nbytes for each in model.blocks[0].parameters())
     # The hidden values and the result, in fp32.

@@ -29,7 +29,7 @@ NAME = "graphs"
 FIRST_PATIENCE, PATIENCE_GROWS_BY = 3, 4
 """How many like calls of a block come before its capture. The last is timed: the first two wait for cudaMalloc."""
 REPLAYS_THAT_PAY = 20
-MOST_DEVICE_TO_HOST, MOST_WHERE_MEMORY_GROWS = 3, 1.5
+MOST_DEVICE_TO_HOST, MOST_WHERE_MEMORY_GROWS, MOST_AFTER_GRAPHS = 3, 1.5, 6
 MOST_TIMINGS, MOST_BLOCKS = 64, 4096
 MOST_SHARE_OF_MEMORY = 0.6
 
@@ -140,7 +140,7 @@ class Replays:
             on_device = min(start.elapsed_time(end) for _, start, end in known.timings) / 1e3
             on_host = min(seconds for seconds, _, _ in known.timings)
             grad_bytes = sum(each.nbytes for each in args if isinstance(each, nn.Parameter) and each.requires_grad)
-            if graphs_pay(on_device, on_host, grad_bytes, known.activation_bytes):
+            if graphs_pay(on_device, on_host, grad_bytes, known.activation_bytes, bool(self._chain)):
                 if reason := why_no_room(self._device) or _why_not(graph.compiled, args, self._device):
                     self._witness.pass_over(graph.target, NAME, reason)
                 else:
@@ -153,10 +153,13 @@ class Replays:
         return bool(known.is_worthwhile)
 
 
-def graphs_pay(on_device: float, on_host: float, grad_bytes: int, activation_bytes: int) -> bool:
-    """Of a block's forward pass. Where its gradients are large, as an MoE's, the pool outgrows the activations."""
-    memory_grows = 2 * grad_bytes > activation_bytes
-    return on_device < on_host * (MOST_WHERE_MEMORY_GROWS if memory_grows else MOST_DEVICE_TO_HOST)
+def graphs_pay(on_device: float, on_host: float, grad_bytes: int, activation_bytes: int, follows_graphs: bool) -> bool:
+    """Of a block's forward pass."""
+    # With gradients as large as an MoE's, the pool outgrows the activations.
+    if 2 * grad_bytes > activation_bytes:
+        return on_device < on_host * MOST_WHERE_MEMORY_GROWS
+    # A block with no graph between two that have one costs a copy into the pool in each pass.
+    return on_device < on_host * (MOST_AFTER_GRAPHS if follows_graphs else MOST_DEVICE_TO_HOST)
 
 
 def why_no_room(device: torch.device) -> str | None:
