@@ -39,7 +39,7 @@ class Fastest(Stage):
         with run.cases[0].open(run.device.torch_device, "candidate") as instance:
             instance.step()
             with run.alone_on_device():
-                return {"seconds": fastest_step(instance, run.device, run.cases[0].name)}
+                return {"seconds": fastest_step(instance, run.device)}
 
 
 def result_of(device, point, *overrides):
@@ -49,9 +49,7 @@ def result_of(device, point, *overrides):
     return result
 
 
-def fastest_step(instance, device, name):
-    # Decoding waits on Python unless it is replayed as a graph, and would come nowhere near the bound.
-    replays = instance.kind == "decode" and "llama" in name
+def fastest_step(instance, device, replays=False):
     step = device.capture_graph(instance.step) if replays else instance.step
     device.synchronize()
     return min(seconds_of(lambda: (step(), device.synchronize())) for _ in range(2))
@@ -65,7 +63,8 @@ def fastest_eager_step(run, case):
     torch.set_float32_matmul_precision(run.settings.dtype.matmul_precision)
     with case.open(run.device.torch_device, "reference") as instance:
         assert count(instance.step).model == case.record.flops.model, "The device and meta disagree."
-        return fastest_step(instance, run.device, case.name)
+        # Eager decoding waits on Python unless it is replayed as a graph, and would come nowhere near the bound.
+        return fastest_step(instance, run.device, replays=instance.kind == "decode" and "llama" in case.name)
 
 
 def share(what, bound, seconds):

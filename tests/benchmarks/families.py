@@ -124,10 +124,10 @@ FAMILIES = {
     "modernbert": (22, partial(text, "modernbert", (16, 2048), task="MaskedLM")),
     "pythia_410m": (24, partial(text, "gpt_neox", (8, 2048), **PYTHIA)),
     "dinov2": (12, partial(vision, "dinov2")),
-    # No kernel or rewrite was tuned on these three.
+    "siglip": (12, siglip),
+    # No kernel or rewrite was tuned on these two.
     "olmoe_4l": (4, partial(text, "olmoe", (4, 2048), intermediate_size=1024)),
     "starcoder2_8l": (8, partial(text, "starcoder2", (4, 2048))),
-    "siglip": (12, siglip),
 }
 """The number of layers, and what builds the model and its inputs from that number."""
 
