@@ -70,8 +70,8 @@ def t5(layers):
 
 
 def vision(model_type, layers, **settings):
-    # In bf16, an older torch's trunc_normal_ sets 0.2% of the weights to -2.
     settings = {"num_hidden_layers": layers, "num_labels": 1000, **settings}
+    # In bf16, an older torch's trunc_normal_ sets 0.2% of the weights to -2.
     model = from_config("ImageClassification", model_type, torch.float32, **settings)
     images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
     return model.bfloat16(), {"pixel_values": images, "labels": torch.randint(1000, (128,))}

@@ -6,6 +6,8 @@ A part is (tokens, heads, width). Its row is one head of one token, and is held 
 import triton
 import triton.language as tl
 
+from runner.optimize.kernels.rope import turned
+
 
 @triton.jit
 def _halves(row_starts: tl.tensor, inside: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
@@ -21,15 +23,6 @@ def _store_halves(
     column = tl.arange(0, low.shape[1])[None, :]
     tl.store(row_starts + column, low, inside & (column < HALF))
     tl.store(row_starts + HALF + column, high, inside & (column < HALF))
-
-
-@triton.jit
-def _turned(pairs: tl.tuple, cos: tl.tuple, sin: tl.tuple, BACKWARD: tl.constexpr) -> tl.tuple:
-    low, high = pairs
-    if BACKWARD:
-        return low * cos[0] + high * sin[1], high * cos[1] - low * sin[0]
-    else:  # noqa: RET505
-        return low * cos[0] - high * sin[0], high * cos[1] + low * sin[1]
 
 
 @triton.jit
@@ -64,8 +57,8 @@ def _part(
         if grad_merged is not None:
             grad_low, grad_high = _halves(part + in_part, inside, HALF, BLOCK)
         if cos is not None:
-            cosines = _halves(cos + token % positions * (2 * HALF), inside, HALF, BLOCK)
-            sines = _halves(sin + token % positions * (2 * HALF), inside, HALF, BLOCK)
+            cos_low, cos_high = _halves(cos + token % positions * (2 * HALF), inside, HALF, BLOCK)
+            sin_low, sin_high = _halves(sin + token % positions * (2 * HALF), inside, HALF, BLOCK)
         if weight is not None:
             inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
             low, high = low * inverse, high * inverse
@@ -73,11 +66,11 @@ def _part(
             if weight is not None:
                 low, high = low * gain_low, high * gain_high
             if cos is not None:
-                low, high = _turned((low, high), cosines, sines, False)
+                low, high = turned(low, high, cos_low, cos_high, sin_low, sin_high, False)
             _store_halves(part + in_part, inside, low, high, HALF)
         else:
             if cos is not None:
-                grad_low, grad_high = _turned((grad_low, grad_high), cosines, sines, True)
+                grad_low, grad_high = turned(grad_low, grad_high, cos_low, cos_high, sin_low, sin_high, True)
             if weight is not None:
                 sum_low, sum_high = sum_low + grad_low * low, sum_high + grad_high * high
                 grad_low, grad_high = grad_low * gain_low, grad_high * gain_high
@@ -154,9 +147,10 @@ def rotate_in_place_kernel(
     head = tl.where(head < HEADS, FIRST_QUERY + head * STEP, FIRST_KEY + (head - HEADS) * STEP)
     starts, inside = packed + (token.to(tl.int64) * (HEADS + 2 * KEY_HEADS) + head) * WIDTH, token < tokens
     angles = (token % positions).to(tl.int64) * (2 * HALF)
-    cosines = _pairs(cos + angles, inside, HALF, BLOCK, NEIGHBOURS)
-    sines = _pairs(sin + angles, inside, HALF, BLOCK, NEIGHBOURS)
-    low, high = _turned(_pairs(starts, inside, HALF, BLOCK, NEIGHBOURS), cosines, sines, BACKWARD)
+    cos_low, cos_high = _pairs(cos + angles, inside, HALF, BLOCK, NEIGHBOURS)
+    sin_low, sin_high = _pairs(sin + angles, inside, HALF, BLOCK, NEIGHBOURS)
+    low, high = _pairs(starts, inside, HALF, BLOCK, NEIGHBOURS)
+    low, high = turned(low, high, cos_low, cos_high, sin_low, sin_high, BACKWARD)
     # Triton may give an element to several threads. Each must have read it before any writes it.
     tl.debug_barrier()
     if NEIGHBOURS:

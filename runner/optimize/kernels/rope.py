@@ -7,6 +7,23 @@ from runner.optimize.kernels.launch import update_amax
 
 
 @triton.jit
+def turned(
+    low: tl.tensor,
+    high: tl.tensor,
+    cos_low: tl.tensor,
+    cos_high: tl.tensor,
+    sin_low: tl.tensor,
+    sin_high: tl.tensor,
+    BACKWARD: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if BACKWARD:
+        low, high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
+    else:
+        low, high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+    return low, high
+
+
+@triton.jit
 def _move_heads(
     merged: tl.tensor,
     separate: tl.tensor,
@@ -34,10 +51,7 @@ def _move_heads(
             cos_high = tl.load(cos + HALF + lane, lane < HALF, 0.0).to(tl.float32)
             sin_low = tl.load(sin + lane, lane < HALF, 0.0).to(tl.float32)
             sin_high = tl.load(sin + HALF + lane, lane < HALF, 0.0).to(tl.float32)
-            if BACKWARD:
-                low, high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
-            else:
-                low, high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+            low, high = turned(low, high, cos_low, cos_high, sin_low, sin_high, BACKWARD)
         tl.store(target + at, low, inside)
         tl.store(target + at + HALF, high, inside)
         largest = tl.maximum(largest, tl.maximum(tl.abs(low), tl.abs(high)))

@@ -91,8 +91,7 @@ def find_masked_attention(
             continue
         inputs = [query, keys, values]
         packed = packed_in(inputs, ropes) if kind.can_be_packed else None
-        inner = nodes.between([*packed.inputs, mask], [node]) if packed else []
-        if packed and all(user in inner for each in inner[:-1] for user in each.users):
+        if packed and nodes.is_closed(nodes.between([*packed.inputs, mask], [node]), [node]):
             found.packed, inputs = packed, packed.inputs
         rope = found.packed and found.packed.rope
         if found.needs_our_kernels and bool(rope) == with_rope:

@@ -23,7 +23,7 @@ def find_layer_scales(graph: Graph) -> Iterator[Match]:
             linear = plain_linear(nodes.skip(rows, nodes.changes_nothing))
             if linear and isinstance(factors, Node) and _pays(linear, factors) and sizes(node) == sizes(linear.output):
                 old = nodes.between([linear.x, *linear.parameters, factors], [node])
-                if all(len(each.users) == 1 for each in old[:-1]):
+                if nodes.is_closed(old, [node]):
                     build = partial(_build, linear, factors, node)
                     yield Match(old, [node], build, is_checked=False, may_be_written=True)
                     break

@@ -109,7 +109,7 @@ class Match:
     def require_closed(self) -> None:
         """Nothing else may read what the old nodes compute, or change what the new ones read or give."""
         old, outputs, every = set(self.old), set(self.outputs), list(self.old[0].graph.nodes)
-        if any(user not in old for node in old - outputs for user in node.users):
+        if not nodes.is_closed(old, outputs):
             raise SteppedAsideError("other code reads a value from inside it")
         during = [node for node in every if self.old[0] <= node <= self.old[-1]]
         if any(map(nodes.switches_mode, during)):
@@ -145,7 +145,7 @@ class Match:
 
 
 def _may_read_strides(node: Node) -> bool:
-    runs_a_graph = any(each.op == "get_attr" for each in node.all_input_nodes) and name_of(node) != "flex_attention"
+    runs_a_graph = nodes.runs_a_graph(node) and name_of(node) != "flex_attention"
     return node.op == "output" or name_of(node) == "as_strided" or runs_a_graph
 
 

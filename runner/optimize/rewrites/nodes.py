@@ -11,6 +11,7 @@ from runner.torch_private.operators import operator_name
 
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 RESHAPES = ("view", "reshape", "contiguous", "flatten", "unflatten")
+REARRANGEMENTS = (*RESHAPES, "transpose", "permute")
 SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "_grouped_mm": "grouped_mm"}
 AUGMENTED = (
     "iadd",
@@ -106,6 +107,10 @@ def switches_mode(node: Node) -> bool:
     return any(word in _spelling(node) for word in ("grad_enabled", "autocast", "inference_mode", "sdpa_kernel"))
 
 
+def runs_a_graph(node: Node) -> bool:
+    return any(each.op == "get_attr" for each in node.all_input_nodes)
+
+
 def storage(node: Node) -> object:
     return value(node).untyped_storage() if is_tensor(node) and value(node).layout == torch.strided else node
 
@@ -163,6 +168,12 @@ def between(inputs: Container[object], outputs: Iterable[Node]) -> list[Node]:
             found.add(node)
             pending += data_inputs(node)
     return sorted(found)
+
+
+def is_closed(inner: Iterable[Node], outputs: Iterable[Node]) -> bool:
+    """Whether other code reads none of these nodes but the outputs."""
+    inside = set(inner)
+    return all(user in inside for node in inside.difference(outputs) for user in node.users)
 
 
 def is_size(node: Node) -> bool:

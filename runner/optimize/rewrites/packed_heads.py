@@ -12,7 +12,7 @@ from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.heads import Rope
 from runner.optimize.rewrites.nodes import hint, name_of, sizes, source, value
 
-VIEWS = (*nodes.RESHAPES, "transpose", "permute", "getitem", "split", "chunk", "unbind")
+VIEWS = (*nodes.REARRANGEMENTS, "getitem", "split", "chunk", "unbind")
 
 
 class Packed(NamedTuple):

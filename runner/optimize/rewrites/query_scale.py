@@ -9,12 +9,10 @@ from runner.optimize.rewrites import nodes
 from runner.optimize.rewrites.match import Builder, Match
 from runner.optimize.rewrites.nodes import is_number, name_of, source, value
 
-VIEWS = (*nodes.RESHAPES, "transpose", "permute")
-
 
 def find_scaled_queries(graph: Graph) -> Iterator[Match]:
     for node in nodes.named(graph.nodes, "scaled_dot_product_attention"):
-        scaled = nodes.skip(source(node), lambda each: name_of(each) in VIEWS and len(each.users) == 1)
+        scaled = nodes.skip(source(node), lambda each: name_of(each) in nodes.REARRANGEMENTS and len(each.users) == 1)
         if name_of(scaled) != "mul" or scaled.kwargs or len(scaled.users) > 1 or nodes.written_by(scaled):
             continue
         (query, factor), scale = sorted(scaled.args, key=is_number), node.kwargs.get("scale")

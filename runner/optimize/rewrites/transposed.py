@@ -31,8 +31,7 @@ def find_transposed_inputs(graph: Graph) -> Iterator[Match]:
 
 def _may_depend_on_strides(node: Node) -> bool:
     """They also decide whether a reshape copies, and so what a write reaches."""
-    runs_a_graph = any(each.op == "get_attr" for each in node.all_input_nodes)
-    return runs_a_graph or "stride" in name_of(node) or bool(nodes.written_by(node))
+    return nodes.runs_a_graph(node) or "stride" in name_of(node) or bool(nodes.written_by(node))
 
 
 def _build(x: Node, old: list[Node], outputs: list[Node], build: Builder) -> list[Node]:
